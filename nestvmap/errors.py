@@ -1,0 +1,29 @@
+"""The errors and the warning that users see."""
+
+
+class NestvmapError(RuntimeError):
+    """Base class of nestvmap's errors."""
+
+
+class RaggedShapeError(NestvmapError):
+    """Shapes, ranks or dtypes do not fit together, in one example or across the batch."""
+
+
+class FallbackError(NestvmapError):
+    """Something had to run example by example, and `fallback="error"` forbids that."""
+
+
+class SplitError(NestvmapError):
+    """Python went different ways for different examples, and `split="error"` forbids that."""
+
+
+class MultiLevelError(NestvmapError):
+    """A ragged vmap was called inside another vmap."""
+
+
+class MutationError(NestvmapError):
+    """The function wrote to a tensor that all examples share."""
+
+
+class PerformanceWarning(UserWarning):
+    """The result is right, but part of the function did not run as one batch."""
