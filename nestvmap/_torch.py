@@ -10,20 +10,28 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import apis, eager_transforms
+from torch._functorch import vmap as vmap_module
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import _StopRecomputationError
 
 __all__ = ["apis", "eager_transforms", "pytree"]
 
+add_batch_dim = _functorch._add_batch_dim
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
 check = torch._check
+forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
-make_wrapper = Tensor._make_wrapper_subclass
+functorch_level: Callable[[], int | None] = _functorch.maybe_current_level
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function = torch._C.DisableTorchFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
+remove_batch_dim = _functorch._remove_batch_dim
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -59,3 +67,79 @@ def lasting() -> contextlib.AbstractContextManager[Any]:
 def _lasting() -> Iterator[None]:
     with torch._C._DisableFuncTorch(), torch.inference_mode(False):
         yield
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """One object for all tensors over the same memory, or None for a tensor with no storage."""
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # NotImplementedError too
+        tensor = unwrapped(tensor)
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def saved_tensor_hook() -> Any:
+    """The innermost hook on saved tensors, as activation checkpointing sets one."""
+    hooks = _top_hooks(False)
+    return hooks and hooks[0]
+
+
+def open_transforms() -> list[tuple[str, int]]:
+    """The kind ("Vmap", "Grad", "Jvp") and level of each open torch.func transform."""
+    return [(i.key().name, i.level()) for i in _functorch.get_interpreter_stack() or ()]
+
+
+def schemas(op: Any) -> list[Any]:
+    """The schemas of an op from `torch.ops`; none for any other callable."""
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name)._schema for name in op.overloads()]
+    return [op._schema] if isinstance(op, OpOverload) else []
+
+
+def overloads(op: Any) -> list[Any]:
+    """The dispatcher ops that a callable stands for, as far as its name tells."""
+    if isinstance(op, OpOverload):
+        return [op]
+    if not isinstance(op, OpOverloadPacket):
+        op = getattr(torch.ops.aten, getattr(op, "__name__", "?"), None)
+    if not isinstance(op, OpOverloadPacket):
+        return []
+    every = (getattr(op, name) for name in op.overloads())
+    return [o for o in every if torch._C._dispatch_has_kernel(o.name())]
+
+
+def vmap_would_loop(op: Any) -> bool:
+    """Whether torch's own vmap has no rule for `op` and would run it example by example."""
+    keys = ("FuncTorchBatched", "FuncTorchVmapMode", "FuncTorchBatchedDecomposition")
+    known = overloads(op)
+    return bool(known) and not any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(o.name(), key)
+        for o in known
+        for key in (*keys, "CompositeImplicitAutograd")
+    )
+
+
+@contextlib.contextmanager
+def vmap_level(count: Any, randomness: str) -> Iterator[int]:
+    """One level of torch's own vmap, without the cost of its argument handling."""
+    vmap_module.lazy_load_decompositions()
+    level = _functorch._vmap_increment_nesting(count, randomness)
+    try:
+        yield level
+    finally:
+        _functorch._vmap_decrement_nesting()
+
+
+def is_control_flow(error: BaseException) -> bool:
+    """Whether an exception says nothing about the op that it interrupted, so a retry is wrong."""
+    return isinstance(error, _StopRecomputationError | torch.OutOfMemoryError | MemoryError)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index or 0]

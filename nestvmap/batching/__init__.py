@@ -1,0 +1,1 @@
+"""Per-example values, and the rules that compute on them."""

@@ -1,0 +1,104 @@
+"""The rows of a packed buffer: which example, and which place in it, each one is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import _torch
+from nestvmap.batching.size import Size, constant_size, product
+from nestvmap.batching.state import Pass
+from nestvmap.nested import Partition
+
+
+class Grid:
+    """Each example's ragged `sizes`, laid out row-major, one example after another.
+
+    With no sizes there is one row per example. Get one from `grid_of`, which shares the caches.
+    """
+
+    def __init__(self, run: Pass, sizes: tuple[Size, ...]) -> None:
+        self.run, self.sizes = run, sizes
+        self._cache: dict[Any, Any] = {}
+        if len(sizes) == 1:
+            rows = sizes[0]
+        else:
+            rows = product(s if s.constant is None else s.constant for s in sizes)
+        self.rows: Size = rows if type(rows) is Size else constant_size(run, rows)
+
+    def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if key not in self._cache:
+            with _torch.lasting():
+                self._cache[key] = compute()
+        return self._cache[key]
+
+    @property
+    def total(self) -> int:
+        return self.rows.partition.total
+
+    def offsets(self, device: torch.device) -> Tensor:
+        """(batch + 1,): the first row of each example, then the total."""
+        return self.rows.partition.offsets(device)
+
+    def owners(self, device: torch.device) -> Tensor:
+        """(total,): the example of each row."""
+        return self.rows.partition.owners(device)
+
+    def outer(self, depth: int) -> Grid:
+        """The grid of the first `depth` sizes."""
+        return grid_of(self.run, self.sizes[:depth])
+
+    def segments(self, depth: int, device: torch.device) -> Partition:
+        """The runs of rows that share an example and their first `depth` coordinates.
+
+        There is one, possibly empty, for each row of `outer(depth)`.
+        """
+        if depth == 0:
+            return self.rows.partition
+
+        def compute() -> Partition:
+            inner = grid_of(self.run, self.sizes[depth:]).rows.partition.on(device)
+            return Partition(inner.index_select(0, self.outer(depth).owners(device)), self.total)
+
+        return self._cached(("segments", depth, device), compute)
+
+    def coordinate(self, k: int, device: torch.device) -> Tensor:
+        """(total,): each row's index along `sizes[k]`."""
+        last = len(self.sizes) - 1
+        lines = self.segments(last, device)
+        if k == last:
+            return lines.positions(device)
+        return self._cached(
+            ("coordinate", k, device),
+            lambda: self.outer(last).coordinate(k, device).index_select(0, lines.owners(device)),
+        )
+
+    def locate(self, owners: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+        """The rows at these coordinates of these examples. All broadcast; nothing is checked."""
+        if not self.sizes:
+            return owners
+        row = coordinates[0]
+        for size, coordinate in zip(self.sizes[1:], coordinates[1:]):
+            row = row * size.partition.on(owners.device).take(owners) + coordinate
+        return row + self.offsets(owners.device).take(owners)
+
+    def project(self, kept: tuple[int, ...], device: torch.device) -> Tensor:
+        """(total,): for each row, the matching row of the grid of `sizes[k] for k in kept`."""
+        if kept == tuple(range(len(kept))):
+            return self.segments(len(kept), device).owners(device)
+        source = grid_of(self.run, tuple(self.sizes[k] for k in kept))
+        return self._cached(
+            ("project", kept, device),
+            lambda: source.locate(self.owners(device), [self.coordinate(k, device) for k in kept]),
+        )
+
+
+def grid_of(run: Pass, sizes: Sequence[Any]) -> Grid:
+    key = ("grid", *map(id, sizes))
+    grid = run.cache.get(key)
+    if grid is None:
+        grid = run.cache[key] = Grid(run, tuple(sizes))
+    return grid

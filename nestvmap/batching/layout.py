@@ -1,0 +1,262 @@
+"""The moves that rules are made of: reorder rows, trade fixed dims for ragged ones, broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import _torch, kernels
+from nestvmap.batching.grid import Grid, grid_of
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Number, Size, constant_size, make_size, require_same, same
+from nestvmap.batching.state import Pass, current
+from nestvmap.batching.tensor import BatchedNested, dense, wrap
+from nestvmap.nested import Partition
+
+
+def batched(x: Any, device: torch.device | None = None) -> BatchedNested:
+    """Any tensor or per-example number as a per-example tensor. A shared one is not copied."""
+    if type(x) is BatchedNested:
+        return x
+    run = current()
+    if isinstance(x, Number):
+        return dense(run, x.values.to(device or run.device, non_blocking=True))
+    return dense(run, x.expand(run.count, *x.shape))
+
+
+def positions(n: Size, device: torch.device) -> BatchedNested:
+    """`arange(n)`, from the partition's cache."""
+    n.require_at_least(0, "a size is negative")
+    return wrap(n.run, n.partition.positions(device), (n,), (0,))
+
+
+def as_size(x: Any) -> Any:
+    """A size argument as an int or a `Size`; it may be given as a one-element integer tensor."""
+    if type(x) is Size:
+        return x
+    if type(x) is not BatchedNested:
+        return +x if isinstance(x, Number) and isinstance(x, int) else x.__index__()
+    if x.dtype.is_floating_point or x.dtype.is_complex or not same(x.numel(), 1):
+        raise Decline("a size is not an integer")
+    return make_size(x.run, x.packed.reshape(-1).long())
+
+
+def reorder(x: BatchedNested, axes: Sequence[int]) -> BatchedNested:
+    """The same tensor with its ragged dims in this order in memory."""
+    axes = tuple(axes)
+    if axes == x.axes:
+        return x
+    grid = grid_of(x.run, [x.dims[a] for a in axes])
+    return wrap(x.run, spread(x.packed, tuple(map(axes.index, x.axes)), grid), x.dims, axes)
+
+
+def spread(packed: Tensor, kept: tuple[int, ...], grid: Grid) -> Tensor:
+    """Rows over the sizes `grid.sizes[k] for k in kept`, repeated and arranged to fill `grid`."""
+    device, depth = packed.device, len(kept)
+    if kept == tuple(range(depth)):
+        if depth == len(grid.sizes):
+            return agree(packed, grid)
+        offsets = grid.segments(depth, device).offsets(device)
+        return kernels.segment_broadcast(agree(packed, grid.outer(depth)), offsets, grid.total)
+    if kept == (1, 0) and len(grid.sizes) == 2:
+        m, n = (size.partition.offsets(device) for size in grid.sizes)
+        return kernels.pair_transpose(agree(packed, grid), n, m, grid.offsets(device))
+    return packed.index_select(0, grid.project(kept, device))
+
+
+def agree(packed: Tensor, grid: Grid) -> Tensor:
+    """Tell a compiler what is true by construction: `packed` has the grid's number of rows."""
+    if grid.run.traced:
+        _torch.check(packed.shape[0] == grid.total)
+    return packed
+
+
+def to_ragged(x: BatchedNested, dim: int, size: Size | None = None) -> BatchedNested:
+    """The same tensor with `dim` ragged (innermost, if it was fixed) and of `size`, if given."""
+    if size is not None:
+        require_same(x.dims[dim], size)
+    elif dim in x.axes:
+        return x
+    else:
+        size = constant_size(x.run, x.dims[dim])
+    dims = (*x.dims[:dim], size, *x.dims[dim + 1 :])
+    if dim in x.axes:
+        out = wrap(x.run, x.packed, dims, x.axes)
+    else:
+        out = wrap(x.run, x.packed.movedim(x.physical(dim), 1).flatten(0, 1), dims, (*x.axes, dim))
+    agree(out.packed, out.grid)
+    return out
+
+
+def to_fixed(x: BatchedNested, dims: Iterable[int]) -> BatchedNested:
+    """The same tensor with these dims fixed. Declines if one really differs between examples."""
+    for dim in dims:
+        if dim in x.axes:
+            k = x.dims[dim].constant
+            if k is None:
+                raise Decline(f"dim {dim} is ragged")
+            axes = tuple(a for a in x.axes if a != dim)
+            x = reorder(x, (*axes, dim))
+            rows = x.grid.outer(len(axes)).total
+            packed = x.packed.unflatten(0, (rows, k)).movedim(1, x.physical(dim))
+            x = wrap(x.run, packed, (*x.dims[:dim], k, *x.dims[dim + 1 :]), axes)
+    return x
+
+
+class Lines:
+    """`x` arranged so that each line along `dims`, all made ragged, is a segment of `packed`.
+
+    Several dims run row-major in the order given. `packed` is (rows, *the other fixed dims).
+    """
+
+    def __init__(self, x: BatchedNested, dims: Sequence[int]) -> None:
+        self.original, self.dims = x, tuple(dims)
+        for dim in dims:
+            x = to_ragged(x, dim)
+        self.outer = tuple(a for a in x.axes if a not in self.dims)
+        self.x = reorder(x, self.outer + self.dims)
+        self.packed = self.x.packed
+        self.partition: Partition = self.x.grid.segments(len(self.outer), x.device)
+
+    @property
+    def offsets(self) -> Tensor:
+        return self.partition.offsets(self.x.device)
+
+    def along(self, packed: Tensor) -> BatchedNested:
+        """A result with one value for each of x's."""
+        return to_fixed(self.x.like(packed), [d for d in self.dims if d not in self.original.axes])
+
+    def reduced(self, packed: Tensor, keepdim: bool = False) -> BatchedNested:
+        """A result with one value for each line: (segments, *the other fixed dims)."""
+        x, gone = self.x, self.dims
+        agree(packed, x.grid.outer(len(self.outer)))
+        if keepdim:
+            dims = [1 if i in gone else d for i, d in enumerate(x.dims)]
+            fixed = [d for d in dims if type(d) is not Size]
+            return wrap(x.run, packed.reshape(packed.shape[0], *fixed), dims, self.outer)
+        dims = [d for i, d in enumerate(x.dims) if i not in gone]
+        return wrap(x.run, packed, dims, tuple(a - sum(g < a for g in gone) for a in self.outer))
+
+
+class Frame:
+    """A shape and an order of its ragged dims, to which operands are broadcast."""
+
+    def __init__(self, run: Pass, dims: Sequence[Any], axes: Sequence[int] | None = None) -> None:
+        self.run, self.dims = run, tuple(dims)
+        first = tuple(axes or ())  # the rest follow in their own order
+        rest = (i for i, d in enumerate(self.dims) if type(d) is Size and i not in first)
+        self.axes = (*first, *rest)
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor]) -> Frame:
+        """The frame that these per-example or shared tensors broadcast to."""
+        rank = max(t.ndim for t in tensors)
+        dims: list[Any] = [1] * rank
+        axes: tuple[int, ...] = ()
+        for t in tensors:
+            shift = rank - t.ndim
+            for i, d in enumerate(t.dims if type(t) is BatchedNested else t.shape, shift):
+                if d is not dims[i]:
+                    dims[i] = broadcast_size(dims[i], d)
+            if type(t) is BatchedNested and len(t.axes) > len(axes):
+                axes = tuple(a + shift for a in t.axes)
+        axes = tuple(a for a in axes if type(dims[a]) is Size)
+        ragged = sum(type(d) is Size for d in dims)
+        return Frame(current(), dims, axes if len(axes) == ragged else None)
+
+    @property
+    def grid(self) -> Grid:
+        return grid_of(self.run, [self.dims[a] for a in self.axes])
+
+    def place(self, x: Tensor) -> Tensor:
+        """`x` as a plain tensor that broadcasts against (rows, *the frame's fixed dims).
+
+        A per-example one has all those dims; a shared one may lack the leading ones.
+        """
+        shift = len(self.dims) - x.ndim
+        if shift < 0:
+            raise Decline("a tensor has too many dims to broadcast")
+        if type(x) is not BatchedNested:
+            inside = [a - shift for a in self.axes if a >= shift]
+            if all(x.shape[a] == 1 for a in inside):
+                return x.squeeze(inside) if inside else x
+            x = batched(x)
+        for i, (have, want) in enumerate(zip(x.dims, self.dims[shift:])):
+            if have is not want:
+                x = _stretch(x, i, want)
+        packed = spread(x.packed, tuple(self.axes.index(a + shift) for a in x.axes), self.grid)
+        if not shift and len(x.axes) == len(self.axes):
+            return packed
+        fixed = [d for i, d in enumerate((1,) * shift + x.dims) if i not in self.axes]
+        return packed.reshape(packed.shape[0], *fixed)
+
+    def fill(self, x: Tensor) -> Tensor:
+        """`place(x)`, expanded to exactly (rows, *the frame's fixed dims)."""
+        return self.place(x).expand(self.grid.total, *(d for d in self.dims if type(d) is not Size))
+
+    def wrap(self, packed: Tensor) -> BatchedNested:
+        return wrap(self.run, packed, self.dims, self.axes)
+
+
+def broadcast_size(a: Any, b: Any) -> Any:
+    """The size that two dims broadcast to. In each example they are equal, or one is 1."""
+    if type(a) is not Size:
+        a, b = b, a
+    if type(a) is not Size:
+        if a != b and a != 1 and b != 1:
+            raise Decline("the shapes do not broadcast")
+        return b if a == 1 else a
+    if same(a, b) or (type(b) is not Size and b == 1):
+        return a
+    run, other = a.run, b.values if type(b) is Size else b
+    if run.traced and type(b) is Size:  # reuse a size that is already a broadcast of the other
+        for x, y in ((a, b), (b, a)):
+            if ("covers", id(x), id(y)) in run.cache:
+                return x
+    key = ("broadcast", *sorted((id(a), id(b)))) if type(b) is Size else ("broadcast", id(a), b, 0)
+    if key not in run.cache:
+        fits = (a.values == other) | (a.values == 1) | (other == 1)
+        run.require(fits, "the shapes do not broadcast")
+        if type(b) is not Size:
+            return b
+        size = run.cache[key] = make_size(
+            run, torch.where(a.values == 1, other, a.values), (0, None)
+        )
+        run.cache["covers", id(size), id(a)] = run.cache["covers", id(size), id(b)] = True
+    return run.cache[key]
+
+
+def _stretch(x: BatchedNested, dim: int, want: Any) -> BatchedNested:
+    """Make `dim` either a fixed 1 or exactly `want`."""
+    have = x.dims[dim]
+    if type(have) is not Size and have == 1:
+        return x
+    if same(have, want):
+        return to_ragged(x, dim, want) if type(want) is Size else to_fixed(x, [dim])
+    if type(have) is not Size:
+        if type(want) is Size and x.run.traced:
+            x.run.require(want.values == have, "the shapes do not broadcast")
+            return _stretch(to_ragged(x, dim), dim, want)
+        raise Decline("the shapes do not broadcast")
+    # Some examples have length 1 here and repeat it; the others match.
+    size = want if type(want) is Size else constant_size(x.run, want)
+    x.run.require((have.values == size.values) | (have.values == 1), "the shapes do not broadcast")
+    dims, device = (*x.dims[:dim], size, *x.dims[dim + 1 :]), x.device
+    grid = grid_of(x.run, [dims[a] for a in x.axes])
+    owners, at = grid.owners(device), [grid.coordinate(k, device) for k in range(len(x.axes))]
+    k = x.axes.index(dim)
+    at[k] = torch.minimum(at[k], have.partition.on(device).take(owners) - 1)
+    out = wrap(x.run, x.packed.index_select(0, x.grid.locate(owners, at)), dims, x.axes)
+    return out if type(want) is Size else to_fixed(out, [dim])
+
+
+def expand(x: Tensor, dims: Sequence[Any], axes: Sequence[int] | None = None) -> BatchedNested:
+    """`x` broadcast to exactly `dims`. Rows are repeated; fixed dims only get stride 0."""
+    if axes is None and type(x) is BatchedNested:
+        shift = len(dims) - x.ndim
+        axes = [a + shift for a in x.axes if a + shift >= 0 and type(dims[a + shift]) is Size]
+    frame = Frame(current(), dims, axes)
+    return frame.wrap(frame.fill(x))

@@ -1,0 +1,48 @@
+"""What `randomness` allows, and how "same" repeats a draw."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import _torch
+from nestvmap.batching.registry import Op, name_of
+from nestvmap.errors import NestvmapError
+
+CHOICES = ("error", "different", "same")
+
+
+def forbidden(op: Op) -> NestvmapError:
+    return NestvmapError(
+        f'{name_of(op)} draws random numbers, and vmap was called with randomness="error". Pass '
+        'randomness="different" for a draw per example or "same" for one draw for all. If this is '
+        "dropout, model.eval() turns it off."
+    )
+
+
+def ragged_draw(op: Op) -> NestvmapError:
+    return NestvmapError(
+        f'{name_of(op)} draws random numbers in a ragged shape, so randomness="same" cannot give '
+        'all examples one draw. Pass randomness="different".'
+    )
+
+
+class Rewind:
+    """Puts generators back to where they were when first noted."""
+
+    def __init__(self) -> None:
+        self._states: dict[Any, tuple[torch.Generator, Tensor]] = {}
+
+    def note(self, device: torch.device, kwargs: dict[str, Any]) -> None:
+        """Call before an op with these keywords draws."""
+        devices = {torch.device("cpu"), torch.device(kwargs.get("device") or device)}
+        given = kwargs.get("generator")
+        for generator in [given] if given is not None else map(_torch.default_generator, devices):
+            if id(generator) not in self._states:
+                self._states[id(generator)] = generator, generator.get_state()
+
+    def __call__(self) -> None:
+        for generator, state in self._states.values():
+            generator.set_state(state)

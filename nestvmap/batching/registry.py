@@ -1,0 +1,108 @@
+"""Which rule serves which op.
+
+Ops are named by string: "sum" is `torch.sum` and `Tensor.sum`, whichever exist. A prefix picks one
+place: "torch.", "Tensor.", "F.", or a submodule such as "linalg.".
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestvmap.batching.state import current
+
+Op = Callable[..., Any]
+Function = TypeVar("Function", bound=Op)
+
+
+class Alias(enum.Enum):
+    """How, in the loop, an op's result relates to the memory of its first tensor argument."""
+
+    FRESH = "new memory"
+    VIEW = "always a view"
+    RESHAPE = "a view if the argument is contiguous, otherwise it depends on the strides"
+    MAYBE = "may be a view of any argument"
+    SELF = "the argument itself when the rule returns that, otherwise new memory"
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Op
+    alias: Alias | Callable[..., Alias] = Alias.FRESH  # a callable gets the op's arguments
+    keeps_order: bool = False  # in the loop, contiguous operands give a contiguous result
+
+
+RULES: dict[Op, Rule] = {}
+NAMES: dict[Op, str] = {}
+
+
+def resolve(names: str) -> list[Op]:
+    """The ops with these space-separated names."""
+    ops = []
+    for name in names.split():
+        prefix, _, last = name.rpartition(".")
+        known = {"torch": torch, "Tensor": Tensor, "F": F}
+        places = {
+            p: known.get(p) or getattr(torch, p) for p in prefix.split() or ("torch", "Tensor")
+        }
+        found = {p: getattr(place, last) for p, place in places.items() if hasattr(place, last)}
+        found = {p: op for p, op in found.items() if callable(op) or p == "Tensor"}
+        if not found:
+            raise LookupError(f"torch has no op named {name}")
+        for place, op in found.items():
+            op = op if callable(op) else op.__get__  # a property arrives as its getter
+            NAMES.setdefault(op, f"{'' if place in known else 'torch.'}{place}.{last}")
+            ops.append(op)
+    return ops
+
+
+def rule(names: str, **traits: Any) -> Callable[[Function], Function]:
+    """Register a function with the op's own signature. `traits` are the fields of `Rule`.
+
+    It runs with the mode off, so ops on plain tensors cost what they always do. Ops on per-example
+    tensors still dispatch. A rule for an in-place op returns the target's new value.
+    """
+
+    def register(function: Function) -> Function:
+        family(lambda op: function, names, **traits)
+        return function
+
+    return register
+
+
+def family(make: Callable[[Op], Op], names: str, **traits: Any) -> None:
+    """Register `make(op)` for each op."""
+    for op in resolve(names):
+        RULES[op] = Rule(make(op), **traits)
+
+
+def decomposition(names: str, **traits: Any) -> Callable[[Function], Function]:
+    """Register a function written for one example. It runs as user code does, with the mode on."""
+
+    def register(function: Function) -> Function:
+        rule(names, **traits)(as_user_code(function))
+        return function
+
+    return register
+
+
+def as_user_code(function: Op) -> Op:
+    @functools.wraps(function)
+    def with_mode(*args: Any, **kwargs: Any) -> Any:
+        with current().mode:
+            return function(*args, **kwargs)
+
+    return with_mode
+
+
+def name_of(op: Op) -> str:
+    """The op as the user would write it."""
+    name = NAMES.get(op) or torch.overrides.resolve_name(op) or getattr(op, "__name__", repr(op))
+    return name.replace("torch.nn.functional.", "F.").replace("torch.Tensor.", "Tensor.")

@@ -1,0 +1,98 @@
+"""Where a tensor becomes a Python value: the answer if all examples agree, else a split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.batching.layout import to_fixed
+from nestvmap.batching.registry import rule
+from nestvmap.batching.signals import Decline, Rerun
+from nestvmap.batching.size import Number, same
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch
+
+
+def _scalars(x: BatchedNested) -> Tensor:
+    if not same(x.numel(), 1):
+        raise Decline("a tensor has more than one element")
+    return to_fixed(x, x.axes).packed.detach().reshape(-1)
+
+
+@rule("__bool__ is_nonzero")
+def truth(input: BatchedNested) -> bool:
+    return input.run.decide(_scalars(input) != 0, "a condition on a tensor")
+
+
+def _number(name: str, convert: Callable[[Any], Any]) -> None:
+    @rule(name)
+    def number(input: BatchedNested) -> Any:
+        values = _scalars(input)
+        if name == "__index__" and (values.is_floating_point() or values.is_complex()):
+            raise Decline("an index is not an integer")
+        if name == "__int__" and values.is_floating_point():
+            input.run.require(values.isfinite(), "a value is not finite")
+            values = values.trunc() + 0
+        return convert(input.run.decide(values, "a tensor used as a Python number"))
+
+
+_number("item", lambda value: value)
+_number("__int__", int)
+_number("__index__", int)
+_number("__float__", float)
+_number("__complex__", complex)
+
+
+@rule("tolist")
+def tolist(input: BatchedNested) -> Any:
+    rows = input.packed if input.run.traced else [x.tolist() for x in to_batch(input).unbind()]
+    return input.run.decide(rows, "tolist()")
+
+
+@rule("Tensor.__format__")
+def format_(input: BatchedNested, spec: str) -> str:
+    return format(input.item(), spec) if input.ndim == 0 else format(repr(input), spec)
+
+
+@rule("Tensor.__contains__")
+def contains(input: Tensor, element: Any) -> bool:
+    return bool((input == element).any())
+
+
+@rule("is_same_size")
+def is_same_size(input: Tensor, other: Tensor) -> bool:
+    return input.ndim == other.ndim and all(a == b for a, b in zip(input.shape, other.shape))
+
+
+@rule("equal")
+def equal(input: Tensor, other: Tensor) -> bool:
+    return is_same_size(input, other) and bool((input == other).all())
+
+
+@rule("allclose")
+def allclose(*args: Any, **kwargs: Any) -> bool:
+    return bool(torch.isclose(*args, **kwargs).all())
+
+
+@rule("torch.numel")
+def numel(input: BatchedNested) -> Any:
+    return input.numel()
+
+
+@rule("is_contiguous")
+def is_contiguous(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> bool:
+    if not input.row_major or memory_format != torch.contiguous_format:
+        current().abort(Rerun("is_contiguous depends on strides that a batch does not have"))
+    return True
+
+
+@rule("torch.result_type")
+def result_type(*args: Any, **kwargs: Any) -> torch.dtype:
+    def sample(x: Any) -> Any:
+        return x.kind(1) if isinstance(x, Number) else torch.empty((0,) * x.ndim, dtype=x.dtype)
+
+    args, kwargs = map_operands(sample, (args, kwargs))
+    return torch.result_type(*args, **kwargs)

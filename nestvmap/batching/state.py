@@ -1,0 +1,108 @@
+"""The state of one pass: one run of the user's function over a group of examples."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from nestvmap import _torch
+from nestvmap.batching.signals import Decline, Rerun, Signal, Split
+from nestvmap.errors import NestvmapError
+
+
+class _Thread(threading.local):
+    run: Pass | None = None
+
+
+THREAD = _Thread()
+
+
+def current() -> Pass:
+    """The pass that this thread is in."""
+    if THREAD.run is None:
+        raise outlived("value")
+    return THREAD.run
+
+
+def outlived(what: str) -> NestvmapError:
+    return NestvmapError(
+        f"A per-example {what} was used after the vmap call that made it had returned. It stands "
+        "for all examples at once and means nothing outside: return it from the function instead "
+        "of storing it."
+    )
+
+
+class Pass:
+    """What the values of one pass share. The dispatcher's subclass supplies the rest."""
+
+    mode: torch.overrides.TorchFunctionMode
+
+    def __init__(self, count: int, device: torch.device, randomness: str, traced: bool) -> None:
+        self.count, self.device, self.randomness = count, device, randomness
+        self.traced = traced  # under torch.compile: tensors have no values, `count` is a symbol
+        self.host = device if traced else torch.device("cpu")  # where sizes keep their numbers
+        self.alive = True
+        self.depth = 0  # how many rules are running
+        self.signal: Signal | None = None
+        self.numbers: list[Any] = []
+        self.cache: dict[Hashable, Any] = {}  # sizes and grids
+        self.memories: dict[int, Any] = {}  # by storage, for plain tensors with per-example views
+        self.token = object()  # marks the storages made during this pass
+
+    def compute(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op on per-example values, for a rule."""
+        raise NotImplementedError
+
+    def batch(
+        self,
+        op: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        draws: bool = False,
+        pure: Callable[..., Any] | None = None,
+    ) -> tuple[Any, Any]:
+        """The op's result, and the rule that gave it. `pure` is an in-place op acting on a copy."""
+        raise NotImplementedError
+
+    def abort(self, signal: Signal) -> NoReturn:
+        """End the pass. The signal is kept too, as a bare `except` or C++ may swallow it."""
+        if self.signal is None:
+            self.signal = signal
+        raise signal
+
+    def require(self, condition: Tensor, reason: str) -> None:
+        """Decline unless `condition` holds everywhere.
+
+        Where reading it would wait for a device, or it has no values yet, assert it instead.
+        """
+        if self.traced or not condition.is_cpu:
+            _torch.assert_async(condition.all(), f"nestvmap: {reason}")
+        elif not condition.all():
+            raise Decline(reason)
+
+    def decide(self, answers: Tensor | Sequence[Any], what: str) -> Any:
+        """The answer that all examples give to a question from Python, or else split the batch."""
+        if self.traced:
+            self.abort(Rerun(f"{what} depends on the examples' sizes or values"))
+        if isinstance(answers, Tensor):
+            exact = not (answers.is_floating_point() or answers.is_complex())
+            if exact and (answers == answers[0]).all():
+                return answers[0].tolist()
+            answers = answers.tolist()
+        keys = [repr(answer) for answer in answers]  # NaN equals NaN, and 0.0 is not -0.0
+        if len(set(keys)) > 1:
+            self.abort(Split(what, keys))
+        return answers[0]
+
+    def close(self) -> None:
+        """Disarm whatever escaped, and break the cycles so that buffers are freed at once."""
+        self.alive = False
+        for number in self.numbers:
+            number.expire()
+        for memory in self.memories.values():
+            memory.expire()
+        self.signal, self.numbers, self.cache, self.memories = None, [], {}, {}

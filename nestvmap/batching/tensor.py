@@ -1,0 +1,203 @@
+"""`BatchedNested`: the whole batch, looking like one example."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import _torch
+from nestvmap.batching.grid import Grid, grid_of
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.size import Number, Size, make_size, product
+from nestvmap.batching.state import THREAD, Pass, outlived
+from nestvmap.nested import Jagged, Partition
+
+
+class BatchedNested(Tensor):
+    """A per-example tensor.
+
+    `dims` is one example's shape, of ints and `Size`s. `axes` lists its ragged dims, outermost in
+    memory first. `packed` is (rows of `grid`, *the fixed dims in order), so with no ragged dim it
+    is just (batch, *dims). Nothing ever writes into `packed`: a write replaces it (see `alias`).
+    """
+
+    run: Pass = None  # type: ignore[assignment]
+    packed: Tensor
+    dims: tuple[Any, ...]
+    axes: tuple[int, ...]
+    # Plain attributes here, where torch's getters would each cost a trip through the mode.
+    dtype: torch.dtype = None  # type: ignore[assignment]
+    device: torch.device = None  # type: ignore[assignment]
+    ndim: int = 0
+    # Kept by `alias`.
+    memory: Any = None
+    link: Any = None
+    seen = 0
+    row_major = False  # the example is known to be contiguous in the loop
+
+    @classmethod
+    def __torch_function__(
+        cls, op: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached only with the mode off: from a rule, another thread, or after the call."""
+        run = THREAD.run
+        if run is not None and run.depth:
+            return run.compute(op, args, kwargs or {})
+        return _stray(args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _stray(args, kwargs)
+
+    @property
+    def grid(self) -> Grid:
+        return grid_of(self.run, [self.dims[a] for a in self.axes])
+
+    def wrap_dim(self, dim: Any, extra: int = 0) -> int:
+        """`dim` counted from the left. Like torch, lets a 0-dim tensor have dims 0 and -1."""
+        rank, dim = max(self.ndim + extra, 1), dim.__index__()
+        if not -rank <= dim < rank:
+            raise IndexError(
+                f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], "
+                f"but got {dim})"
+            )
+        return dim % rank
+
+    def physical(self, dim: int) -> int:
+        """Where the fixed dim `dim` (not negative) is in `packed`."""
+        return dim + 1 - sum(a < dim for a in self.axes)
+
+    def like(self, packed: Tensor) -> BatchedNested:
+        """Other values with the same ragged dims and rank. The fixed sizes may differ."""
+        dims = self.dims
+        if self.run.traced or packed.shape != self.packed.shape:
+            fixed = iter(packed.shape[1:])
+            dims = tuple(d if type(d) is Size else int(next(fixed)) for d in dims)
+        return wrap(self.run, packed, dims, self.axes)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        if self.run is None or not self.run.alive:
+            raise outlived("tensor")
+        return torch.Size(self.dims)
+
+    def size(self, dim: Any = None) -> Any:  # type: ignore[override]
+        shape = self.shape
+        if dim is not None and not shape:
+            raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
+        return shape if dim is None else self.dims[self.wrap_dim(dim)]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> Any:
+        return product(self.size())
+
+    nelement = numel
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d tensor")
+        n = self.dims[0]
+        return n.item("len() of a ragged tensor") if type(n) is Size else n
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d tensor")
+        return iter(self.unbind(0))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.run is None or not self.run.alive:
+            return "BatchedNested(<its vmap call has returned>)"
+        shapes = repr(list(self.dims))
+        if not self.run.traced:
+            shown = min(self.run.count, 4)
+            with _torch.no_torch_function():
+                columns = [
+                    d.values[:shown].tolist() if type(d) is Size else [d] * shown for d in self.dims
+                ]
+            rows = [str(tuple(column[i] for column in columns)) for i in range(shown)]
+            shapes = f"[{', '.join(rows)}{', ...' if self.run.count > shown else ''}]"
+        return f"BatchedNested({self.run.count} examples, shapes={shapes}, dtype={self.dtype})"
+
+
+def wrap(
+    run: Pass, packed: Tensor, dims: Sequence[Any], axes: tuple[int, ...] | None = None
+) -> BatchedNested:
+    """Trusts its arguments. Without `axes`, the ragged dims lie in memory in their own order."""
+    dtype, device = packed.dtype, packed.device
+    x = _torch.make_wrapper(BatchedNested, (), dtype=dtype, device=device)
+    if run.traced:  # only the batch and the ragged dims stay symbolic
+        dims = [d if type(d) is Size else int(d) for d in dims]
+    if axes is None:
+        axes = tuple(i for i, d in enumerate(dims) if type(d) is Size)
+    x.__dict__.update(
+        run=run, packed=packed, dims=tuple(dims), axes=axes,
+        dtype=dtype, device=device, ndim=len(dims),
+    )  # fmt: skip
+    return x
+
+
+def dense(run: Pass, packed: Tensor) -> BatchedNested:
+    """(batch, *shape) as a per-example tensor with no ragged dim."""
+    return wrap(run, packed, packed.shape[1:], ())
+
+
+def from_batch(run: Pass, batch: Tensor | Jagged) -> BatchedNested:
+    if isinstance(batch, Tensor):
+        return dense(run, batch)
+    dims = [make_size(run, d) if isinstance(d, Partition) else d for d in batch._dims]
+    return wrap(run, batch._packed, dims, batch._axes)
+
+
+def to_batch(x: BatchedNested) -> Tensor | Jagged:
+    if not x.axes:
+        return x.packed
+    dims = tuple(d.partition if type(d) is Size else d for d in x.dims)
+    return Jagged(x.packed, dims, x.axes, x.grid.rows.partition)
+
+
+def is_batched(x: Any) -> bool:
+    """Whether `x` is a per-example tensor or number."""
+    return type(x) is BatchedNested or isinstance(x, Number)
+
+
+def operands(items: Any, found: list[Any]) -> list[Any]:
+    """Collect the tensors and per-example numbers among an op's arguments."""
+    for item in items:
+        if isinstance(item, (Tensor, Number)):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
+            operands(item, found)
+        elif type(item) is slice:
+            operands((item.start, item.stop, item.step), found)
+        elif type(item) is dict:
+            operands(item.values(), found)
+    return found
+
+
+def map_operands(f: Callable[[Any], Any], item: Any) -> Any:
+    """Replace what `operands` finds, in the same order."""
+    if isinstance(item, (Tensor, Number)):
+        return f(item)
+    if isinstance(item, (tuple, list)):
+        mapped = [map_operands(f, part) for part in item]
+        return type(item)(*mapped) if hasattr(item, "_make") else type(item)(mapped)
+    if type(item) is slice:
+        return slice(*(map_operands(f, part) for part in (item.start, item.stop, item.step)))
+    if type(item) is dict:
+        return {key: map_operands(f, value) for key, value in item.items()}
+    return item
+
+
+def _stray(args: Any, kwargs: Any) -> Any:
+    for x in operands((args, kwargs), []):
+        if type(x) is BatchedNested and x.run is not None and x.run.alive:
+            x.run.abort(Rerun("a tensor reached code that bypasses torch's overrides"))
+    raise outlived("tensor")

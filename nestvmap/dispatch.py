@@ -1,0 +1,220 @@
+"""Where each op goes during a pass: our rule, else torch's rule, else the fallback."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NoReturn
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from nestvmap import _torch, fallback
+from nestvmap.batching import alias, autocast, randomness, rules  # noqa: F401
+from nestvmap.batching.registry import RULES, Op, Rule, name_of
+from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
+from nestvmap.batching.size import Number, Size
+from nestvmap.batching.state import Pass, outlived
+from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands
+from nestvmap.batching.traits import TRAITS, Traits, traits_of
+from nestvmap.batching.results import settle_memory
+from nestvmap.errors import FallbackError
+from nestvmap.mutation import write_op
+from nestvmap.report import Event, Recorder, user_line
+
+# NumPy's spellings, which torch's argument parser accepts too.
+KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class Mode(TorchFunctionMode):
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = self.run
+        if run.recorder.timed and not run.depth:
+            return run.timed(op, args, kwargs or {})
+        return run.dispatch(op, args, kwargs or {})
+
+
+class Run(Pass):
+    """A pass, with the dispatcher."""
+
+    def __init__(
+        self,
+        count: int,
+        device: torch.device,
+        randomness: str,
+        recorder: Recorder,
+        rewind: randomness.Rewind,
+        traced: bool = False,
+    ) -> None:
+        super().__init__(count, device, randomness, traced)
+        self.recorder, self.rewind = recorder, rewind
+        self.mode = Mode(self)
+        self.ops = 0
+        self.shared: set[int] = set()  # the storages of the plain tensors that were read
+        self.event: Event | None = None
+        # The autograd context at the start. A change means that the function opened its own.
+        self.level = _torch.functorch_level()
+        self.hook = _torch.saved_tensor_hook()
+        self.watches_functions = _torch.forward_grad_enabled() or torch.is_grad_enabled()
+
+    def close(self) -> None:
+        super().close()
+        del self.mode
+
+    def abort(self, signal: Signal) -> NoReturn:
+        signal.line = user_line()
+        super().abort(signal)
+
+    def timed(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.event, before, start = None, self.ops, time.perf_counter()
+        out = self.dispatch(op, args, kwargs)
+        seconds = time.perf_counter() - start
+        if self.ops > before:
+            event = self.event or self.recorder.record("rule", name_of(op), user_line())
+            event.seconds += seconds
+        return out
+
+    def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
+        traits = TRAITS.get(op) or traits_of(op)
+        if self.memories:
+            args, kwargs = map_operands(lambda x: alias.latest(self, x), (args, kwargs))
+        found = operands(args, [])
+        if kwargs:
+            operands(kwargs.values(), found)
+        varies = False
+        for x in found:
+            if type(x) is BatchedNested:
+                if x.run is not self:
+                    raise outlived("tensor")
+                if x.memory is not None:
+                    alias.latest(self, x)
+                varies = True
+            elif isinstance(x, Number):
+                varies = True
+            else:
+                self.shared.add(id(_torch.storage_of(x)))
+        if traits.metadata:
+            return op(found[0].packed) if varies else op(*args, **kwargs)
+        if not self.depth:
+            self.check_context(varies)
+        if traits.needs_real and varies:
+            self.abort(Rerun(f"{name_of(op)} needs a real tensor"))
+        draws = False
+        if not traits.simple or "out" in kwargs or "inplace" in kwargs:
+            if traits.autograd:
+                self.abort(Rerun(f"{name_of(op)} works on one example's autograd graph"))
+            draws = traits.draws(args, kwargs)
+            varies = (draws and self._allow_draw(op, kwargs, found)) or varies
+            if targets := traits.targets(args, kwargs):
+                return write_op(self, op, traits, (args, kwargs), targets, varies, draws)
+        if not varies:
+            out = op(*args, **kwargs)
+            alias.mark_new(self.token, out, found)
+            return out
+        out, rule = self.batch(op, args, kwargs, draws)
+        return settle_memory(self, op, rule, (args, kwargs), found, out)
+
+    def check_context(self, varies: bool) -> None:
+        """Leave the batch where autograd would otherwise see it as one example."""
+        if (
+            not _torch.forward_grad_enabled()
+            and self.watches_functions
+            and not torch.is_inference_mode_enabled()
+        ):
+            self.abort(Rerun("an autograd.Function has its own backward for one example"))
+        if _torch.saved_tensor_hook() is not self.hook:
+            self.abort(Rerun("checkpointing or a saved-tensor hook runs after the call"))
+        if varies and _torch.functorch_level() != self.level:
+            self.abort(Rerun("this torch.func transform is not batched inside vmap"))
+
+    def _allow_draw(self, op: Op, kwargs: dict[str, Any], found: list[Any]) -> bool:
+        """Apply `randomness`. Returns whether each example draws for itself."""
+        if self.randomness == "error":
+            self.abort(Stop(randomness.forbidden(op)))
+        if self.randomness == "different":
+            return True
+        if any(type(x) is Size or (type(x) is BatchedNested and x.axes) for x in found):
+            self.abort(Stop(randomness.ragged_draw(op)))
+        if not self.traced:
+            self.rewind.note(self.device, kwargs)
+        return False
+
+    def compute(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        traits: Traits = TRAITS.get(op) or traits_of(op)
+        if not traits.simple or traits.metadata or traits.needs_real:
+            return self.dispatch(op, args, kwargs)
+        if not any(map(is_batched, operands((args, kwargs), []))):
+            return op(*args, **kwargs)
+        return self.batch(op, args, kwargs)[0]
+
+    def batch(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        draws: bool = False,
+        pure: Op | None = None,
+    ) -> tuple[Any, Rule | None]:
+        if not self.depth:
+            self.ops += 1
+        rule = None if draws and self.randomness == "same" else RULES.get(op)
+        failure: Exception | None = None
+        self.depth += 1
+        try:
+            if rule is not None:
+                try:
+                    return self._apply(rule, op, args, kwargs), rule
+                except Exception as error:
+                    failure = _unless_fatal(error)
+            try:
+                return self._settled(rule, op, pure or op, (args, kwargs))
+            except Exception as error:
+                failure = failure or _unless_fatal(error)
+            if self.depth > 1:  # within a rule: the op that the user called falls back instead
+                raise Decline(f"{name_of(op)}: {_reason(failure)}") from failure
+            if self.traced:
+                self.abort(Rerun(f"{name_of(op)} needs the fallback: {_reason(failure)}"))
+            out = fallback.unbind_compute_rebind(self, pure or op, (args, kwargs), draws)
+            try:
+                self.event = self.recorder.fell_back(name_of(op), _reason(failure), user_line())
+            except FallbackError as error:
+                error.__cause__ = failure
+                self.abort(Stop(error))
+            return out, None
+        finally:
+            self.depth -= 1
+            failure = None  # its traceback holds this frame
+
+    def _apply(self, rule: Rule, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs and not kwargs.keys().isdisjoint(KEYWORDS):
+            kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        if _torch.any_autocast():
+            return autocast.run_rule(rule.function, op, args, kwargs)
+        return rule.function(*args, **kwargs)
+
+    def _settled(
+        self, rule: Rule | None, op: Op, pure: Op, call: fallback.Call
+    ) -> tuple[Any, Rule | None]:
+        """Try again with the sizes on which all examples agree as fixed ones."""
+        given = operands(call, [])
+        settled = map_operands(fallback.settle, call)
+        if rule is not None and any(a is not b for a, b in zip(given, operands(settled, []))):
+            try:
+                return fallback.keep_ragged(self._apply(rule, op, *settled), given), rule
+            except Exception as error:
+                _unless_fatal(error)
+        return fallback.keep_ragged(fallback.borrow(self, pure, settled), given), rule
+
+
+def _unless_fatal(error: Exception) -> Exception:
+    if _torch.is_control_flow(error):
+        raise error
+    return error
+
+
+def _reason(failure: Exception | None) -> str:
+    text = str(failure).partition("\n")[0].rstrip(".")
+    return text if isinstance(failure, Decline) else f"{type(failure).__name__}: {text}"

@@ -1,0 +1,228 @@
+"""The arguments of a call: which are mapped, and each group of examples as packed columns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import trees
+from nestvmap.batching.size import LIMIT
+from nestvmap.batching.state import outlived
+from nestvmap.batching.tensor import BatchedNested
+from nestvmap.errors import RaggedShapeError
+from nestvmap.nested import Jagged, from_nested, pack
+
+NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Mapped:
+    """A mapped argument: a list, a `Jagged`, a nested tensor, or a dense tensor, batch first."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        self.value, self.name = value, name
+        self.nested = isinstance(value, Tensor) and value.is_nested
+        self.ragged = self.nested or not isinstance(value, Tensor)
+        self.count = value.size(0) if isinstance(value, Tensor) else len(value)
+
+    @functools.cached_property
+    def examples(self) -> Sequence[Any]:
+        """The caller's own objects, or views of the caller's memory."""
+        if isinstance(self.value, list):
+            return self.value
+        if isinstance(self.value, Tensor) and not self.nested:
+            return [self.value[i] for i in range(self.count)]  # unbind's views refuse writes
+        return self.value.unbind()
+
+
+def parameter_names(f: Callable[..., Any]) -> Sequence[str]:
+    function = getattr(f, "forward", f)
+    code = getattr(function, "__code__", None)
+    return code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+
+
+def find_mapped(
+    names: Sequence[str], in_dims: Any, args: tuple[Any, ...]
+) -> tuple[list[Mapped], trees.Build]:
+    """The mapped arguments, and how to rebuild `args` around their replacements."""
+    if isinstance(in_dims, (tuple, list)):
+        if len(in_dims) != len(args):
+            raise ValueError(
+                f"vmap: in_dims has {len(in_dims)} entries, but the function was called with "
+                f"{len(args)} positional arguments. Keyword arguments are never mapped."
+            )
+    else:
+        in_dims = [in_dims] * len(args)
+    found: list[Mapped] = []
+    parts = [
+        _visit(arg, in_dims[i], names[i] if i < len(names) else f"args[{i}]", found)
+        for i, arg in enumerate(args)
+    ]
+    if not found:
+        raise ValueError("vmap: no argument is mapped. Pass a batch as a positional argument.")
+    return found, lambda values: [part(values) for part in parts]
+
+
+def _visit(value: Any, dim: Any, name: str, found: list[Mapped]) -> trees.Build:
+    if dim is None:
+        return lambda values: value
+    if isinstance(dim, int) and isinstance(value, (Tensor, Jagged, list)):
+        if isinstance(value, Tensor) and not value.is_nested:
+            if not -value.ndim <= dim < value.ndim:
+                raise ValueError(
+                    f"vmap: in_dim is {dim} for `{name}`, which has shape {tuple(value.shape)}. "
+                    "Use None for an argument that all examples share."
+                )
+            value = value.movedim(dim, 0) if dim else value
+        elif dim != 0:
+            raise ValueError(
+                f"vmap: in_dim is {dim} for `{name}`, but a ragged batch maps only over dim 0."
+            )
+        return trees.take(found, Mapped(value, name))
+    node = trees.open_node(value)
+    if node is None and not isinstance(dim, int):
+        raise trees.mismatch(dim, name, "in_dims")
+    if node is None:
+        raise ValueError(
+            f"vmap: `{name}` is mapped, but a {type(value).__name__} is not a batch. Pass a list, "
+            "a tensor or a Jagged, or use in_dim None for an argument that all examples share."
+        )
+    dims = trees.dims_for(node, dim, name, "in_dims")
+    return trees.join(
+        node,
+        [
+            _visit(x, d, f"{name}[{key!r}]", found)
+            for key, x, d in zip(node.keys, node.children, dims)
+        ],
+    )
+
+
+def batch_size(mapped: Sequence[Mapped]) -> int:
+    first = mapped[0]
+    for other in mapped[1:]:
+        if other.count != first.count:
+            raise BatchSizeError(
+                f"vmap: the batch sizes differ: `{first.name}` has {first.count} examples and "
+                f"`{other.name}` has {other.count}."
+            )
+    if first.count == 0:
+        raise BatchSizeError(
+            f"vmap: `{first.name}` is empty. A batch needs at least one example, as the shapes of "
+            "the results come from running the function."
+        )
+    return first.count
+
+
+class BatchSizeError(RaggedShapeError, ValueError):
+    """Torch's own vmap raises `ValueError` for these."""
+
+
+@dataclass
+class Column:
+    """One leaf of every example in a group."""
+
+    batch: Tensor | Jagged
+    items: Sequence[Any] | Mapped  # where it came from, indexed like the whole batch
+    numbers: bool = False
+
+
+@dataclass
+class Group:
+    """Examples with the same structure. `build` gives the mapped arguments from the columns."""
+
+    indices: Sequence[int]
+    columns: list[Column]
+    build: trees.Build
+
+    def take(self, places: Sequence[int]) -> Group:
+        if isinstance(places, range):
+            index: Any = slice(places.start, places.stop)
+            indices = self.indices[index]
+        else:
+            index = torch.tensor(places, device="cpu")
+            indices = [self.indices[i] for i in places]
+        columns = [Column(c.batch[index], c.items, c.numbers) for c in self.columns]
+        return Group(indices, columns, self.build)
+
+
+class Unlike(Exception):
+    """The items of a list differ in structure, or in a leaf that is no tensor or number."""
+
+    def __init__(self, name: str, forms: list[Hashable]) -> None:
+        self.name, self.forms = name, forms
+
+
+def make_group(mapped: Sequence[Mapped], indices: Sequence[int]) -> Group:
+    columns: list[Column] = []
+    whole = len(indices) == mapped[0].count
+    parts = []
+    for argument in mapped:
+        value = argument.value
+        if isinstance(value, list):
+            items = value if whole else [value[i] for i in indices]
+            parts.append(_transpose(items, argument.name, None if whole else indices, columns))
+        else:
+            if type(value) is BatchedNested:
+                raise outlived("tensor")
+            batch = from_nested(value) if argument.nested else value
+            batch = batch if whole else batch[torch.tensor(indices, device="cpu")]
+            parts.append(trees.take(columns, Column(batch, argument)))
+    return Group(indices, columns, lambda values: [part(values) for part in parts])
+
+
+def _transpose(
+    items: Sequence[Any], name: str, indices: Sequence[int] | None, columns: list[Column]
+) -> trees.Build:
+    """From a list of trees to a tree of columns."""
+    first, kinds = items[0], set(map(type, items))
+    if all(issubclass(kind, Tensor) for kind in kinds):
+        if BatchedNested in kinds:
+            raise outlived("tensor")
+        if first.layout == torch.strided and not first.is_nested:
+            source: Any = items if indices is None else dict(zip(indices, items))
+            return trees.take(columns, Column(pack(items, name), source))
+    forms: list[Hashable]
+    if kinds == {dict}:
+        forms = [tuple(item) for item in items]
+    else:
+        forms = [_form(item) for item in items]
+    if len(set(forms)) > 1:
+        raise Unlike(name, forms)
+    if node := trees.open_node(first):
+        rows = map(dict.values, items) if kinds == {dict} else map(_children, items)
+        return trees.join(
+            node,
+            [
+                _transpose(column, f"{name}[{key!r}]", indices, columns)
+                for key, column in zip(node.keys, zip(*rows))
+            ],
+        )
+    if forms[0] in NUMBERS and len(set(map(repr, items))) > 1:
+        values = torch.tensor(items, dtype=NUMBERS[type(first)], device="cpu")
+        return trees.take(columns, Column(values, items, numbers=True))
+    return lambda values: first
+
+
+def _children(item: Any) -> Sequence[Any]:
+    node = trees.open_node(item)
+    assert node is not None
+    return node.children
+
+
+def _form(item: Any) -> Hashable:
+    kind = type(item)
+    if kind in NUMBERS and (kind is not int or abs(item) < LIMIT):
+        return kind
+    if isinstance(item, Tensor):
+        return Tensor if item.layout == torch.strided and not item.is_nested else id(item)
+    if node := trees.open_node(item):
+        return node.form
+    try:
+        hash(item)
+    except TypeError:
+        return id(item)
+    return kind, item

@@ -1,0 +1,215 @@
+"""The results of a call: from each group's values to one batch in the caller's order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import trees
+from nestvmap.batching import alias
+from nestvmap.batching.size import Number, Real
+from nestvmap.batching.state import Pass, outlived
+from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.errors import RaggedShapeError
+from nestvmap.nested import Jagged, Partition, pack
+
+
+@dataclass
+class Leaf:
+    value: Any
+    dim: int | None
+    name: str
+
+
+@dataclass
+class Results:
+    """What the function returned for some examples, by the path of each leaf."""
+
+    indices: Sequence[int]
+    leaves: list[Leaf]
+    forms: dict[str, Any]
+    build: trees.Build
+
+
+def flatten(out: Any, out_dims: Any, indices: Sequence[int]) -> Results:
+    leaves: list[Leaf] = []
+    forms: dict[str, Any] = {}
+    if isinstance(out_dims, tuple) and len(out_dims) == 1 and isinstance(out, Tensor):
+        out_dims = out_dims[0]  # as torch allows
+    return Results(indices, leaves, forms, _visit(out, out_dims, "result", leaves, forms))
+
+
+def _visit(
+    value: Any, dim: Any, name: str, leaves: list[Leaf], forms: dict[str, Any]
+) -> trees.Build:
+    if value is None:
+        forms[name] = "None"
+        return lambda values: None
+    node = trees.open_node(value)
+    if node is not None:
+        forms[name] = (
+            f"a {'tuple' if type(value) is torch.Size else type(value).__name__} of {len(node.keys)}"
+        )
+        dims = trees.dims_for(node, dim, name, "out_dims")
+        return trees.join(
+            node,
+            [
+                _visit(x, d, f"{name}[{key!r}]", leaves, forms)
+                for key, x, d in zip(node.keys, node.children, dims)
+            ],
+        )
+    if not (dim is None or isinstance(dim, int)):
+        raise trees.mismatch(dim, name, "out_dims")
+    numeric = isinstance(value, (Tensor, int, float, complex)) or getattr(value, "shape", 0) == ()
+    if dim is not None and not numeric:
+        raise ValueError(
+            f"vmap: `{name}` is a {type(value).__name__}. The function must return tensors, "
+            "numbers or None, in tuples, lists, dicts or other pytrees."
+        )
+    forms[name] = "a tensor"
+    return trees.take(leaves, Leaf(value, dim, name))
+
+
+def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
+    """One leaf of a pass's result as a dense batch or a `Jagged`."""
+    value = alias.latest(run, value)
+    if type(value) is BatchedNested and value.run is not run:
+        raise outlived("tensor")
+    if dim is None:
+        if is_batched(value):
+            raise _not_shared(name)
+        return value
+    if type(value) is BatchedNested:
+        return to_batch(value)
+    if isinstance(value, Number):
+        dtype = torch.get_default_dtype() if type(value) is Real else None
+        return value.values.to(run.device, dtype, copy=True)
+    value = _as_tensor(value, run.device)
+    return value.expand(run.count, *value.shape).clone()
+
+
+def _as_tensor(value: Any, device: torch.device) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.tensor(value, device=device)
+
+
+def _not_shared(name: str) -> ValueError:
+    return ValueError(f"vmap: out_dim is None for `{name}`, but it differs between examples.")
+
+
+def stack(examples: Sequence[Results], device: torch.device) -> Results:
+    """The results of single examples on plain tensors, as one group's."""
+    leaves = []
+    for column in _columns(examples):
+        first = column[0]
+        if first.dim is None:
+            leaves.append(_agreed(column))
+            continue
+        tensors = [_as_tensor(leaf.value, device) for leaf in column]
+        _check_alike(
+            first.name, examples, [(t.ndim, t.dtype) for t in tensors], lambda i: tensors[i]
+        )  # noqa: B023
+        if any(t.layout != torch.strided for t in tensors):
+            leaves.append(Leaf(torch.stack(tensors), first.dim, first.name))
+        else:
+            leaves.append(Leaf(pack(tensors, first.name), first.dim, first.name))
+    indices = [example.indices[0] for example in examples]
+    return Results(indices, leaves, examples[0].forms, examples[0].build)
+
+
+def merge(groups: list[Results]) -> Results:
+    if len(groups) == 1:
+        return groups[0]
+    groups = sorted(groups, key=lambda group: group.indices[0])
+    indices = [i for group in groups for i in group.indices]
+    ordered = indices == sorted(indices)
+    order = None if ordered else torch.tensor(indices, device="cpu").argsort()
+    leaves = []
+    for column in _columns(groups):
+        first, batches = column[0], [leaf.value for leaf in column]
+        if first.dim is None:
+            leaves.append(_agreed(column))
+            continue
+        kinds = [(len(batch.shape) - 1, batch.dtype) for batch in batches]
+        _check_alike(first.name, groups, kinds, lambda i: batches[i][0])  # noqa: B023
+        whole = _cat(batches)
+        leaves.append(Leaf(whole if order is None else whole[order], first.dim, first.name))
+    return Results(range(len(indices)), leaves, groups[0].forms, groups[0].build)
+
+
+def _cat(batches: list[Any]) -> Any:
+    dense = [batch for batch in batches if isinstance(batch, Tensor)]
+    if len(dense) == len(batches) and len({batch.shape[1:] for batch in dense}) == 1:
+        return torch.cat(dense)
+    return Jagged.cat([as_jagged(b) if isinstance(b, Tensor) else b for b in batches])
+
+
+def as_jagged(batch: Tensor) -> Jagged:
+    """A dense batch as a `Jagged` with no ragged dim, which only `Jagged.cat` should see."""
+    ones = Partition(torch.ones(len(batch), dtype=torch.int64, device="cpu"), len(batch))
+    return Jagged(batch, tuple(batch.shape[1:]), (), ones)
+
+
+def _columns(groups: Sequence[Results]) -> list[list[Leaf]]:
+    first = groups[0]
+    for other in groups[1:]:
+        if other.forms != first.forms:
+            name = next(
+                n for n in first.forms | other.forms if first.forms.get(n) != other.forms.get(n)
+            )
+            raise RaggedShapeError(
+                f"vmap: the results differ in structure: `{name}` is "
+                f"{first.forms.get(name, 'missing')} for example {first.indices[0]} and "
+                f"{other.forms.get(name, 'missing')} for example {other.indices[0]}."
+            )
+    by_name = [{leaf.name: leaf for leaf in group.leaves} for group in groups]
+    return [[leaves[leaf.name] for leaves in by_name] for leaf in first.leaves]
+
+
+def _check_alike(name: str, groups: Sequence[Results], kinds: list[Any], example: Any) -> None:
+    for i, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            a, b = (
+                f"shape {tuple(example(k).shape)} and dtype {kinds[k][1]} for example "
+                f"{groups[k].indices[0]}"
+                for k in (0, i)
+            )
+            raise RaggedShapeError(
+                f"vmap: the results differ in rank or dtype: `{name}` has {a}, but {b}."
+            )
+
+
+def _agreed(column: list[Leaf]) -> Leaf:
+    first = column[0].value
+    for leaf in column[1:]:
+        tensors = isinstance(first, Tensor) and isinstance(leaf.value, Tensor)
+        if not (
+            leaf.value is first or (first.equal(leaf.value) if tensors else first == leaf.value)
+        ):
+            raise _not_shared(leaf.name)
+    return column[0]
+
+
+def finish(leaf: Leaf, layout: torch.layout | None) -> Any:
+    """A leaf as the caller gets it. `layout` is that of the `torch.nested` inputs, if any."""
+    value, dim = leaf.value, leaf.dim
+    if dim is None:
+        return value
+    if isinstance(value, Jagged):
+        if dim != 0:
+            raise ValueError(
+                f"vmap: out_dim is {dim} for `{leaf.name}`, which is ragged (shape {value.shape}). "
+                "A ragged result has its batch in dim 0."
+            )
+        if layout is None:
+            return value
+        return value.to_nested(layout if len(value.ragged_dims) == 1 else torch.strided)
+    if not -value.ndim <= dim < value.ndim:
+        raise IndexError(
+            f"vmap: out_dim is {dim} for `{leaf.name}`, but with the batch it has only "
+            f"{value.ndim} dims."
+        )
+    return value.movedim(0, dim) if dim else value

@@ -1,0 +1,222 @@
+"""One call: run the batch, split it where Python diverges, and loop where nothing else works."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import _torch, outputs, trees, writeback
+from nestvmap.batching import alias
+from nestvmap.batching.randomness import Rewind
+from nestvmap.batching.signals import Rerun, Signal, Split, Stop
+from nestvmap.batching.size import make_number
+from nestvmap.batching.state import THREAD
+from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
+from nestvmap.dispatch import Run
+from nestvmap.errors import FallbackError, MultiLevelError
+from nestvmap.inputs import Column, Group, Mapped, Unlike, make_group
+from nestvmap.nested import Jagged
+from nestvmap.plain import Loop
+from nestvmap.report import Line, Recorder, user_line
+
+# The budget for splitting, in ops so that a call always goes the same way.
+OP_COST = 8  # a batched op costs about as much as this many small plain ones
+FREE_GROUPS = 8  # up to this many groups always run batched
+WASTE = 0.25  # after that, abandoned passes may cost this share of what the loop has to do
+
+
+class Call:
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        mapped: list[Mapped],
+        build: trees.Build,
+        kwargs: dict[str, Any],
+        out_dims: Any,
+        randomness: str,
+        recorder: Recorder,
+    ) -> None:
+        self.f, self.mapped, self.build, self.kwargs = f, mapped, build, kwargs
+        self.out_dims, self.randomness, self.recorder = out_dims, randomness, recorder
+        self.count = mapped[0].count
+        self.device = torch.device("cpu")
+        self.rewind = Rewind()
+        self.loop = Loop(self.device, randomness, self.rewind)
+        self.results: list[outputs.Results] = []
+        self.writes: list[writeback.Write] = []
+        self.shared: set[int] = set()
+        self.groups = 1
+        self.wasted = 0  # ops in abandoned passes
+        self.loop_ops = 0  # ops that the loop is known to run
+
+    def run(self, chunk_size: int | None) -> list[Any]:
+        """The leaves of the result, in a list with the function that rebuilds it."""
+        try:
+            groups = self._by_structure(range(self.count))
+            tensors = [c.batch for group in groups for c in group.columns if not c.numbers]
+            self.device = self.loop.device = tensors[0].device if tensors else self.device
+            for group in groups:
+                size = len(group.indices)
+                for start in range(0, size, step := chunk_size or size):
+                    chunk = range(start, min(start + step, size))
+                    self._solve(group if step >= size else group.take(chunk))
+            self._check_order()
+            merged = outputs.merge(self.results)
+            layouts = [m.value.layout for m in self.mapped if m.nested]
+            leaves = [outputs.finish(x, layouts[0] if layouts else None) for x in merged.leaves]
+        except BaseException:
+            self.loop.undo()
+            raise
+        for write in self.writes:
+            write.commit()
+        return merged.build(leaves)
+
+    def _by_structure(self, indices: Sequence[int]) -> list[Group]:
+        try:
+            return [make_group(self.mapped, indices)]
+        except Unlike as unlike:
+            name, parts = unlike.name, _classes(unlike.forms)
+        self.recorder.divided(f"the structure or value of `{name}`", len(parts), user_line())
+        return [g for part in parts for g in self._by_structure([indices[i] for i in part])]
+
+    def _solve(self, whole: Group) -> None:
+        self.groups, self.wasted, self.loop_ops = 1, 0, 0
+        pending: list[tuple[Group, int]] = [(whole, 0)]
+        while pending:
+            group, reached = pending.pop()
+            start = time.perf_counter()
+            signal, ops = self._batched(group)
+            self.loop_ops += max(ops - reached, 0) * len(group.indices)
+            if isinstance(signal, Split):
+                parts = _classes(signal.answers)
+                event = self.recorder.divided(signal.what, len(parts), signal.line)
+                event.seconds += time.perf_counter() - start
+                self.groups, self.wasted = self.groups + len(parts) - 1, self.wasted + ops
+                pending += [(group.take(part), ops) for part in parts if self._worth(len(part))]
+                rest = [group.indices[i] for p in parts if not self._worth(len(p)) for i in p]
+                if rest:
+                    self._plain(sorted(rest), "the batch splits into too many groups", signal.line)
+            elif isinstance(signal, Rerun):
+                self._plain(group.indices, signal.reason, signal.line, signal)
+            elif isinstance(signal, Stop):
+                raise signal.error
+
+    def _worth(self, size: int) -> bool:
+        """Whether a new group of this size should get a batched pass."""
+        if self.groups <= FREE_GROUPS or self.recorder.fallback == "error":
+            return True
+        return size >= OP_COST and self.wasted * OP_COST <= WASTE * self.loop_ops + 100
+
+    def _batched(self, group: Group) -> tuple[Signal | None, int]:
+        """One pass. Returns what ended it early, if anything, and how many ops it ran."""
+        self.recorder.passes += 1
+        self.rewind()
+        run = Run(len(group.indices), self.device, self.randomness, self.recorder, self.rewind)
+        THREAD.run = run
+        try:
+            values = [_enter(run, column, group.indices) for column in group.columns]
+            args = self.build(group.build(values))
+            try:
+                with run.mode:
+                    out = self.f(*args, **self.kwargs)
+            except Exception as error:
+                if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
+                    raise
+                if run.signal is None:
+                    text = str(error).partition("\n")[0].rstrip(".")
+                    run.signal = Rerun(f"batched, it raised {type(error).__name__}: {text}", True)
+                    run.signal.line, run.signal.__cause__ = user_line(error.__traceback__), error
+            if run.signal is None:
+                self._leave(run, group, values, out)
+        except Signal as signal:
+            if signal is not run.signal and run.signal is None:
+                raise
+        finally:
+            THREAD.run = None
+            ended = run.signal and run.signal.with_traceback(None)
+            self.shared |= run.shared
+            run.close()
+        return ended, run.ops
+
+    def _leave(self, run: Run, group: Group, values: list[Any], out: Any) -> None:
+        results = outputs.flatten(out, self.out_dims, group.indices)
+        for leaf in results.leaves:
+            leaf.value = outputs.leave_pass(run, leaf.value, leaf.dim, leaf.name)
+        writes = [
+            writeback.plan(column, group.indices, to_batch(alias.latest(run, x)))
+            for column, x in zip(group.columns, values)
+            if type(x) is BatchedNested and x.memory.version
+        ]
+        if any(writeback.refuses_writes(t) for write in writes for t in write.targets):
+            run.abort(Rerun("a write to an input that requires grad", may_fail=True))
+        self.results.append(results)
+        self.writes += writes
+
+    def _plain(
+        self, indices: Sequence[int], reason: str, line: Line, signal: Rerun | None = None
+    ) -> None:
+        def report() -> Any:
+            try:
+                return self.recorder.looped(reason, line)
+            except FallbackError as error:
+                raise error from (signal and signal.__cause__)
+
+        event = None if signal is not None and signal.may_fail else report()
+        start, examples = time.perf_counter(), []
+        for i in indices:
+            mine = [argument.examples[i] for argument in self.mapped]
+            out = self.loop.example(
+                lambda: self.f(*self.build(mine), **self.kwargs),  # noqa: B023
+                mine,
+                lambda: self._describe(i),  # noqa: B023
+            )
+            examples.append(outputs.flatten(out, self.out_dims, (i,)))
+        self.results.append(outputs.stack(examples, self.device))
+        (event or report()).seconds += time.perf_counter() - start
+
+    def _check_order(self) -> None:
+        """If examples can see each other's writes, only the loop itself has the loop's result."""
+        written = [t for write in self.writes for t in write.targets]
+        if len(self.results) > 1:
+            written += [target for target, _ in self.loop.overwritten.values()]
+        if written and writeback.order_matters(written, self.mapped, self.shared):
+            self.loop.undo()
+            self.results, self.writes = [], []
+            reason = "it writes to memory that several examples or arguments share"
+            self._plain(range(self.count), reason, user_line())
+
+    def _describe(self, i: int) -> str:
+        shapes = [
+            f"`{argument.name}{_torch.pytree.keystr(path)}` has shape {tuple(leaf.shape)}"
+            for argument in self.mapped
+            for path, leaf in _torch.pytree.tree_leaves_with_path(argument.examples[i])
+            if isinstance(leaf, Tensor) and not leaf.is_nested
+        ]
+        return f"example {i} of {self.count}{', where ' if shapes else ''}{', '.join(shapes[:8])}."
+
+
+def _classes(answers: Sequence[Hashable]) -> list[list[int]]:
+    places = defaultdict(list)
+    for place, answer in enumerate(answers):
+        places[answer].append(place)
+    return list(places.values())
+
+
+def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
+    if column.numbers:
+        assert isinstance(column.batch, Tensor)
+        return make_number(run, column.batch)
+    x, source = from_batch(run, column.batch), column.items
+    alias.memory_of(run, x).is_input = True
+    if not isinstance(source, Mapped):
+        x.row_major = all(map(Tensor.is_contiguous, map(source.__getitem__, indices)))
+    elif isinstance(source.value, Jagged):
+        x.row_major = x.axes == tuple(range(len(x.axes))) and source.value.values().is_contiguous()
+    elif not source.nested:
+        x.row_major = source.value[0].is_contiguous()
+    return x

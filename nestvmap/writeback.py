@@ -1,0 +1,64 @@
+"""Writes to mapped inputs. They reach the caller once, after every example has succeeded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nestvmap import _torch
+from nestvmap.inputs import Column, Mapped
+from nestvmap.nested import Jagged
+
+
+@dataclass
+class Write:
+    targets: Sequence[Tensor]  # the caller's tensors
+    values: Sequence[Tensor]
+
+    def commit(self) -> None:
+        for target, value in zip(self.targets, self.values):
+            target.copy_(value)
+
+
+def buffer_of(batch: Tensor | Jagged) -> Tensor:
+    return batch.values() if isinstance(batch, Jagged) else batch
+
+
+def plan(column: Column, indices: Sequence[int], new: Tensor | Jagged) -> Write:
+    """How to give the examples at `indices` their new values."""
+    source = column.items
+    if isinstance(source, Mapped):
+        if len(indices) == source.count and not source.nested:
+            return Write([buffer_of(source.value)], [buffer_of(new)])
+        source = source.examples
+    return Write([source[i] for i in indices], new.unbind())
+
+
+def refuses_writes(target: Tensor) -> bool:
+    """Whether autograd may object, depending on the grad mode in which the function wrote."""
+    base = _torch.view_base(target)
+    return target.requires_grad and (target.is_leaf or (base is not None and base.is_leaf))
+
+
+def order_matters(written: Iterable[Tensor], mapped: Sequence[Mapped], shared: set[int]) -> bool:
+    """Whether one example could see another's write: its memory is mapped twice, or also shared."""
+    storages = {id(_torch.storage_of(t)) for t in written}
+    if storages & shared:
+        return True
+    spans = []
+    for argument in mapped:
+        whole = not (isinstance(argument.value, list) or argument.nested)
+        leaves = [buffer_of(argument.value)] if whole else argument.examples
+        for t in _torch.pytree.tree_leaves(list(leaves)):
+            if isinstance(t, Tensor) and t.numel() and id(_torch.storage_of(t)) in storages:
+                t = _torch.unwrapped(t)
+                reach = 1
+                for stride, size in sorted(zip(t.stride(), t.shape)):
+                    if size > 1 and stride < reach:
+                        return True
+                    reach += (size - 1) * stride
+                spans.append((t.data_ptr(), t.data_ptr() + reach * t.element_size()))
+    spans.sort()
+    return any(start < end for (_, end), (start, _) in zip(spans, spans[1:]))
