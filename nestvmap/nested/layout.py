@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from nestvmap import _torch
-from nestvmap.nested.partition import Partition
+from nestvmap.nested.partition import Partition, as_count
 
 Dims = tuple[int | Partition, ...]
 Axes = tuple[int, ...]
@@ -39,7 +39,25 @@ def logical_order(rank: int, axes: Axes) -> list[int]:
     return [stored.index(d) for d in range(rank)]
 
 
-def product(dims: Dims, axes: Axes) -> Partition:
+def assemble(packed: Tensor, partitions: list[Partition], axes: Axes) -> Parts:
+    """The parts of a batch whose ragged dims `axes` have these partitions."""
+    dims = with_fixed(partitions, axes, packed.shape[1:])
+    return packed, dims, axes, product(dims, axes, packed.shape[0])
+
+
+def with_fixed(partitions: list[Partition], axes: Axes, fixed: Sequence[int]) -> Dims:
+    stored: list[int | Partition] = [*partitions, *fixed]
+    return tuple([stored[i] for i in logical_order(len(stored), axes)])
+
+
+def take_rows(packed: Tensor, first: int, count: int) -> Tensor:
+    """A view of rows that are known to exist."""
+    if torch.compiler.is_dynamo_compiling():
+        _torch.check(first + count <= packed.shape[0])
+    return packed.narrow(0, first, count)
+
+
+def product(dims: Dims, axes: Axes, total: int | None = None) -> Partition:
     """The rows of a batch with these ragged dims."""
     first = ragged(dims, axes[0])
     if len(axes) == 1:
@@ -48,7 +66,7 @@ def product(dims: Dims, axes: Axes) -> Partition:
         lengths = first.lengths
         for d in axes[1:]:
             lengths = lengths * ragged(dims, d).on(lengths.device)
-    return Partition(lengths)
+    return Partition(lengths, total)
 
 
 def map_partitions(
@@ -100,12 +118,14 @@ def rearrange(parts: Parts, new_axes: Axes) -> Parts:
     return packed[index], dims, new_axes, new_rows
 
 
-def example(piece: Tensor, sizes: Sequence[int], axes: Axes) -> Tensor:
-    """One example, as a view of its rows. `sizes` are those of `axes`."""
+def example(parts: Parts, index: int) -> Tensor:
+    """One example as a view, in constant time."""
+    packed, dims, axes, rows = parts
+    piece = take_rows(packed, *rows.span(index))
     if len(axes) == 1:
         return piece.movedim(0, axes[0]) if axes[0] else piece
-    piece = piece.unflatten(0, sizes)
-    return piece.permute(logical_order(piece.ndim, axes))
+    sizes = [as_count(ragged(dims, d).host[index]) for d in axes]
+    return piece.unflatten(0, sizes).permute(logical_order(len(dims), axes))
 
 
 def unbind(parts: Parts) -> tuple[Tensor, ...]:

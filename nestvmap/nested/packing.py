@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import math
+import operator
 from array import array
-from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nestvmap import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import layout
+from nestvmap.nested import _private, layout
 from nestvmap.nested.container import Jagged
 from nestvmap.nested.layout import Axes
-from nestvmap.nested.partition import Partition
+from nestvmap.nested.partition import Partition, from_array
 
 RaggedDims = int | Sequence[int] | None
+
+_dtype_of = operator.attrgetter("dtype")
 
 
 def pack(
@@ -27,55 +29,137 @@ def pack(
 
     With no ragged dim the result is an ordinary tensor. Errors call the list `name`.
     """
+    if not isinstance(items, list):
+        items = list(items)
     if not items:
-        raise RaggedShapeError(
-            f"`{name}` is empty: a batch needs an example to take its shape from."
-        )
-    _check_alike(items, name)
-    shapes = [x.shape for x in items]
-    columns = list(zip(*shapes))
-    if ragged_dims is None:
-        axes = tuple([d for d, sizes in enumerate(columns) if min(sizes) != max(sizes)])
-    else:
-        axes = declared_axes(ragged_dims, len(columns), name)
-    if not axes:
-        return torch.stack(list(items))
-    dims = tuple([_partition(n) if d in axes else n[0] for d, n in enumerate(columns)])
-    rows = layout.product(dims, axes)
-    if len(axes) == 1:
-        return Jagged(torch.cat(list(items), axes[0]).movedim(axes[0], 0), dims, axes, rows)
-    order = [*axes, *layout.fixed_axes(len(dims), axes)]
-    packed = torch.cat([x.permute(order).flatten(0, len(axes) - 1) for x in items])
-    return Jagged(packed, dims, axes, rows)
+        raise RaggedShapeError(f"`{name}` is empty: a batch takes its shape from its examples.")
+    _check_tensor(items[0], 0, name)
+    axes = None if ragged_dims is None else declared_axes(ragged_dims, items[0].ndim, name)
+    if not torch.compiler.is_dynamo_compiling():
+        try:
+            batch = _pack_by_guess(items, axes)
+        except (RuntimeError, TypeError, AttributeError, IndexError):
+            batch = None  # the guess was wrong, or the list is bad and the checks below say how
+        if batch is not None:
+            return batch
+    return _pack_by_shapes(items, axes, name)
 
 
 def declared_axes(ragged_dims: int | Sequence[int], rank: int, name: str) -> Axes:
     """`ragged_dims`, which count the batch as dim 0, as dims of one example."""
-    listed = [ragged_dims] if isinstance(ragged_dims, int) else ragged_dims
-    return tuple(sorted({d - 1 if d > 0 else d + rank for d in listed}))
+    axes: list[int] = []
+    for d in ragged_dims if isinstance(ragged_dims, Sequence) else [ragged_dims]:
+        if isinstance(d, bool) or not isinstance(d, int):
+            raise TypeError(f"`ragged_dims` for `{name}` must hold ints, but is {ragged_dims!r}.")
+        axis = d + rank if d < 0 else d - 1
+        if not 0 <= axis < rank or axis in axes:
+            raise RaggedShapeError(
+                f"`ragged_dims` is {ragged_dims}, but the examples of `{name}` have {rank} dims. "
+                "Name each ragged dim once, counting the batch as dim 0."
+            )
+        axes.append(axis)
+    return tuple(sorted(axes))
 
 
-def _partition(sizes: Sequence[int]) -> Partition:
+def _pack_by_guess(items: list[Tensor], axes: Axes | None) -> Jagged | None:
+    """Guesses from a few examples that just one dim is ragged, and lets torch.cat check the rest.
+
+    Reading every shape in Python would cost more than concatenating small tensors does.
+    """
+    first = items[0].shape
+    if axes is None:
+        sample = [x.shape for x in items[:: len(items) // 4 + 1]]
+        sample.append(items[-1].shape)
+        axes = tuple([d for d, n in enumerate(zip(*sample)) if min(n) != max(n)])
+    if len(axes) != 1:
+        return None
+    (axis,) = axes
+    row = first[:axis].numel() * first[axis + 1 :].numel()
+    if not row or len(set(map(_dtype_of, items))) > 1:
+        return None
+    numels = list(map(Tensor.numel, items))
+    if 0 in numels and any(x.ndim != len(first) for x, n in zip(items, numels) if not n):
+        return None  # torch.cat accepts the shape (0,) among tensors of any rank
+    packed = torch.cat(items, axis)
     with _torch.lasting():
-        return Partition(torch.tensor(sizes, device="cpu"), sum(sizes))
+        lengths = from_array(array("q", numels))
+        rows = Partition(lengths if row == 1 else lengths.floor_divide_(row), packed.shape[axis])
+    dims = (*first[:axis], rows, *first[axis + 1 :])
+    return Jagged(packed.movedim(axis, 0) if axis else packed, dims, axes, rows)
 
 
-def _check_alike(items: Sequence[Tensor], name: str) -> None:
-    first = items[0]
-    for i, x in enumerate(items):
-        for what in ("ndim", "dtype", "device"):
-            if getattr(x, what) != getattr(first, what):
-                raise RaggedShapeError(
-                    f"`{name}` mixes {what}s: example {i} has shape {tuple(x.shape)}."
-                )
+def _pack_by_shapes(items: list[Tensor], axes: Axes | None, name: str) -> Tensor | Jagged:
+    columns = list(zip(*_shapes(items, name)))
+    differing = [d for d, sizes in enumerate(columns) if _differ(sizes)]
+    if axes is None:
+        axes = tuple(differing)
+    for d in differing:
+        if d not in axes:
+            i = next(i for i, n in enumerate(columns[d]) if n != columns[d][0])
+            raise RaggedShapeError(
+                f"`{name}` differs in dim {d + 1} (counting the batch as dim 0), which is not in "
+                f"`ragged_dims`: {_contrast(items, i)}."
+            )
+    if not axes:
+        return torch.stack(items)
+    with _torch.lasting():
+        partitions = [Partition(_lengths(columns[d]), sum(columns[d])) for d in axes]
+    return Jagged(*layout.assemble(_concatenate(items, axes), partitions, axes))
 
 
-def jagged(data: Sequence[Tensor], ragged_dims: RaggedDims = None) -> Jagged:
-    if isinstance(data, Tensor):
-        return from_nested(data)
-    out = pack(data, "data", ragged_dims)
-    return out if isinstance(out, Jagged) else pack(data, "data", 1)  # type: ignore[return-value]
+def _concatenate(items: list[Tensor], axes: Axes) -> Tensor:
+    first, last, shape = axes[0], axes[-1], items[0].shape
+    if first == last:
+        return torch.cat(items, first).movedim(first, 0)
+    if last == len(axes) - 1 and len(items) > 1 and not torch.compiler.is_dynamo_compiling():
+        fixed = shape[last + 1 :]
+        if fixed.numel():  # each example's own order is the packed one
+            return _private.flatten_dense_tensors(items).view(-1, *fixed)
+    if last - first == len(axes) - 1:
+        return torch.cat([x.flatten(first, last) for x in items], first).movedim(first, 0)
+    order = [*axes, *layout.fixed_axes(len(shape), axes)]
+    return torch.cat([x.permute(order).flatten(0, len(axes) - 1) for x in items])
 
 
-def from_nested(nt: Tensor) -> Jagged:
-    return jagged(nt.unbind(), nt._ragged_idx if nt.layout == torch.jagged else None)  # type: ignore
+def _differ(sizes: tuple[int, ...]) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return any(n != sizes[0] for n in sizes)
+    return sizes.count(sizes[0]) != len(sizes)
+
+
+def _lengths(sizes: tuple[int, ...]) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.tensor(sizes, dtype=torch.int64, device="cpu")
+    return from_array(array("q", sizes))
+
+
+def _shapes(items: list[Tensor], name: str) -> list[torch.Size]:
+    """The shapes of `items`, which must be tensors of one rank, dtype and device."""
+    dtype, device, rank = items[0].dtype, items[0].device, items[0].ndim
+    shapes: list[torch.Size] = []
+    for x in items:
+        if not isinstance(x, Tensor) or x.is_nested:
+            _check_tensor(x, len(shapes), name)
+        shape = x.shape
+        if len(shape) != rank:
+            raise RaggedShapeError(f"`{name}` mixes ranks: {_contrast(items, len(shapes))}.")
+        if x.dtype != dtype or x.device != device:
+            what = "dtype" if x.dtype != dtype else "device"
+            raise RaggedShapeError(
+                f"`{name}` mixes {what}s: example {len(shapes)}, of shape {tuple(shape)}, has "
+                f"{what} {getattr(x, what)}, and example 0 has {getattr(items[0], what)}."
+            )
+        shapes.append(shape)
+    return shapes
+
+
+def _check_tensor(item: Any, index: int, name: str) -> None:
+    if not isinstance(item, Tensor) or item.is_nested:
+        kind = "nested tensor" if isinstance(item, Tensor) else type(item).__name__
+        raise TypeError(f"`{name}` must hold dense tensors, but example {index} is a {kind}.")
+
+
+def _contrast(items: list[Tensor], i: int) -> str:
+    return (
+        f"example {i} has shape {tuple(items[i].shape)}, and example 0 has {tuple(items[0].shape)}"
+    )

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nestvmap import _torch
+from nestvmap.nested import _private
 
 
 class Partition:
@@ -26,23 +29,77 @@ class Partition:
         offsets: Tensor | None = None,
         min_length: int | None = None,
         max_length: int | None = None,
+        host: Tensor | None = None,
+        nested_offsets: Tensor | None = None,
+        within: Partition | None = None,
     ) -> None:
-        self.lengths = lengths
-        self._cache: dict[Any, Any] = {}
-        for key, known in (("total", total), ("min", min_length), ("max", max_length)):
-            if known is not None:
-                self._cache[key] = known
+        """Takes ownership of `lengths`. The other arguments are facts that the caller has at hand.
+
+        `nested_offsets` belongs to a torch.nested tensor with these lengths, and `within` is a
+        partition that has all these examples.
+        """
+        self.lengths = _private.mark_dynamic(lengths)
+        self._within = within if torch.compiler.is_dynamo_compiling() else None
+        cache: dict[Any, Any] = {}
+        if total is not None:
+            cache["total"] = total
         if offsets is not None:
-            self._cache["offsets", offsets.device] = offsets
+            cache["offsets", offsets.device] = offsets
+        if min_length is not None:
+            cache["min"] = min_length
+        if max_length is not None:
+            cache["max"] = max_length
+        if host is not None:
+            cache["host"] = host
+        if nested_offsets is not None:
+            cache["nested offsets", nested_offsets.device] = nested_offsets
+        self._cache = cache
 
     def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # a graph must not depend on what is cached
-            return compute()
+        if torch.compiler.is_dynamo_compiling():
+            # A graph must not depend on what was cached outside it, and it stores nothing.
+            return compute() if self._from_outside or key not in self._cache else self._cache[key]
         found = self._cache.get(key)
         if found is None:
             with _torch.lasting():
                 found = self._cache[key] = compute()
         return found
+
+    @property
+    def _exists(self) -> bool:
+        return "lengths" in self.__dict__
+
+    @cached_property
+    def _bounds_as_sizes(self) -> tuple[Tensor, ...]:
+        with _torch.lasting():  # + 2, because Dynamo specialises the sizes 0 and 1
+            tensors = [
+                torch.empty(n + 2, 0, dtype=torch.uint8, device="cpu") for n in (self.min, self.max)
+            ]
+        return tuple(map(_private.mark_dynamic, tensors))
+
+    _from_outside = _private.untraced("_exists")
+    _bounds = _private.untraced("_bounds_as_sizes")
+
+    def guarded_bounds(self) -> tuple[int, int] | None:
+        """Bounds on the lengths that Python may branch on, even under Dynamo.
+
+        They are the minimum and the maximum; under Dynamo, symbols whose comparisons become guards.
+        Lengths computed in the graph have none, unless they were narrowed from lengths that do,
+        whose bounds then hold but need not be reached.
+        """
+        if not torch.compiler.is_dynamo_compiling():
+            return self.min, self.max
+        if self._from_outside:
+            low, high = self._bounds
+            return low.shape[0] - 2, high.shape[0] - 2
+        return None if self._within is None else self._within.guarded_bounds()
+
+    def equals(self, other: Partition) -> bool:
+        """Whether the two have the same lengths."""
+        if self is other:
+            return True
+        with _torch.lasting():
+            return torch.equal(self.host, other.host)
 
     @property
     def count(self) -> int:
@@ -85,6 +142,19 @@ class Partition:
             ("offsets", device), lambda: torch.constant_pad_nd(self.on(device).cumsum(0), (1, 0))
         )
 
+    def nested_offsets(self, device: torch.device) -> Tensor:
+        """The offsets for torch.nested, where tensors combine only if they share this object."""
+        return self._cached(("nested offsets", device), lambda: self.offsets(device).clone())
+
+    def span(self, index: int) -> tuple[int, int]:
+        """The first row of one example, and its number of rows."""
+        return as_count(self.offsets(self.host.device)[index]), as_count(self.host[index])
+
+    def preview(self) -> str:
+        """The first lengths, for messages."""
+        first = ", ".join(map(str, self.host[:8].tolist()))
+        return f"[{first}, ...]" if self.count > 8 else f"[{first}]"
+
     def owners(self, device: torch.device) -> Tensor:
         """(total,): the example that each row belongs to."""
         return self._cached(
@@ -109,3 +179,15 @@ def as_count(scalar: Tensor) -> int:
     if torch.compiler.is_dynamo_compiling() or not isinstance(value, int):
         _torch.check(value >= 0)
     return value
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """`tensor` on the CPU, free of torch.func's wrappers; under a compiler, itself."""
+    return tensor if _torch.is_traced(tensor) else _torch.unwrapped(tensor).cpu()
+
+
+def from_array(numbers: array[int]) -> Tensor:
+    """An array of type "q" as a CPU tensor, several times faster than `torch.tensor` of a list."""
+    if not numbers:
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    return torch.frombuffer(numbers, dtype=torch.int64).clone()

@@ -1,0 +1,155 @@
+"""Validation of the lengths, offsets and masks that users pass in.
+
+A check of values is an op that returns a copy of what it checked. In a compiled graph it therefore
+runs before any kernel that indexes with the result, and it raises the same error as in eager mode.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.errors import RaggedShapeError
+
+_library = torch.library.Library("nestvmap", "FRAGMENT")
+
+
+def _op(arguments: str, dtype: torch.dtype = torch.int64) -> Callable[[Any], Any]:
+    def register(check: Callable[..., None]) -> Any:
+        def run(tensor: Tensor, *args: Any) -> Tensor:
+            check(tensor, *args)
+            return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+        name = f"check_{check.__name__}"
+        _library.define(f"{name}({arguments}) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        _library.impl(
+            name, lambda tensor, *args: tensor.new_empty(tensor.shape, dtype=dtype), "Meta"
+        )
+        return getattr(torch.ops.nestvmap, name).default
+
+    return register
+
+
+def first_true(flags: Tensor) -> int:
+    return int(flags.nonzero()[0, 0])
+
+
+def as_tensor(data: Any, device: str | None = None) -> Tensor:
+    """`torch.as_tensor`, which also takes reversed and read-only arrays."""
+    if isinstance(data, Tensor):
+        return data
+    is_array = hasattr(data, "__array_interface__") and hasattr(data, "flags")
+    if is_array and (not data.flags.writeable or min(data.strides, default=0) < 0):
+        data = data.copy()
+    return torch.as_tensor(data, device=device)
+
+
+def integers(data: Any, name: str) -> Tensor:
+    """`data` as a 1-D int64 tensor, which may be the caller's own."""
+    tensor = as_tensor(data, "cpu")
+    if tensor.ndim != 1:
+        raise RaggedShapeError(f"`{name}` must have one dim, but has shape {tuple(tensor.shape)}.")
+    wrong = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    if wrong and tensor.numel():  # torch reads an empty list as floats
+        first = "" if torch.compiler.is_compiling() else f": {name}[0] is {tensor[0].item()}"
+        raise RaggedShapeError(f"`{name}` must hold integers, not {tensor.dtype}{first}.")
+    return tensor.long()
+
+
+def rank_at_least(tensor: Tensor, rank: int, name: str, form: str) -> None:
+    if tensor.is_nested:
+        raise TypeError(f"`{name}` is a torch.nested tensor; convert it with nestvmap.jagged.")
+    if tensor.ndim < rank:
+        raise RaggedShapeError(f"`{name}` must have shape {form}, but has {tuple(tensor.shape)}.")
+
+
+def _within(numbers: Tensor, name: str, limit: int, limit_means: str) -> None:
+    if not numbers.numel():
+        return
+    low, high = numbers.aminmax()
+    if int(low) < 0 or int(high) > limit:
+        i = first_true((numbers < 0) | (numbers > limit))
+        why = "which is negative" if numbers[i] < 0 else f"but {limit_means.format(limit)}"
+        raise RaggedShapeError(f"{name}[{i}] is {int(numbers[i])}, {why}.")
+
+
+@_op("Tensor offsets, SymInt rows")
+def offsets(offsets: Tensor, rows: int) -> None:
+    _within(offsets, "offsets", rows, "`values` has only {} rows")
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        i = first_true(falls)
+        raise RaggedShapeError(
+            f"Offsets must not decrease, but offsets[{i + 1}] is {int(offsets[i + 1])} "
+            f"and offsets[{i}] is {int(offsets[i])}."
+        )
+
+
+@_op("Tensor offsets, SymInt rows")
+def covering(offsets: Tensor, rows: int) -> None:
+    if offsets[0] != 0 or offsets[-1] != rows:
+        raise RaggedShapeError(
+            f"This nested tensor uses only rows {int(offsets[0])} to {int(offsets[-1])} of its "
+            f"{rows} values. Convert it with nestvmap.jagged outside the compiled function."
+        )
+
+
+@_op("Tensor lengths, SymInt rows")
+def lengths(lengths: Tensor, rows: int) -> None:
+    _within(lengths, "lengths", rows, "`values` has only {} rows")
+    total = int(lengths.sum())
+    if total != rows:
+        where = ""
+        if total > rows:
+            i = first_true(lengths.cumsum(0) > rows)
+            where = f" They run past the end at lengths[{i}], which is {int(lengths[i])}."
+        raise RaggedShapeError(
+            f"The lengths add up to {total}, but `values` has {rows} rows.{where}"
+        )
+
+
+@_op("Tensor lengths, SymInt width")
+def fits(lengths: Tensor, width: int) -> None:
+    _within(lengths, "lengths", width, "the padded length is only {}")
+
+
+@_op("Tensor lengths, Tensor starts, SymInt rows")
+def spans(lengths: Tensor, starts: Tensor, rows: int) -> None:
+    _within(lengths, "lengths", rows, "the values have only {} rows")
+    outside = ((starts < 0) | (starts > rows - lengths)) & (lengths > 0)
+    if outside.any():
+        i = first_true(outside)
+        raise RaggedShapeError(
+            f"offsets[{i}] is {int(starts[i])} and lengths[{i}] is {int(lengths[i])}, "
+            f"but the values have only {rows} rows."
+        )
+
+
+@_op("Tensor lengths, SymInt? min_length, SymInt? max_length")
+def extremes(lengths: Tensor, min_length: int | None, max_length: int | None) -> None:
+    claims = ("min_length", min_length, lengths.argmin), ("max_length", max_length, lengths.argmax)
+    for name, claimed, find in claims:
+        if claimed is None:
+            continue
+        if not lengths.numel():
+            if claimed:
+                raise RaggedShapeError(f"`{name}` is {claimed}, but the batch is empty.")
+        elif lengths[i := int(find())] != claimed:
+            raise RaggedShapeError(
+                f"`{name}` is {claimed}, but example {i} makes it {int(lengths[i])}."
+            )
+
+
+@_op("Tensor mask", torch.bool)
+def binary(mask: Tensor) -> None:
+    other = (mask != 0) & (mask != 1)
+    if other.any():
+        i, j = other.nonzero()[0].tolist()
+        raise RaggedShapeError(
+            f"mask[{i}, {j}] is {mask[i, j].item()}, but a mask holds 1 for real elements "
+            "and 0 for padding."
+        )

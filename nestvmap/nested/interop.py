@@ -1,0 +1,101 @@
+"""To and from the two layouts of torch.nested."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import _torch
+from nestvmap.errors import RaggedShapeError
+from nestvmap.nested import _private, batchwise, building, checks, layout
+from nestvmap.nested.layout import Parts
+from nestvmap.nested.partition import Partition, as_count, to_host
+
+
+def from_jagged_layout(nested: Any) -> Parts:
+    axis = _private.nested_ragged_dim(nested) - 1
+    values, offsets, lengths = nested.values(), nested.offsets(), nested.lengths()
+    values = values.movedim(axis, 0)
+    count, device = values.shape[0], offsets.device
+    with _torch.lasting():
+        starts = to_host(checks.integers(offsets, "offsets"))
+        if lengths is not None:  # there may be holes between the examples, and any order
+            starts = starts[:-1]
+            host = checks.spans(to_host(checks.integers(lengths, "lengths")), starts, count)
+            rows = building.partition(host, device, as_count(host.sum()))
+        else:
+            starts = checks.offsets(starts, count)
+            if torch.compiler.is_dynamo_compiling():
+                starts, first, total = checks.covering(starts, count), 0, count
+            else:
+                first, total = as_count(starts[0]), as_count(starts[-1] - starts[0])
+            host = starts[1:] - starts[:-1]
+            own = offsets if total == count else None
+            rows = Partition(host.to(device), total, host=host, nested_offsets=own)
+    if lengths is not None:
+        return layout.assemble(batchwise.gather(values, starts, rows), [rows], (axis,))
+    return layout.assemble(values.narrow(0, first, total), [rows], (axis,))
+
+
+def to_jagged_layout(parts: Parts) -> Tensor:
+    packed, _, axes, rows = parts
+    if len(axes) > 1:
+        raise RaggedShapeError(
+            f"The jagged layout has one ragged dim, but this batch is ragged in dims "
+            f"{tuple([d + 1 for d in sorted(axes)])}. Use to_nested(torch.strided)."
+        )
+    eager = not _torch.is_traced(rows.lengths)
+    return _private.nested_view_from_offsets(
+        packed.movedim(0, axes[0]),
+        rows.nested_offsets(packed.device),
+        ragged_idx=axes[0] + 1,
+        min_seqlen=rows.min if eager else None,
+        max_seqlen=rows.max if eager else None,
+    )
+
+
+def from_strided_layout(nested: Tensor) -> Parts:
+    """Ragged in the dims that differ, or in the first if none does."""
+    if nested.ndim < 2:
+        raise RaggedShapeError("This nested tensor has no examples, or they have no dims.")
+    with _torch.lasting():
+        sizes = _private.nested_sizes(nested)
+        differs = (sizes != sizes[0]).any(0).tolist()
+        strides = _private.nested_strides(nested)[sizes.prod(1).argmax()].tolist()
+        by_stride = sorted(range(len(differs)), key=lambda d: -strides[d])
+        axes = tuple([d for d in by_stride if differs[d]]) or (0,)
+        partitions = [Partition(sizes[:, d].clone()) for d in axes]
+        total = int(sizes[:, list(axes)].prod(1).sum())
+    fixed = [d for d in by_stride if d not in axes]
+    shape = torch.Size([total, *sizes[0, fixed].tolist()])
+    buffer = _permute(nested, [*axes, *fixed]).contiguous().values()
+    packed = buffer[: shape.numel()].view(shape)
+    packed = packed.permute(0, *[1 + fixed.index(d) for d in sorted(fixed)])
+    return layout.assemble(packed, partitions, axes)
+
+
+def to_strided_layout(parts: Parts) -> Tensor:
+    packed, dims, axes, rows = parts
+    if not rows.count:
+        return torch.nested.nested_tensor([], dtype=packed.dtype, device=packed.device)
+    fixed = torch.tensor(packed.shape[1:], dtype=torch.int64, device="cpu").expand(rows.count, -1)
+    sizes = torch.cat([*[layout.ragged(dims, d).host[:, None] for d in axes], fixed], 1)
+    strides = torch.constant_pad_nd(sizes[:, 1:].flip(1).cumprod(1).flip(1), (0, 1), 1)
+    starts = rows.offsets(sizes.device)[:-1] * packed.shape[1:].numel()
+    nested = _private.nested_view_from_buffer(packed.contiguous().view(-1), sizes, strides, starts)
+    if nested.requires_grad:  # its backward reads the gradient's buffer and ignores the strides
+        nested.register_hook(lambda grad: grad if grad is None else grad.contiguous())
+    return _permute(nested, layout.logical_order(len(dims), axes))
+
+
+def _permute(nested: Tensor, order: list[int]) -> Tensor:
+    """Permutes each example. The strided layout has only `transpose`."""
+    now = list(range(len(order)))
+    for d, wanted in enumerate(order):
+        at = now.index(wanted)
+        if at != d:
+            nested = nested.transpose(d + 1, at + 1)
+            now[d], now[at] = now[at], now[d]
+    return nested

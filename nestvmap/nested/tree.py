@@ -1,0 +1,73 @@
+"""`Jagged` as a pytree node: its one leaf is the values, and the lengths are its structure."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from nestvmap._torch import pytree
+from nestvmap.errors import RaggedShapeError
+from nestvmap.nested import layout
+from nestvmap.nested.container import Jagged
+
+
+class Structure:
+    """Everything about a batch but its values. Two are equal if their ragged dims are."""
+
+    def __init__(self, batch: Jagged) -> None:
+        self.dims, self.axes, self.rows = batch._dims, batch._axes, batch._rows
+        self.total = (
+            batch._packed.shape[0] if isinstance(batch._packed, Tensor) else self.rows.total
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Structure)
+            and self.axes == other.axes
+            and len(self.dims) == len(other.dims)
+            and all(
+                layout.ragged(self.dims, d).equals(layout.ragged(other.dims, d)) for d in self.axes
+            )
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.axes, len(self.dims), self.rows.count))
+
+    def __repr__(self) -> str:
+        return ", ".join(f"j{d + 1}={layout.ragged(self.dims, d).preview()}" for d in self.axes)
+
+
+def _flatten(batch: Jagged) -> tuple[list[Any], Structure]:
+    return [batch._packed], Structure(batch)
+
+
+def _flatten_with_keys(batch: Jagged) -> tuple[list[tuple[Any, Any]], Structure]:
+    return [(pytree.GetAttrKey("_packed"), batch._packed)], Structure(batch)
+
+
+def _unflatten(leaves: Any, structure: Structure) -> Jagged:
+    (leaf,) = leaves
+    dims, axes = structure.dims, structure.axes
+    if isinstance(leaf, Tensor):
+        rank = 1 + len(dims) - len(axes)
+        if leaf.ndim != rank or leaf.shape[0] != structure.total:
+            raise RaggedShapeError(
+                f"The values of this Jagged have {structure.total} rows and {rank} dims, and "
+                f"cannot be replaced by a tensor of shape {tuple(leaf.shape)}. "
+                "To compute on each example, use nestvmap.vmap."
+            )
+        dims = layout.with_fixed([layout.ragged(dims, d) for d in axes], axes, leaf.shape[1:])
+    # The constructor would mark the leaf, which is the caller's own and need not be a tensor.
+    batch = Jagged.__new__(Jagged)
+    batch._packed, batch._dims, batch._axes, batch._rows = leaf, dims, axes, structure.rows
+    return batch
+
+
+pytree.register_pytree_node(
+    Jagged,
+    _flatten,
+    _unflatten,
+    serialized_type_name="nestvmap.Jagged",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
