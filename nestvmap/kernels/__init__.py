@@ -1,61 +1,49 @@
-"""Differentiable kernels on packed tensors and their offsets."""
+"""Differentiable kernels on packed tensors and their offsets. `docs/kernels.md` describes them.
 
-import contextlib
+Offsets are trusted: int64, contiguous, on the values' device, from 0 up to the number of rows.
+Operands share a dtype and may have any strides. Results are new contiguous tensors.
+"""
 
-from nestvmap.kernels import reference as _r
-from nestvmap.kernels.reference import (
+from nestvmap.kernels.attend import attention
+from nestvmap.kernels.backend import use_backend
+from nestvmap.kernels.matmul import segment_matmul, segment_outer
+from nestvmap.kernels.pair import pair_distance, pair_matmul, pair_product, pair_transpose
+from nestvmap.kernels.segment import (
     from_padded,
-    pair_distance,
-    pair_product,
-    pair_transpose,
+    segment_amax,
+    segment_amin,
     segment_broadcast,
+    segment_cumsum,
+    segment_log_softmax,
     segment_logsumexp,
-    segment_matmul,
+    segment_max,
     segment_mean,
-    segment_outer,
+    segment_min,
+    segment_softmax,
     segment_sum,
+    to_padded,
 )
 
-
-def segment_max(values, offsets):
-    return _r.segment_arg_extreme(values, offsets, True)
-
-
-def segment_min(values, offsets):
-    return _r.segment_arg_extreme(values, offsets, False)
-
-
-def segment_amax(values, offsets):
-    return _r.segment_extreme(values, offsets, True)
-
-
-def segment_amin(values, offsets):
-    return _r.segment_extreme(values, offsets, False)
-
-
-def segment_softmax(values, offsets):
-    return _r.segment_softmax(values, offsets, False)
-
-
-def segment_log_softmax(values, offsets):
-    return _r.segment_softmax(values, offsets, True)
-
-
-def segment_cumsum(values, offsets, reverse=False):
-    return _r.segment_cumsum(values, offsets, reverse)
-
-
-def to_padded(values, offsets, length, fill=0):
-    return _r.to_padded(values, offsets, length, fill)
-
-
-def pair_matmul(p, y, x_offsets, y_offsets, pair_offsets, total, transposed=False):
-    return _r.pair_matmul(p, y, x_offsets, y_offsets, pair_offsets, total, transposed)
-
-
-def attention(q, k, v, q_offsets, k_offsets, *, scale, causal=False, bias=None, pair_offsets=None, max_q=None, max_k=None):
-    return _r.attention(q, k, v, bias, q_offsets, k_offsets, scale, causal)
-
-
-def use_backend(name):
-    return contextlib.nullcontext()
+__all__ = [
+    "attention",
+    "from_padded",
+    "pair_distance",
+    "pair_matmul",
+    "pair_product",
+    "pair_transpose",
+    "segment_amax",
+    "segment_amin",
+    "segment_broadcast",
+    "segment_cumsum",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_matmul",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_outer",
+    "segment_softmax",
+    "segment_sum",
+    "to_padded",
+    "use_backend",
+]

@@ -7,6 +7,9 @@ so that nothing of one example reaches another.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.types import Number
@@ -28,13 +31,15 @@ def per_row(column: Tensor, like: Tensor) -> Tensor:
     return column[(..., *(None,) * (like.ndim - 1))]
 
 
-def _wide(values: Tensor) -> Tensor:
+def at_least_float(values: Tensor) -> Tensor:
+    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+
+
+def widen(values: Tensor) -> Tensor:
     """`index_add` adds in sequence, so it needs more digits than the pairwise `torch.sum`."""
-    if values.dtype in (torch.float16, torch.bfloat16):
-        return values.float()
     if values.dtype == torch.float32 and values.device.type != "mps":
         return values.double()
-    return values.cdouble() if values.dtype == torch.complex64 else values
+    return values.cdouble() if values.dtype == torch.complex64 else at_least_float(values)
 
 
 def _add_up(values: Tensor, owner: Tensor, count: int) -> Tensor:
@@ -53,18 +58,13 @@ def _with_spare_row(values: Tensor, fill: Number = 0) -> Tensor:
     return torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])
 
 
-def segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
-    owner = owners(offsets, values.shape[0])
-    return _add_up(_wide(values), owner, offsets.shape[0] - 1).to(values.dtype)
-
-
-def segment_mean(values: Tensor, offsets: Tensor) -> Tensor:
-    total = _add_up(_wide(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1)
-    return (total / per_row(offsets.diff(), total)).to(values.dtype)
+def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Tensor:
+    total = _add_up(widen(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1)
+    return (total / per_row(offsets.diff(), total) if mean else total).to(values.dtype)
 
 
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Tensor:
-    wide, owner, count = _wide(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
+    wide, owner, count = widen(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
     top = _extreme(wide.detach().real, owner, count, True).nan_to_num(0.0, 0.0, 0.0)
     return (_add_up((wide - top[owner]).exp(), owner, count).log() + top).to(values.dtype)
 
@@ -84,7 +84,7 @@ def segment_arg_extreme(values: Tensor, offsets: Tensor, largest: bool) -> tuple
 
 
 def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
-    wide, owner, count = _wide(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
+    wide, owner, count = widen(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
     shifted = wide - _extreme(wide.detach(), owner, count, True)[owner]
     weights = shifted.exp()
     total = _add_up(weights, owner, count)[owner]
@@ -95,15 +95,15 @@ def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
     """A doubling scan. One cumsum over all rows would carry an example's error into the next."""
     owner, position = locate(offsets, values.shape[0])
     reach = per_row(offsets.diff()[owner] - 1 - position if reverse else position, values)
-    out, step = _wide(values).clone(), 1
-    while bool((reach >= step).any()):
+    out, step = widen(values).clone(), 1
+    while step < values.shape[0]:
         out = torch.where(reach >= step, out + out.roll(-step if reverse else step, 0), out)
         step *= 2
     return out.to(values.dtype)
 
 
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Tensor:
-    return _wide(values).index_select(0, owners(offsets, total)).to(values.dtype)
+    return widen(values).index_select(0, owners(offsets, total)).to(values.dtype)
 
 
 def to_padded(values: Tensor, offsets: Tensor, length: int, fill: Number) -> Tensor:
@@ -119,12 +119,12 @@ def from_padded(padded: Tensor, offsets: Tensor, total: int) -> Tensor:
 
 
 def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
-    rows = _wide(w)[owners(offsets, x.shape[0])]
-    return (_wide(x)[..., None] * rows).sum(2).to(x.dtype)
+    rows = widen(w)[owners(offsets, x.shape[0])]
+    return (widen(x)[..., None] * rows).sum(2).to(x.dtype)
 
 
 def segment_outer(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
-    return segment_sum(_wide(x)[..., None] * _wide(y)[:, :, None], offsets).to(x.dtype)
+    return segment_sum(widen(x)[..., None] * widen(y)[:, :, None], offsets, False).to(x.dtype)
 
 
 def _pairs(y_offsets: Tensor, pair_offsets: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -147,36 +147,91 @@ def pair_product(
     x: Tensor, y: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor, total: int
 ) -> Tensor:
     i, j = _pair_rows(x_offsets, y_offsets, pair_offsets, total)
-    return (_wide(x)[i] * _wide(y)[j]).sum(2).to(x.dtype)
+    return (widen(x)[i] * widen(y)[j]).sum(2).to(x.dtype)
 
 
 def pair_distance(
     x: Tensor, y: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor, total: int
 ) -> Tensor:
     i, j = _pair_rows(x_offsets, y_offsets, pair_offsets, total)
-    square = (_wide(x)[i] - _wide(y)[j]).square().sum(2)
+    square = (widen(x)[i] - widen(y)[j]).square().sum(2)
     return square.where(square != 0, 1).sqrt().where(square != 0, 0).to(x.dtype)
 
 
 def pair_matmul(
     p: Tensor,
     y: Tensor,
+    origin: Tensor | None,
     x_offsets: Tensor,
     y_offsets: Tensor,
     pair_offsets: Tensor,
     total: int,
     transposed: bool,
 ) -> Tensor:
+    """Row i is the sum over j of `p[i, j] * (y[j] - origin[i])`."""
     if transposed:
         j, i = _pair_rows(y_offsets, x_offsets, pair_offsets, p.shape[0])
     else:
         i, j = _pair_rows(x_offsets, y_offsets, pair_offsets, p.shape[0])
-    return _add_up(_wide(p)[..., None] * _wide(y)[j], i, total).to(y.dtype)
+    rows = widen(y)[j] if origin is None else widen(y)[j] - widen(origin)[i]
+    return _add_up(widen(p)[..., None] * rows, i, total).to(y.dtype)
 
 
 def pair_transpose(p: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor) -> Tensor:
     owner, column, row = _pairs(x_offsets, pair_offsets, p.shape[0])
     return p.index_select(0, pair_offsets[owner] + row * y_offsets.diff()[owner] + column)
+
+
+class _Weights:
+    """The attention weights of every (query, key) pair, (P, H), and products with them."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        bias: Tensor | None,
+        q_offsets: Tensor,
+        k_offsets: Tensor,
+        scale: float,
+        causal: bool,
+        product: Callable[..., Tensor] = pair_product,
+        matmul: Callable[..., Tensor] = pair_matmul,
+    ) -> None:
+        pair_offsets = offsets_of_pairs(q_offsets, k_offsets)
+        total: Any = pair_offsets[-1].item() if bias is None else bias.shape[0]
+        owner, row, column = _pairs(k_offsets, pair_offsets, total)
+        query, queries, keys = q_offsets[owner] + row, q.shape[0], k.shape[0]
+        forth, back = (q_offsets, k_offsets, pair_offsets), (k_offsets, q_offsets, pair_offsets)
+        group = q.shape[1] // max(k.shape[1], 1)
+
+        def wide(x: Tensor) -> Tensor:
+            return at_least_float(x).repeat_interleave(group, 1)
+
+        self.dot = lambda x, y: product(at_least_float(x), wide(y), *forth, total)
+        self.mix_keys = lambda p, y: matmul(p, wide(y), None, *forth, queries, False)
+        self.mix_queries = lambda p, x: (
+            matmul(p, at_least_float(x), None, *back, keys, True)
+            .unflatten(1, (k.shape[1], group))
+            .sum(2)
+        )
+        self.query, self.row_sum = query, lambda p: _add_up(widen(p), query, queries).to(p.dtype)
+
+        scores = self.dot(q, k) * scale
+        if bias is not None:
+            scores = scores + bias.to(scores.dtype)
+        if causal:
+            scores = scores.where((column <= row)[:, None], -torch.inf)
+        top = scores.new_full(q.shape[:2], -torch.inf)
+        top = top.scatter_reduce(0, query[:, None].expand_as(scores), scores.detach(), "amax")
+        blind = top == -torch.inf
+        top = top.where(~blind, 0)  # a query that sees no key gives zeros
+        weights = (scores - top[query]).exp()
+        mass = self.row_sum(weights).where(~blind, 1)
+        self.p, self.stats = weights / mass[query], torch.stack([top, mass.detach().log()], 2)
+
+
+def offsets_of_pairs(x_offsets: Tensor, y_offsets: Tensor) -> Tensor:
+    return torch.constant_pad_nd((x_offsets.diff() * y_offsets.diff()).cumsum(0), (1, 0))
 
 
 def attention(
@@ -186,21 +241,48 @@ def attention(
     bias: Tensor | None,
     q_offsets: Tensor,
     k_offsets: Tensor,
+    pair_offsets: Tensor | None,
     scale: float,
     causal: bool,
-) -> Tensor:
-    pair_offsets = _with_spare_row((q_offsets.diff() * k_offsets.diff()).cumsum(0)).roll(1)
-    owner, row, column = _pairs(k_offsets, pair_offsets, int(pair_offsets[-1]))
-    i, j = q_offsets[owner] + row, k_offsets[owner] + column
-    group = q.shape[1] // max(k.shape[1], 1)
-    keys, values = (_wide(t).repeat_interleave(group, 1)[j] for t in (k, v))
-    scores = (_wide(q)[i] * keys).sum(2) * scale
-    if bias is not None:
-        scores = scores + bias
-    if causal:
-        scores = scores.where((column <= row)[:, None], -torch.inf)
-    top = _extreme(scores.detach(), i, q.shape[0], True)[i]
-    masked = top == -torch.inf  # a row that sees no key gives zeros
-    weights = (scores - top.where(~masked, 0)).exp()
-    weights = weights / _add_up(weights, i, q.shape[0])[i].where(~masked, 1)
-    return _add_up(weights[..., None] * values, i, q.shape[0]).to(q.dtype)
+    max_q: int | None,
+    max_k: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The result, and two terms (Tq, H, 2) that add up to each query's logsumexp.
+
+    They stay apart because a bias such as -1e30 would absorb the smaller one.
+    """
+    weights = _Weights(q, k, bias, q_offsets, k_offsets, scale, causal)
+    return weights.mix_keys(weights.p, v).to(q.dtype), weights.stats
+
+
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    pair_offsets: Tensor | None,
+    scale: float,
+    causal: bool,
+    max_q: int | None,
+    max_k: int | None,
+    bias_grad: bool,
+    **pair_kernels: Callable[..., Tensor],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v and bias; the last has no rows unless `bias_grad`.
+
+    `out` and `stats` only save the fast forms some work. The result is a function of the rest.
+    """
+    weights = _Weights(q, k, bias, q_offsets, k_offsets, scale, causal, **pair_kernels)
+    p, dp = weights.p, weights.dot(grad, v)
+    ds = p * (dp - weights.row_sum(p * dp)[weights.query])
+    return (
+        (weights.mix_keys(ds, k) * scale).to(q.dtype),
+        (weights.mix_queries(ds, q) * scale).to(q.dtype),
+        weights.mix_queries(p, grad).to(q.dtype),
+        ds.to(bias.dtype) if bias is not None and bias_grad else q.new_empty(0, q.shape[1]),
+    )

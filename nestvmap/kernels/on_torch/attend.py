@@ -1,0 +1,162 @@
+"""Attention over buckets: torch's flash kernel on the CPU, else a block of queries at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.kernels import _private
+from nestvmap.kernels.on_torch.buckets import Bucket, Window, buckets
+from nestvmap.kernels.reference import at_least_float
+
+__all__ = ["attention", "attention_backward"]
+
+_QUERIES = 128
+
+
+def _has_flash(q: Tensor, v: Tensor) -> bool:
+    return q.is_cpu and q.shape[2] == v.shape[2]
+
+
+def _buckets(q: Tensor, quadratic: bool, *offsets: Tensor) -> Iterator[Bucket]:
+    _, heads, d = q.shape
+    return buckets(lambda n, m: heads * ((n + m) * d + n * m * quadratic), *offsets)
+
+
+def _by_head(window: Window, values: Tensor) -> Tensor:
+    """(T, H, D) -> (b, H, n, D), with rows that the flash kernel can read."""
+    dense = window.take(values)
+    if dense.stride(3) != 1 or dense.stride(1) < dense.shape[3]:
+        dense = dense.clone(memory_format=torch.contiguous_format)
+    return dense.transpose(1, 2)
+
+
+def _mask(keys: Window, pairs: Window | None, bias: Any, dtype: torch.dtype) -> Tensor | None:
+    """What is added to the scores: (b, H or 1, n or 1, m)."""
+    if pairs is not None:
+        bias = bias[:, :1] if bias.stride(1) == 0 else bias
+        bias = pairs.take(bias).permute(0, 3, 1, 2).to(dtype).contiguous()
+    if keys.padding is None:
+        return bias
+    if bias is None:
+        bias = torch.zeros((), dtype=dtype, device=keys.padding.device)
+    return torch.where(keys.padding[:, None, None], -torch.inf, bias)
+
+
+def _weights(
+    q: Tensor, k: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Blocks of queries, with their attention weights and the two terms of their logsumexp."""
+    for start in range(0, q.shape[2], _QUERIES):
+        block = slice(start, start + _QUERIES)
+        scores = (q[:, :, block] @ k.mT).mul_(scale)
+        if mask is not None:
+            scores += mask if mask.shape[2] == 1 else mask[:, :, block]
+        if causal:
+            future = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device)
+            scores.masked_fill_(future.triu_(start + 1), -torch.inf)
+        top = scores.amax(3, keepdim=True)
+        blind = top == -torch.inf
+        mass = scores.sub_(top.masked_fill_(blind, 0)).exp_().sum(3, keepdim=True)
+        yield block, scores.div_(mass.masked_fill_(blind, 1)), torch.cat([top, mass.log()], 3)
+
+
+def _ungroup(x: Tensor, heads: int) -> Tensor:
+    x = at_least_float(x)
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    pair_offsets: Tensor,
+    scale: float,
+    causal: bool,
+    *bounds: int | None,
+) -> tuple[Tensor, Tensor]:
+    (total, heads, _), flash = q.shape, _has_flash(q, v)
+    out = q.new_zeros(total + 1, heads, v.shape[2])
+    stats = q.new_zeros(total + 1, heads, 2, dtype=torch.promote_types(q.dtype, torch.float32))
+    for bucket in _buckets(q, bias is not None or not flash, q_offsets, k_offsets):
+        queries = bucket.rows(0)
+        keys = queries if k_offsets is q_offsets else bucket.rows(1)
+        mask = _mask(keys, None if bias is None else bucket.pairs(pair_offsets), bias, stats.dtype)
+        a, b, c = _by_head(queries, q), _by_head(keys, k), _by_head(keys, v)
+        if flash:
+            mixed, lse = _private.cpu_flash_attention(
+                a, b, c, is_causal=causal, attn_mask=mask, scale=scale
+            )
+            queries.put(stats[..., 0], lse.transpose(1, 2))
+        else:
+            a, b, c = (_ungroup(x, heads) for x in (a, b, c))
+            blocks = [(p @ c, terms) for _, p, terms in _weights(a, b, mask, scale, causal)]
+            mixed, terms = (torch.cat(parts, 2) for parts in zip(*blocks))
+            queries.put(stats, terms.transpose(1, 2))
+        queries.put(out, mixed.transpose(1, 2))
+    return out[:-1], stats[:-1]
+
+
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    pair_offsets: Tensor,
+    scale: float,
+    causal: bool,
+    max_q: int | None,
+    max_k: int | None,
+    bias_grad: bool,
+) -> tuple[Tensor, ...]:
+    flash, lse = _has_flash(q, v) and bias is None, stats.sum(2)
+    results = [x.new_zeros(x.shape[0] + 1, *x.shape[1:]) for x in (q, k, v)]
+    like = bias if bias is not None and bias_grad else q[:0]
+    grad_bias = like.new_empty(like.shape[0] + 1, q.shape[1])
+    for bucket in _buckets(q, not flash, q_offsets, k_offsets):
+        queries = bucket.rows(0)
+        keys = queries if k_offsets is q_offsets else bucket.rows(1)
+        pairs = None if bias is None else bucket.pairs(pair_offsets)
+        mask = _mask(keys, pairs, bias, stats.dtype)
+        dense = [_by_head(*pair) for pair in zip((queries, queries, keys, keys), (grad, q, k, v))]
+        if flash:
+            saved = _by_head(queries, out), queries.take(lse).transpose(1, 2)
+            grads = _private.cpu_flash_attention_backward(
+                *dense, *saved, 0.0, causal, attn_mask=mask, scale=scale
+            )
+        else:
+            *grads, scores = _blockwise_backward(dense, mask, scale, causal, bias_grad)
+            if pairs is not None and bias_grad:
+                pairs.put(grad_bias, torch.cat(scores, 2).permute(0, 2, 3, 1))
+        for window, result, part in zip((queries, keys, keys), results, grads):
+            window.put(result, part.transpose(1, 2))
+    return tuple(result[:-1] for result in (*results, grad_bias))
+
+
+def _blockwise_backward(
+    dense: list[Tensor], mask: Tensor | None, scale: float, causal: bool, keep_scores: bool
+) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    """From grad, q, k and v: the gradients of q, k and v, and of each block of scores."""
+    grad, q, k, v = (_ungroup(x, dense[0].shape[1]) for x in dense)
+    dq, dk, dv, scores = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), []
+    for block, p, _ in _weights(q, k, mask, scale, causal):
+        dv += p.mT @ grad[:, :, block]
+        ds = (grad[:, :, block] @ v.mT).mul_(p)
+        ds.addcmul_(p, ds.sum(3, keepdim=True), value=-1)
+        dq[:, :, block] = ds @ k
+        dk += ds.mT @ q[:, :, block]
+        if keep_scores:
+            scores.append(ds)
+    dk, dv = (x.unflatten(1, (dense[2].shape[1], -1)).sum(2) for x in (dk, dv))
+    return dq.mul_(scale), dk.mul_(scale), dv, scores

@@ -1,0 +1,108 @@
+"""Examples of similar size as small padded batches, and large examples as views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+# In elements. An example this large repays a call of its own.
+ALONE = 1 << 15
+# A padded batch of this size stays in cache.
+BATCH = 1 << 19
+
+
+class Window:
+    """Where a dense batch of `shape` lies among packed rows: a run of them, or scattered."""
+
+    def __init__(
+        self, shape: tuple[int, ...], rows: int | Tensor, padding: Tensor | None = None
+    ) -> None:
+        self.shape, self.rows, self.padding = shape, rows, padding
+        if padding is not None:
+            self._unused = padding.flatten().nonzero()[:, 0]
+
+    def take(self, values: Tensor) -> Tensor:
+        """(T, *F) -> (*shape, *F), padded with zeros. It may be a view."""
+        if isinstance(self.rows, int):
+            taken = values.narrow(0, self.rows, math.prod(self.shape))
+        elif self.padding is None:
+            taken = values.index_select(0, self.rows)
+        else:
+            taken = values.index_select(0, self.rows.index_fill_(0, self._unused, 0))
+            taken.index_fill_(0, self._unused, 0)
+        return taken.unflatten(0, self.shape)
+
+    def put(self, out: Tensor, dense: Tensor) -> None:
+        """The inverse of `take`. Padding goes to the last row of `out`, which must be spare."""
+        if isinstance(self.rows, int):
+            self.take(out).copy_(dense)
+            return
+        if self.padding is not None:
+            self.rows.index_fill_(0, self._unused, out.shape[0] - 1)
+        out.index_copy_(0, self.rows, dense.flatten(0, len(self.shape) - 1).to(out.dtype))
+
+
+class Bucket:
+    """Some examples, with the largest of their sizes along each ragged dim."""
+
+    def __init__(
+        self, members: Tensor, offsets: tuple[Tensor, ...], lengths: Tensor, sizes: list[int]
+    ) -> None:
+        self.members, self._offsets, self._lengths, self._sizes = members, offsets, lengths, sizes
+
+    def rows(self, dim: int = 0) -> Window:
+        """(examples, size) of the rows along one ragged dim."""
+        return self._window(self._offsets[dim], (dim,))
+
+    def pairs(self, pair_offsets: Tensor, transposed: bool = False) -> Window:
+        """(examples, n, m) of a pair buffer, or (examples, m, n) of a transposed one."""
+        return self._window(pair_offsets, (1, 0) if transposed else (0, 1))
+
+    def _window(self, offsets: Tensor, dims: tuple[int, ...]) -> Window:
+        shape = (self.members.shape[0], *(self._sizes[dim] for dim in dims))
+        starts = offsets.index_select(0, self.members)
+        if shape[0] == 1:
+            return Window(shape, int(starts))
+        steps = torch.arange(shape[-1], device=offsets.device)
+        width = self._lengths[dims[-1], :, None]
+        if len(dims) == 2:
+            lines = torch.arange(shape[1], device=offsets.device)
+            starts = starts[:, None] + lines * width
+            width = (width * (lines < self._lengths[dims[0], :, None]))[..., None]
+        padding = steps >= width
+        rows = (starts[..., None] + steps).flatten()
+        return Window(shape, rows, padding if padding.any() else None)
+
+
+def buckets(footprint: Callable[..., int], *offsets: Tensor) -> Iterator[Bucket]:
+    """Divide the examples that have rows along each of the ragged dims `offsets`.
+
+    `footprint(*sizes)` is the number of elements that one example of these sizes occupies.
+    """
+    lengths = torch.stack([each.diff() for each in offsets])
+    members = lengths.amin(0).nonzero()[:, 0]
+    if members.shape[0] == 0:
+        return
+    lengths = lengths.index_select(1, members)
+    sizes = lengths.amax(1).tolist()
+    if members.shape[0] * footprint(*sizes) <= 4 * ALONE:
+        yield Bucket(members, offsets, lengths, sizes)
+        return
+    # Sizes within a factor of sqrt(2) go together; within 2 where two sizes vary independently.
+    rungs = (lengths.float().log2() * (2 if lengths[0].equal(lengths[-1]) else 1)).ceil().long()
+    classes, order = (rungs[0] * 128 + rungs[-1]).sort()
+    members, lengths, start = members[order], lengths[:, order], 0
+    for count in classes.unique_consecutive(return_counts=True)[1].tolist():
+        stop = start + count
+        sizes = lengths[:, start:stop].amax(1).tolist()
+        each = footprint(*sizes)
+        step = 1 if each >= ALONE else BATCH // each
+        for first in range(start, stop, step):
+            part = slice(first, min(first + step, stop))
+            if step < count:
+                sizes = lengths[:, part].amax(1).tolist()
+            yield Bucket(members[part], offsets, lengths[:, part], sizes)
+        start = stop

@@ -1,0 +1,60 @@
+"""Per-segment matrix products as batched products over buckets."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nestvmap.kernels.on_torch.buckets import BATCH, buckets
+from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
+from nestvmap.kernels.reference import at_least_float, owners
+
+__all__ = ["segment_matmul", "segment_outer"]
+
+
+def is_shared(w: Tensor) -> bool:
+    """Whether every segment has the same matrix, so that one GEMM does the work."""
+    return w.stride(0) == 0 or w.shape[0] == 1
+
+
+def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
+    (total, heads, k), n = x.shape, w.shape[3]
+    if is_shared(w):
+        if heads == 1:
+            return torch.mm(x[:, 0], w[0, 0])[:, None]
+        return torch.bmm(x.transpose(0, 1), w[0]).transpose(0, 1)
+    if k == 1:
+        return w[:, :, 0].contiguous().index_select(0, owners(offsets, total)).mul_(x)
+    if n == 1:
+        return _row_dots(x, w[..., 0], owners(offsets, total))
+    out = x.new_empty(total + 1, heads, n)
+    for bucket in buckets(lambda rows: heads * (rows * (k + n) + k * n), offsets):
+        rows = bucket.rows()
+        product = rows.take(x).transpose(1, 2) @ w.index_select(0, bucket.members)
+        rows.put(out, product.transpose(1, 2))
+    return out[:-1]
+
+
+def _row_dots(x: Tensor, vectors: Tensor, owner: Tensor) -> Tensor:
+    """Each row times its segment's vector, a cache's worth of rows at a time."""
+    vectors, step = at_least_float(vectors).contiguous(), max(BATCH // 2 // x[0].numel(), 1)
+    out = vectors.new_empty(*x.shape[:2], 1)
+    for rows, index, part in zip(x.split(step), owner.split(step), out.split(step)):
+        torch.sum(vectors.index_select(0, index).mul_(rows), 2, keepdim=True, out=part)
+    return out.to(x.dtype)
+
+
+def segment_outer(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
+    (total, heads, k), n = x.shape, y.shape[2]
+    shape = (offsets.shape[0] - 1, heads, k, n)
+    if (k == 1 or n == 1) and x.is_cpu and x.dtype in FLOATS:
+        weights, rows = (x.float(), y.float()) if k == 1 else (y.float(), x.float())
+        if heads == 1:
+            return add_rows(rows[:, 0], offsets, weights[:, 0, 0]).view(shape).to(x.dtype)
+        return add_rows((rows * weights).reshape(total, -1), offsets).view(shape).to(x.dtype)
+    out = x.new_zeros(shape)
+    for bucket in buckets(lambda rows: heads * (rows * (k + n) + k * n), offsets):
+        window = bucket.rows()
+        product = window.take(x).permute(0, 2, 3, 1) @ window.take(y).transpose(1, 2)
+        out.index_copy_(0, bucket.members, product)
+    return out

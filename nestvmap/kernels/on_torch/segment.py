@@ -1,0 +1,168 @@
+"""Segment ops: index ops over many short segments, and direct calls over a few long ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+from nestvmap.kernels import reference
+from nestvmap.kernels.on_torch.buckets import ALONE, buckets
+from nestvmap.kernels.reference import at_least_float, locate, owners, per_row
+
+__all__ = [
+    "from_padded",
+    "segment_arg_extreme",
+    "segment_broadcast",
+    "segment_cumsum",
+    "segment_extreme",
+    "segment_logsumexp",
+    "segment_softmax",
+    "segment_sum",
+    "to_padded",
+]
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# `embedding_bag` adds in sequence. Past _LONG rows it adds runs of _RUN, and float64 adds those.
+_LONG, _RUN = 512, 32
+
+
+def add_rows(rows: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """float32 (T, C) -> (B, C): each segment's sum, optionally with one weight per row."""
+    total, starts, runs = rows.shape[0], offsets[:-1], None
+    if total > _LONG and int((lengths := offsets.diff()).max()) > _LONG:
+        runs = torch.constant_pad_nd(((lengths + (_RUN - 1)) // _RUN).cumsum(0), (1, 0))
+        owner, position = locate(runs, int(runs[-1]))
+        starts = offsets[owner] + position * _RUN
+    if weights is not None:
+        weights = weights.detach().contiguous()
+    index = torch.arange(total, device=rows.device)
+    sums = torch.embedding_bag(rows.detach().contiguous(), index, starts, False, 0, False, weights)
+    return sums[0] if runs is None else reference.segment_sum(sums[0], runs, False)
+
+
+def spread(values: Tensor, owner: Tensor) -> Tensor:
+    """`values[owner]`. A single column is much faster as a vector."""
+    if values.ndim > 1 and values.numel() == values.shape[0]:
+        return values.flatten().index_select(0, owner).view(-1, *values.shape[1:])
+    return values.index_select(0, owner)
+
+
+def _add_up(values: Tensor, offsets: Tensor) -> Tensor:
+    return add_rows(values.reshape(values.shape[0], -1), offsets).view(-1, *values.shape[1:])
+
+
+def _extreme(values: Tensor, owner: Tensor, count: int, largest: bool) -> Tensor:
+    rows = values.reshape(values.shape[0], -1).squeeze(1)
+    out = rows.new_zeros(count, *rows.shape[1:])
+    index, how = per_row(owner, rows).expand_as(rows), "amax" if largest else "amin"
+    return out.scatter_reduce_(0, index, rows, how, include_self=False).view(-1, *values.shape[1:])
+
+
+def _few_and_long(values: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    """The segments, if a call for each is the faster way and none is empty."""
+    if values.numel() * 4 < ALONE * (offsets.shape[0] - 1):
+        return ()
+    lengths = offsets.diff().tolist()
+    return values.split_with_sizes(lengths) if all(lengths) else ()
+
+
+def _takes(values: Tensor) -> bool:
+    return values.is_cpu and values.dtype in FLOATS
+
+
+def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
+    if not _takes(values):
+        return NotImplemented
+    total = _add_up(values.float(), offsets)
+    return (total.div_(per_row(offsets.diff(), total)) if mean else total).to(values.dtype)
+
+
+def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
+    if not _takes(values):
+        return NotImplemented
+    wide = values.float()
+    if parts := _few_and_long(wide, offsets):
+        return torch.stack([part.logsumexp(0) for part in parts]).to(values.dtype)
+    owner = owners(offsets, values.shape[0])
+    top = _extreme(wide, owner, offsets.shape[0] - 1, True).nan_to_num_(0.0, 0.0, 0.0)
+    weights = spread(-top, owner).add_(wide).exp_()
+    return _add_up(weights, offsets).log_().add_(top).to(values.dtype)
+
+
+def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Any:
+    if not _takes(values):
+        return NotImplemented
+    wide, owner = values.float(), owners(offsets, values.shape[0])
+    shifted = spread(-segment_extreme(wide, offsets, True), owner).add_(wide)
+    if log:
+        return shifted.sub_(spread(_add_up(shifted.exp(), offsets).log_(), owner)).to(values.dtype)
+    weights = shifted.exp_()
+    return weights.div_(spread(_add_up(weights, offsets), owner)).to(values.dtype)
+
+
+def segment_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
+    if not values.is_cpu:
+        return NotImplemented
+    if parts := _few_and_long(values, offsets):
+        return torch.stack([part.amax(0) if largest else part.amin(0) for part in parts])
+    return _extreme(values, owners(offsets, values.shape[0]), offsets.shape[0] - 1, largest)
+
+
+def segment_arg_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
+    if not values.is_cpu:
+        return NotImplemented
+    shape, width = (offsets.shape[0] - 1, *values.shape[1:]), values[0].numel()
+    out, index = values.new_zeros(shape), offsets.new_zeros(shape)
+    for bucket in buckets(lambda n: n * width, offsets):
+        rows = bucket.rows()
+        dense = rows.take(values)
+        if rows.padding is not None:  # a repeat of the first row never wins
+            padding = rows.padding.view(*rows.shape, *[1] * (values.ndim - 1))
+            dense = torch.where(padding, dense[:, :1], dense)
+        best, where = dense.max(1) if largest else dense.min(1)
+        out.index_copy_(0, bucket.members, best)
+        index.index_copy_(0, bucket.members, where)
+    return out, index
+
+
+def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
+    if not values.is_cpu or values.dtype == torch.bool:
+        return NotImplemented
+    out, width = values.new_empty(values.shape[0] + 1, *values.shape[1:]), values[0].numel()
+    for bucket in buckets(lambda n: n * width, offsets):
+        rows = bucket.rows()
+        dense = at_least_float(rows.take(values))
+        rows.put(out, dense.flip(1).cumsum(1).flip(1) if reverse else dense.cumsum(1))
+    return out[:-1]
+
+
+def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Tensor:
+    return spread(values, owners(offsets, total))
+
+
+def _slots(offsets: Tensor, total: int, length: int) -> Tensor | None:
+    """Each row's place in the flattened padded batch, unless some do not fit."""
+    lengths = offsets.diff()
+    if not offsets.is_cpu or int(lengths.max()) > length:
+        return None
+    shift = torch.arange(lengths.shape[0], device="cpu") * length - offsets[:-1]
+    return shift.index_select(0, owners(offsets, total)).add_(torch.arange(total, device="cpu"))
+
+
+def to_padded(values: Tensor, offsets: Tensor, length: int, fill: Number) -> Any:
+    if (slots := _slots(offsets, values.shape[0], length)) is None:
+        return NotImplemented
+    out = values.new_full((offsets.shape[0] - 1, length, *values.shape[1:]), fill)
+    out.flatten(0, 1).index_copy_(0, slots, values)
+    return out
+
+
+def from_padded(padded: Tensor, offsets: Tensor, total: int) -> Any:
+    if (slots := _slots(offsets, total, padded.shape[1])) is None:
+        return NotImplemented
+    if padded.stride(0) != padded.shape[1] * padded.stride(1):  # flattening would copy the padding
+        return padded[locate(offsets, total)]
+    return spread(padded.flatten(0, 1), slots)
