@@ -1,0 +1,128 @@
+"""What the rules that work along dims share: naming dims, and calling dense ops on lines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import kernels
+from nestvmap.batching.layout import Lines
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Number, Size
+from nestvmap.batching.tensor import BatchedNested, wrap
+
+HALF = (torch.float16, torch.bfloat16)
+SMALL = 1 << 15  # below this many elements, padding costs less than a second call
+
+
+def dims_of(x: BatchedNested, dim: Any) -> list[int]:
+    """The dims that a reduction's `dim` names, in order. None and () name all."""
+    if type(dim) is int:
+        return [x.wrap_dim(dim)][: x.ndim]
+    if dim is not None and not isinstance(dim, (tuple, list)):
+        dim = (dim,)
+    if not dim:
+        return list(range(x.ndim))
+    dims = sorted({x.wrap_dim(d) for d in dim})
+    if len(dims) < len(dim):
+        raise Decline("a dim is repeated")
+    return dims[: x.ndim]
+
+
+def all_fixed(x: BatchedNested, dims: Sequence[int]) -> bool:
+    return not any(a in dims for a in x.axes)
+
+
+def require_elements(x: BatchedNested, dims: Sequence[int]) -> None:
+    """For ops that have no answer for an empty line."""
+    for d in dims:
+        if d in x.axes:
+            x.dims[d].require_at_least(1, "an example is empty")
+        elif not x.dims[d]:
+            raise Decline("a dim is empty")
+
+
+def require_shared(*options: Any) -> None:
+    """For arguments that go to a plain op as they are."""
+    if any(isinstance(o, (Number, BatchedNested)) for o in options):
+        raise Decline("an option differs between examples")
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a result of `dtype` is accumulated."""
+    return torch.float32 if dtype in HALF else dtype
+
+
+def cast(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:
+    return x if dtype is None or dtype == x.dtype else x.like(x.packed.to(dtype))
+
+
+def fixed_dims(x: BatchedNested, dims: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """The buffer, and where these fixed dims are in it. With none, it gains one of size 1."""
+    if not dims:
+        return x.packed.unsqueeze(-1), [x.packed.ndim]
+    return x.packed, [x.physical(d) for d in dims]
+
+
+def without(x: BatchedNested, dims: Sequence[int], keepdim: bool, packed: Tensor) -> BatchedNested:
+    """Wrap the result of reducing these fixed dims of x's buffer, with the same `keepdim`."""
+    if keepdim:
+        return x.like(packed if dims else packed.squeeze(-1))
+    left = [size for d, size in enumerate(x.dims) if d not in dims]
+    return wrap(x.run, packed, left, tuple(a - sum(d < a for d in dims) for a in x.axes))
+
+
+def lines_of(x: BatchedNested, dims: Sequence[int]) -> Lines:
+    """Lines for an op that is blind to the order of elements, so rows move only if they must."""
+    return Lines(x, [a for a in x.axes if a in dims] + [d for d in dims if d not in x.axes])
+
+
+def resized(lines: Lines, size: Any, packed: Tensor) -> BatchedNested:
+    """Wrap lines along one dim that now have `size` elements each."""
+    x, (dim,) = lines.x, lines.dims
+    dims = (*x.dims[:dim], size, *x.dims[dim + 1 :])
+    if type(size) is Size:
+        return wrap(x.run, packed, dims, x.axes)
+    packed = packed.unflatten(0, (lines.partition.count, size)).movedim(1, x.physical(dim))
+    return wrap(x.run, packed, dims, lines.outer)
+
+
+def on_padded(
+    lines: Lines, fill: Any, f: Callable[[Tensor], Sequence[Tensor]], reduces: bool = False
+) -> list[Tensor]:
+    """Apply a dense op to (lines, length, ...) blocks whose lines are continued with `fill`.
+
+    Lines of like length share a block, so memory stays within twice the real elements. `f` keeps
+    dim 1, or drops it if it `reduces`, and the results are packed like the lines or one per line.
+    """
+    packed, partition, device = lines.packed, lines.partition, lines.x.device
+    if lines.x.run.traced or _is_even(partition.count * partition.max, packed):
+        outs = f(kernels.to_padded(packed, lines.offsets, partition.max + lines.x.run.traced, fill))
+        total = packed.shape[0]
+        return [o if reduces else kernels.from_padded(o, lines.offsets, total) for o in outs]
+    # Give each line a slot of the next power of two rows, and lay equal slots side by side.
+    powers = torch.frexp((partition.host - 1).clamp_min(0).float()).exponent.long()
+    order = powers.argsort(stable=True)
+    widths, place = 2 ** powers[order], order.argsort()
+    starts = (widths.cumsum(0) - widths)[place].to(device, non_blocking=True)
+    rows = starts.index_select(0, partition.owners(device)) + partition.positions(device)
+    blocks = [(count, 2**p) for p, count in enumerate(powers.bincount().tolist()) if count]
+    spans = [count * width for count, width in blocks]
+    slots = packed.new_full((sum(spans), *packed.shape[1:]), fill).index_copy(0, rows, packed)
+    results = zip(*(f(part.unflatten(0, b)) for part, b in zip(slots.split(spans), blocks)))
+    if reduces:
+        place = place.to(device, non_blocking=True)
+        return [torch.cat(parts).index_select(0, place) for parts in results]
+    return [torch.cat([p.flatten(0, 1) for p in parts]).index_select(0, rows) for parts in results]
+
+
+def _is_even(padded_rows: int, packed: Tensor) -> bool:
+    waste = padded_rows - packed.shape[0]
+    return waste <= packed.shape[0] or waste * packed.shape[1:].numel() <= SMALL

@@ -1,0 +1,195 @@
+"""Reductions. Over fixed dims each is one op on the buffer, over ragged dims a segment kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import kernels
+from nestvmap.batching.layout import Lines
+from nestvmap.batching.registry import Op, family, rule
+from nestvmap.batching.rules.along import (
+    all_fixed,
+    cast,
+    dims_of,
+    fixed_dims,
+    is_inexact,
+    lines_of,
+    on_padded,
+    require_elements,
+    widened,
+    without,
+)
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.tensor import BatchedNested
+
+Kernel = Callable[[Tensor, Tensor], Tensor]
+
+
+def over_fixed(op: Op, x: BatchedNested, dims: list[int], keepdim: bool, **options: Any) -> Any:
+    packed, where = fixed_dims(x, dims)
+    return without(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
+
+
+def over_lines(kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+    lines = lines_of(x, dims)
+    return lines.reduced(kernel(lines.packed, lines.offsets), keepdim)
+
+
+def in_stages(
+    op: Op, kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool
+) -> BatchedNested:
+    """Reduce the fixed dims among `dims` first, which is cheap and leaves the kernel less to do."""
+    fixed, dtype = [d for d in dims if d not in x.axes], x.dtype
+    if not fixed:
+        return over_lines(kernel, x, dims, keepdim)
+    x = over_fixed(op, cast(x, widened(dtype)), fixed, keepdim)
+    ragged = [d if keepdim else d - sum(f < d for f in fixed) for d in dims if d not in fixed]
+    return cast(over_lines(kernel, x, ragged, keepdim), dtype)
+
+
+@rule("sum")
+def sum_(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    dims = dims_of(input, dim)
+    if all_fixed(input, dims):
+        return over_fixed(torch.sum, input, dims, keepdim, dtype=dtype)
+    x = cast(input, dtype)
+    if is_inexact(x.dtype):
+        return in_stages(torch.sum, kernels.segment_sum, x, dims, keepdim)
+    return cast(
+        in_stages(torch.sum, kernels.segment_sum, cast(x, torch.int64), dims, keepdim), dtype
+    )
+
+
+@rule("mean")
+def mean(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    dims = dims_of(input, dim)
+    if all_fixed(input, dims):
+        return over_fixed(torch.mean, input, dims, keepdim, dtype=dtype)
+    if not is_inexact(dtype or input.dtype):
+        raise Decline("the mean of integers needs a dtype")
+    x = cast(input, dtype and widened(dtype))
+    return cast(in_stages(torch.mean, kernels.segment_mean, x, dims, keepdim), dtype)
+
+
+@rule("logsumexp special.logsumexp")
+def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedNested:
+    dims = dims_of(input, dim)
+    if isinstance(dim, (tuple, list)) and not dim:
+        raise Decline("no dim is named")
+    if all_fixed(input, dims):
+        return over_fixed(torch.logsumexp, input, dims, keepdim)
+    x = input if is_inexact(input.dtype) else cast(input, torch.get_default_dtype())
+    # Not in stages: a row of -inf would turn a gradient of zero into NaN.
+    return over_lines(kernels.segment_logsumexp, x, dims, keepdim)
+
+
+@rule("prod")
+def prod(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    lines = Lines(input, dims_of(input, dim)) if dim is None else None
+    if lines is None:
+        dims = dims_of(input, dim)
+        if all_fixed(input, dims):
+            packed, (where,) = fixed_dims(input, dims)
+            return without(input, dims, keepdim, packed.prod(where, keepdim, dtype=dtype))
+        lines = Lines(input, dims)
+    (out,) = on_padded(lines, 1, lambda block: [block.prod(1, dtype=dtype)], reduces=True)
+    return lines.reduced(out, keepdim)
+
+
+def truth(op: Op) -> Op:
+    """`any` counts the true elements, and `all` the false ones."""
+    every = op.__name__ == "all"
+
+    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+        dims = [] if isinstance(dim, (tuple, list)) and not dim else dims_of(input, dim)
+        if all_fixed(input, dims):
+            return over_fixed(op, input, dims, keepdim)
+        found = input.packed.logical_not() if every else input.packed.bool()
+        count = sum_(input.like(found), dims, keepdim)
+        answer = count.packed == 0 if every else count.packed != 0
+        return count.like(answer.byte() if input.dtype == torch.uint8 else answer)
+
+    return apply
+
+
+family(truth, "any all")
+
+
+def _require_ordered(x: BatchedNested, dims: list[int]) -> None:
+    if x.dtype.is_complex:
+        raise Decline("complex numbers have no order")
+    require_elements(x, dims)
+
+
+def extreme(op: Op) -> Op:
+    largest = op.__name__ == "amax"
+
+    def apply(input: BatchedNested, dim: Any = (), keepdim: bool = False) -> BatchedNested:
+        dims = dims_of(input, dim)
+        if all_fixed(input, dims):
+            return over_fixed(op, input, dims, keepdim)
+        _require_ordered(input, dims)
+        kernel = kernels.segment_amax if largest else kernels.segment_amin
+        return over_lines(kernel, input, dims, keepdim)  # at once: all ties share the gradient
+
+    return apply
+
+
+family(extreme, "amax amin")
+amax, amin = extreme(torch.amax), extreme(torch.amin)
+
+
+def located(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> list[BatchedNested]:
+    """The first extreme of each line, and its row-major index along `dims`."""
+    _require_ordered(x, dims)
+    if all_fixed(x, dims):
+        packed, where = fixed_dims(x, dims)
+        if len(where) == 1:
+            found = packed.max(where[0], keepdim) if largest else packed.min(where[0], keepdim)
+            return [without(x, dims, keepdim, part) for part in found]
+    lines = Lines(x, dims)
+    kernel = kernels.segment_max if largest else kernels.segment_min
+    return [lines.reduced(part, keepdim) for part in kernel(lines.packed, lines.offsets)]
+
+
+def max_or_min(op: Op) -> Op:
+    largest = op.__name__ == "max"
+    result = getattr(torch.return_types, op.__name__)
+
+    def apply(input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
+        if other is not None or isinstance(dim, Tensor):
+            return (torch.maximum if largest else torch.minimum)(
+                input, dim if other is None else other
+            )
+        if dim is not None:
+            return result(located(largest, input, dims_of(input, dim), keepdim))
+        return (amax if largest else amin)(input)
+
+    return apply
+
+
+family(max_or_min, "max min")
+
+
+def arg_extreme(op: Op) -> Op:
+    largest = op.__name__ == "argmax"
+
+    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+        if input.dtype == torch.bool:
+            raise Decline("the input is boolean")
+        return located(largest, input.like(input.packed.detach()), dims_of(input, dim), keepdim)[1]
+
+    return apply
+
+
+family(arg_extreme, "argmax argmin")
