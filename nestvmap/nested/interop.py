@@ -84,10 +84,21 @@ def to_strided_layout(parts: Parts) -> Tensor:
     sizes = torch.cat([*[layout.ragged(dims, d).host[:, None] for d in axes], fixed], 1)
     strides = torch.constant_pad_nd(sizes[:, 1:].flip(1).cumprod(1).flip(1), (0, 1), 1)
     starts = rows.offsets(sizes.device)[:-1] * packed.shape[1:].numel()
-    nested = _private.nested_view_from_buffer(packed.contiguous().view(-1), sizes, strides, starts)
-    if nested.requires_grad:  # its backward reads the gradient's buffer and ignores the strides
-        nested.register_hook(lambda grad: grad if grad is None else grad.contiguous())
+    if not packed.is_contiguous() or packed.untyped_storage().nbytes() != packed.nbytes:
+        packed = packed.clone(memory_format=torch.contiguous_format)  # it addresses a whole storage
+    # After a write to the values autograd would rebuild the view without the hook. For a view that
+    # comes from unbind it raises instead.
+    (buffer,) = packed.view(-1)[None].unbind()
+    nested = _private.nested_view_from_buffer(buffer, sizes, strides, starts)
+    if nested.grad_fn is not None:
+        nested.grad_fn.register_hook(_buffer_gradient)
     return _permute(nested, layout.logical_order(len(dims), axes))
+
+
+def _buffer_gradient(_: Any, nested_grads: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
+    """Replaces torch's result, which ignores the strides of a transposed gradient."""
+    (grad,) = nested_grads
+    return None if grad is None else (grad.contiguous().values(),)
 
 
 def _permute(nested: Tensor, order: list[int]) -> Tensor:

@@ -52,9 +52,12 @@ def with_fixed(partitions: list[Partition], axes: Axes, fixed: Sequence[int]) ->
 
 def take_rows(packed: Tensor, first: int, count: int) -> Tensor:
     """A view of rows that are known to exist."""
-    if torch.compiler.is_dynamo_compiling():
-        _torch.check(first + count <= packed.shape[0])
-    return packed.narrow(0, first, count)
+    if not torch.compiler.is_dynamo_compiling():
+        return packed.narrow(0, first, count)
+    # Inductor clamps the ends of a slice, and then cannot reason about its size.
+    rest = packed.shape[0] - first - count
+    _torch.check(rest >= 0)
+    return packed.split_with_sizes([first, count, rest])[1]
 
 
 def product(dims: Dims, axes: Axes, total: int | None = None) -> Partition:

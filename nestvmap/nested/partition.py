@@ -49,7 +49,7 @@ class Partition:
             cache["min"] = min_length
         if max_length is not None:
             cache["max"] = max_length
-        if host is not None:
+        if host is not None and host.is_cpu:
             cache["host"] = host
         if nested_offsets is not None:
             cache["nested offsets", nested_offsets.device] = nested_offsets
