@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nestvmap.errors import NestvmapError
@@ -24,6 +25,8 @@ BACKENDS = ("reference", "torch", "numba", "triton")
 
 # Smaller calls gain too little to pay for importing Numba and compiling a kernel.
 NUMBA_MIN_ELEMENTS = 1 << 15
+# The Numba kernels rely on masked vector loads, which other processors only emulate.
+_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 forced: ContextVar[str | None] = ContextVar(
     "nestvmap_backend", default=os.environ.get("NESTVMAP_BACKEND") or None
@@ -69,7 +72,9 @@ def _candidates(first: Tensor, elements: int) -> tuple[str, ...]:
         return () if name == "reference" else (name, "torch")
     if first.is_cuda:
         return ("triton", "torch")
-    return ("numba", "torch") if first.is_cpu and elements >= NUMBA_MIN_ELEMENTS else ("torch",)
+    if first.is_cpu and elements >= NUMBA_MIN_ELEMENTS and first.dtype == torch.float32 and _AVX:
+        return ("numba", "torch")
+    return ("torch",)
 
 
 def run(op: str, args: tuple[Any, ...], elements: int) -> Any:
