@@ -1,0 +1,272 @@
+"""The one product behind matmul, einsum and their relatives.
+
+Every dim of the two operands has a label. A label is a batch dim (in both operands and the
+result), a free dim (in one operand and the result) or contracted (in both operands only). Ragged
+batch dims cut the rows into segments, and fixed ones are the kernels' heads. Which of the other
+groups are ragged picks the kernel:
+
+    left free   contracted   right free
+    fixed       fixed        fixed        one batched matmul
+    ragged      fixed        fixed        segment_matmul
+    fixed       ragged       fixed        segment_outer
+    ragged      fixed        ragged       pair_product
+    ragged      ragged       fixed        pair_matmul
+    ragged      ragged       ragged       pair_matmul, or a matmul per segment if they are large
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nestvmap import kernels
+from nestvmap.batching.grid import grid_of
+from nestvmap.batching.layout import (
+    agree,
+    batched,
+    broadcast_size,
+    expand,
+    reorder,
+    to_fixed,
+    to_ragged,
+)
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Size, same
+from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.nested import Partition
+
+Labels = Sequence[Hashable]
+# Multiplications per segment above which a call of its own beats repeating an operand.
+LARGE_SEGMENT = 2048
+
+
+def dims_of(x: Tensor) -> tuple[Any, ...]:
+    return x.dims if type(x) is BatchedNested else x.shape
+
+
+def is_one(size: Any) -> bool:
+    """Whether this is a fixed 1, which broadcasts without touching any rows."""
+    return type(size) is not Size and size == 1
+
+
+class Term(NamedTuple):
+    """A per-example or shared tensor, and a distinct label for each of its dims."""
+
+    x: Any
+    labels: Labels
+
+    def size(self, label: Hashable) -> Any:
+        return dims_of(self.x)[self.labels.index(label)]
+
+    @property
+    def ragged(self) -> list[Hashable]:
+        """The labels of the ragged dims, in memory order."""
+        return [self.labels[a] for a in self.x.axes] if type(self.x) is BatchedNested else []
+
+    @property
+    def fixed(self) -> list[Hashable]:
+        return [k for k, d in zip(self.labels, dims_of(self.x)) if type(d) is not Size]
+
+    def without(self, gone: Labels) -> Term:
+        """Summed over these labels."""
+        term = self
+        for summed in (False, True):
+            dims = [i for i, k in enumerate(term.labels) if k in gone]
+            dims = [i for i in dims if summed or is_one(dims_of(term.x)[i])]
+            if dims:
+                x = term.x.sum(dims) if summed else term.x.squeeze(dims)
+                term = Term(x, [k for i, k in enumerate(term.labels) if i not in dims])
+        return term
+
+    def arranged(self, labels: Labels) -> Tensor:
+        """With its dims in this order, and a dim of size 1 for each label that it lacks."""
+        x, order = self.x, [self.labels.index(k) for k in labels if k in self.labels]
+        if order != sorted(order):
+            x = x.permute(order)
+        for i, k in enumerate(labels):
+            if k not in self.labels:
+                x = x.unsqueeze(i)
+        return x
+
+    def into_rows(self, labels: Labels) -> Term:
+        """With these dims ragged, except those of size 1."""
+        x = self.x
+        for k in labels:
+            if not is_one(self.size(k)):
+                x = to_ragged(x, self.labels.index(k))
+        return Term(x, self.labels)
+
+    def folded(self, rows: Labels, *groups: Labels) -> Tensor:
+        """(rows in this order, one dim for each group). Fixed dims in no group have size 1."""
+        x = reorder(self.x, [self.labels.index(k) for k in rows])
+        packed, fixed = agree(x.packed, x.grid), self.fixed
+        places = [[1 + fixed.index(k) for k in group] for group in groups]
+        order = [place for group in places for place in group]
+        shape = [math.prod(packed.shape[place] for place in group) for group in places]
+        if order != sorted(order):
+            packed = packed.permute(*(i for i in range(packed.ndim) if i not in order), *order)
+        return packed.reshape(packed.shape[0], *shape)
+
+
+def contract(a: Term, b: Term, out: Labels) -> Tensor:
+    """The product of two terms, summed over the labels that are not in `out`. Sizes broadcast."""
+    for k in [k for k in a.labels if k in b.labels]:
+        if a.size(k) is not b.size(k):
+            a, b = _broadcast(a, b, k, k in out)
+    summed = [k for k in a.labels if k in b.labels and k not in out and not is_one(a.size(k))]
+    a, b = (t.without([k for k in t.labels if k not in out and k not in summed]) for t in (a, b))
+    if not summed:
+        return a.arranged(out) * b.arranged(out)
+    require_multipliable(a.x, b.x)
+    if type(a.x) is not BatchedNested:
+        a, b = b, a
+    if type(b.x) is not BatchedNested:
+        return _with_shared(a, b, out)
+    if not any(k not in b.labels for k in a.ragged):
+        a, b = b, a
+    return _Product(a, b, out).compute()
+
+
+def require_multipliable(a: Tensor, b: Tensor) -> None:
+    """Decline what torch's matrix products reject."""
+    inexact = a.dtype.is_floating_point or a.dtype.is_complex
+    if a.dtype != b.dtype or a.dtype == torch.bool or not (inexact or a.device.type == "cpu"):
+        raise Decline("the dtypes cannot be multiplied")
+
+
+def _broadcast(a: Term, b: Term, label: Hashable, kept: bool) -> tuple[Term, Term]:
+    """Give a label the same size in both terms, or leave it in only one."""
+    m, n = a.size(label), b.size(label)
+    if type(m) is type(n) is not Size and m == n:
+        return a, b
+    if is_one(m) or is_one(n):
+        return (a.without([label]), b) if is_one(m) else (a, b.without([label]))
+    size = broadcast_size(m, n)
+    if not kept and same(m, n):
+        size = n if type(m) is Size else m
+
+    def fitted(t: Term) -> Term:
+        if type(size) is not Size and type(t.size(label)) is not Size:
+            return t
+        dims = [size if k == label else d for k, d in zip(t.labels, dims_of(t.x))]
+        return Term(expand(batched(t.x), dims), t.labels)
+
+    return fitted(a), fitted(b)
+
+
+def _with_shared(a: Term, b: Term, out: Labels) -> Tensor:
+    """`b` is shared, so the rows of `a` are one more free dim."""
+    number = {k: i for i, k in enumerate(dict.fromkeys([*a.labels, *b.labels]))}
+    ragged = a.ragged
+    left, right, result = (
+        [number[k] for k in labels if k not in ragged] for labels in (a.labels, b.labels, out)
+    )
+    if type(a.x) is not BatchedNested:
+        return torch.einsum(a.x, left, b.x, right, result)
+    rows = len(number)
+    packed = torch.einsum(a.x.packed, [rows, *left], b.x, right, [rows, *result])
+    dims = [(a if k in a.labels else b).size(k) for k in out]
+    return wrap(a.x.run, packed, dims, tuple(map(out.index, ragged)))
+
+
+class _Product:
+    """Two per-example terms whose sizes agree. If only one has a ragged free dim, it is `a`."""
+
+    def __init__(self, a: Term, b: Term, out: Labels) -> None:
+        self.a, self.b, self.out = a, b, out
+        self.batch = [k for k in a.ragged if k in b.labels and k in out]
+        self.heads = [k for k in a.fixed if k in b.labels and k in out]
+        self.left = [k for k in a.labels if k not in b.labels]
+        self.right = [k for k in b.labels if k not in a.labels]
+        self.inner = [k for k in a.labels if k not in out]
+        self.declared = a.ragged + b.ragged
+
+    def compute(self) -> Tensor:
+        a, b, batch, heads = self.a, self.b, self.batch, self.heads
+        left, inner, right = self.left, self.inner, self.right
+        m, k, n = _among(a, left), _among(a, inner), _among(b, right)
+        if m and k and n:
+            return self.all_ragged(m, k, n)
+        # A kernel takes each group either as rows or as one fixed dim.
+        a = self.a = a.into_rows((left if m else []) + (inner if k else []))
+        b = self.b = b.into_rows((inner if k else []) + (right if n else []))
+        m, k, n = _among(a, left), _among(a, inner), _among(b, right)
+        if m and k:
+            transposed = a.ragged == batch + k + m
+            pairs = batch + (k + m if transposed else m + k)
+            x, y = a.folded(pairs, heads), b.folded(batch + k, heads, right)
+            offsets = self.offsets(m), self.offsets(k), self.offsets(pairs[len(batch) :])
+            packed = kernels.pair_matmul(x, y, *offsets, self.total(m), transposed)
+            return self.result(packed, m, right)
+        if n:
+            x, y = a.folded(batch + m, heads, inner), b.folded(batch + n, heads, inner)
+            offsets = self.offsets(m), self.offsets(n), self.offsets(m + n)
+            return self.result(kernels.pair_product(x, y, *offsets, self.total(m + n)), m + n, [])
+        if m:
+            x, y = a.folded(batch + m, heads, inner), b.folded(batch, heads, inner, right)
+            return self.result(kernels.segment_matmul(x, y, self.offsets(m)), m, right)
+        if k:
+            x, y = a.folded(batch + k, heads, left), b.folded(batch + k, heads, right)
+            return self.result(kernels.segment_outer(x, y, self.offsets(k)), [], left + right)
+        x, y = a.folded(batch, heads, left, inner), b.folded(batch, heads, inner, right)
+        return self.result(x @ y, [], left + right)
+
+    def all_ragged(self, m: list[Hashable], k: list[Hashable], n: list[Hashable]) -> Tensor:
+        a, b, batch, heads = self.a, self.b, self.batch, self.heads
+        if a.x.run.traced or self.total(m + k + n) <= LARGE_SEGMENT * self.total([]):
+            # Repeated along the ragged free dims of `a`, `b` has them as batch dims.
+            labels = [*m, *b.labels]
+            axes = [labels.index(label) for label in batch + m + k + n]
+            repeated = expand(b.x, [self.size(label) for label in labels], axes)
+            return _Product(Term(repeated, labels), a, self.out).compute()
+        a = self.a = a.into_rows(self.left + self.inner)
+        b = self.b = b.into_rows(self.inner + self.right)
+        m, k, n = _among(a, self.left), _among(a, self.inner), _among(b, self.right)
+        x, y = a.folded(batch + m + k, heads), b.folded(batch + k + n, heads)
+        count = x.shape[1]
+        pieces = zip(
+            x.t().split(self.segments(m + k).tolist(), 1),
+            y.t().split(self.segments(k + n).tolist(), 1),
+            *(self.segments(group).tolist() for group in (m, k, n)),
+        )
+        products = [
+            torch.bmm(p.reshape(count, rows, depth), q.reshape(count, depth, columns)).flatten(1)
+            for p, q, rows, depth, columns in pieces
+        ]
+        return self.result(torch.cat(products, 1).t(), m + n, [])
+
+    def size(self, label: Hashable) -> Any:
+        return (self.a if label in self.a.labels else self.b).size(label)
+
+    def segments(self, group: list[Hashable]) -> Partition:
+        """How many rows these ragged dims have in each segment."""
+        x = self.a.x
+        grid = grid_of(x.run, [self.size(k) for k in self.batch + group])
+        return grid.segments(len(self.batch), x.device)
+
+    def offsets(self, group: list[Hashable]) -> Tensor:
+        return self.segments(group).offsets(self.a.x.device)
+
+    def total(self, group: list[Hashable]) -> int:
+        return grid_of(self.a.x.run, [self.size(k) for k in self.batch + group]).total
+
+    def result(self, packed: Tensor, rows: list[Hashable], columns: list[Hashable]) -> Tensor:
+        """`packed` is (the batch dims and `rows`, heads, `columns`)."""
+        out, rows, stored = self.out, self.batch + rows, self.heads + columns
+        stored += [k for k in out if k not in rows and k not in stored]  # of size 1
+        packed = packed.reshape(packed.shape[0], *map(self.size, stored))
+        order = [1 + stored.index(k) for k in out if k in stored]
+        if order != sorted(order):
+            packed = packed.permute(0, *order)
+        x = wrap(self.a.x.run, packed, list(map(self.size, out)), tuple(map(out.index, rows)))
+        agree(packed, x.grid)
+        return to_fixed(x, [out.index(k) for k in reversed(rows) if k not in self.declared])
+
+
+def _among(term: Term, labels: Labels) -> list[Hashable]:
+    """Those of these labels that are ragged, in memory order."""
+    return [k for k in term.ragged if k in labels]
