@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, Size
+from nestvmap.batching.size import Number
 from nestvmap.batching.tensor import BatchedNested, wrap
 
 HALF = (torch.float16, torch.bfloat16)
@@ -84,14 +84,50 @@ def lines_of(x: BatchedNested, dims: Sequence[int]) -> Lines:
     return Lines(x, [a for a in x.axes if a in dims] + [d for d in dims if d not in x.axes])
 
 
-def resized(lines: Lines, size: Any, packed: Tensor) -> BatchedNested:
-    """Wrap lines along one dim that now have `size` elements each."""
-    x, (dim,) = lines.x, lines.dims
-    dims = (*x.dims[:dim], size, *x.dims[dim + 1 :])
-    if type(size) is Size:
-        return wrap(x.run, packed, dims, x.axes)
-    packed = packed.unflatten(0, (lines.partition.count, size)).movedim(1, x.physical(dim))
-    return wrap(x.run, packed, dims, lines.outer)
+def per_row(column: Tensor, like: Tensor) -> Tensor:
+    """(rows,) -> (rows, 1, ...), to broadcast against `like`."""
+    return column[(..., *(None,) * (like.ndim - 1))]
+
+
+def lengths_of(lines: Lines) -> Tensor:
+    """(lines, 1, ...): how many elements each line has."""
+    return per_row(lines.partition.on(lines.x.device), lines.packed)
+
+
+def to_rows(lines: Lines, values: Tensor) -> Tensor:
+    """One value for each line, repeated for each of its elements."""
+    return kernels.segment_broadcast(values, lines.offsets, lines.packed.shape[0])
+
+
+def pick(lines: Lines, index: Tensor) -> Tensor:
+    """The element at `index` of each line."""
+    return lines.packed.gather(0, per_row(lines.offsets[:-1], index) + index)
+
+
+def shared_by_ties(lines: Lines, value: Tensor) -> Tensor:
+    """`value`, an element of each line, with its gradient shared by all that equal it, even NaN."""
+    packed, value = lines.packed, value.detach()
+    rows = to_rows(lines, value)
+    tied = (packed == rows) | (packed.isnan() & rows.isnan())
+    # The ties add up to zero once a finite value is taken from each, and to the value otherwise.
+    rest = (packed - rows.where(rows.isfinite(), 0)).where(tied, 0).to(widened(packed.dtype))
+    count = kernels.segment_sum(tied.long(), lines.offsets)
+    share = kernels.segment_sum(rest, lines.offsets) / count
+    return value.where(value.isfinite(), 0) + share.to(packed.dtype)
+
+
+def by_length(lines: Lines, chosen: Tensor, keys: Tensor) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """Group the `chosen` lines by their length and key. The arguments are on the host.
+
+    Yields each group's lines, their (lines, length) rows, and its key.
+    """
+    ids, device = chosen.nonzero()[:, 0], lines.x.device
+    base = lines.partition.max + 1
+    kinds, order = (keys * base + lines.partition.host)[ids].sort()
+    kinds, counts = kinds.unique_consecutive(return_counts=True)
+    for kind, group in zip(kinds.tolist(), ids[order].to(device).split(counts.tolist())):
+        key, length = divmod(kind, base)
+        yield group, lines.offsets[group, None] + torch.arange(length, device=device), key
 
 
 def on_padded(

@@ -20,6 +20,7 @@ from nestvmap.batching.rules.along import (
     lines_of,
     on_padded,
     require_elements,
+    shared_by_ties,
     widened,
     without,
 )
@@ -79,6 +80,33 @@ def mean(
     return cast(in_stages(torch.mean, kernels.segment_mean, x, dims, keepdim), dtype)
 
 
+@rule("nansum")
+def nansum(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    if input.dtype.is_complex:
+        raise Decline("the input is complex")
+    return sum_(
+        input.like(input.packed.masked_fill(input.packed.isnan(), 0)), dim, keepdim, dtype=dtype
+    )
+
+
+@rule("nanmean")
+def nanmean(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    if not input.dtype.is_floating_point or not is_inexact(dtype or input.dtype):
+        raise Decline("the mean needs floats")
+    count = sum_(input.like(~input.packed.isnan()), dim, keepdim).packed
+    total = nansum(input, dim, keepdim, dtype=widened(dtype or input.dtype))
+    return total.like((total.packed / count).to(dtype or input.dtype))
+
+
+@rule("count_nonzero")
+def count_nonzero(input: BatchedNested, dim: Any = None) -> BatchedNested:
+    return sum_(input.like(input.packed != 0), dim)
+
+
 @rule("logsumexp special.logsumexp")
 def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedNested:
     dims = dims_of(input, dim)
@@ -95,13 +123,11 @@ def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedN
 def prod(
     input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
-    lines = Lines(input, dims_of(input, dim)) if dim is None else None
-    if lines is None:
-        dims = dims_of(input, dim)
-        if all_fixed(input, dims):
-            packed, (where,) = fixed_dims(input, dims)
-            return without(input, dims, keepdim, packed.prod(where, keepdim, dtype=dtype))
-        lines = Lines(input, dims)
+    dims = dims_of(input, dim)
+    if len(dims) < 2 and all_fixed(input, dims):
+        packed, (where,) = fixed_dims(input, dims)
+        return without(input, dims, keepdim, packed.prod(where, keepdim, dtype=dtype))
+    lines = lines_of(input, dims)
     (out,) = on_padded(lines, 1, lambda block: [block.prod(1, dtype=dtype)], reduces=True)
     return lines.reduced(out, keepdim)
 
@@ -149,6 +175,16 @@ family(extreme, "amax amin")
 amax, amin = extreme(torch.amax), extreme(torch.amin)
 
 
+@rule("aminmax")
+def aminmax(input: BatchedNested, *, dim: Any = None, keepdim: bool = False) -> Any:
+    dims = dims_of(input, dim)
+    if dim is None:
+        return torch.return_types.aminmax(
+            [selected(top, input, dims, keepdim) for top in (False, True)]
+        )
+    return torch.return_types.aminmax([f(input, dims, keepdim) for f in (amin, amax)])
+
+
 def located(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> list[BatchedNested]:
     """The first extreme of each line, and its row-major index along `dims`."""
     _require_ordered(x, dims)
@@ -162,6 +198,18 @@ def located(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> 
     return [lines.reduced(part, keepdim) for part in kernel(lines.packed, lines.offsets)]
 
 
+def selected(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+    """`amax` or `amin`, except that NaNs share the gradient as other ties do."""
+    reduce = amax if largest else amin
+    if not x.packed.requires_grad:
+        return reduce(x, dims, keepdim)
+    _require_ordered(x, dims)
+    lines = lines_of(x, dims)
+    kernel = kernels.segment_amax if largest else kernels.segment_amin
+    value = kernel(lines.packed.detach(), lines.offsets)
+    return lines.reduced(shared_by_ties(lines, value), keepdim)
+
+
 def max_or_min(op: Op) -> Op:
     largest = op.__name__ == "max"
     result = getattr(torch.return_types, op.__name__)
@@ -173,7 +221,7 @@ def max_or_min(op: Op) -> Op:
             )
         if dim is not None:
             return result(located(largest, input, dims_of(input, dim), keepdim))
-        return (amax if largest else amin)(input)
+        return selected(largest, input, list(range(input.ndim)), False)
 
     return apply
 

@@ -1,0 +1,321 @@
+"""Linear algebra on the last dims of its operands. The dims before them are batch dims.
+
+A signature such as "nn,nk->nk" names those core dims. If all are fixed, the rows of the buffer are
+one more batch dim. If some are ragged, the matrices are padded in a way that leaves the answer
+unchanged: with zeros, and square ones with an identity block. No padding keeps the signs of
+singular vectors and eigenvectors, so those ops need a fixed core.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.batching.layout import Frame, batched, broadcast_size, to_fixed, to_ragged
+from nestvmap.batching.registry import Op, family, rule
+from nestvmap.batching.rules.along import per_row, require_shared
+from nestvmap.batching.rules.blocks import Blocks
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Size, branch, larger, require_same, same, smaller
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, dense, wrap
+
+
+def _shape(x: Tensor) -> tuple[Any, ...]:
+    return x.dims if type(x) is BatchedNested else tuple(x.shape)
+
+
+def _bind(operands: Sequence[Tensor], cores: Sequence[str]) -> tuple[list[Tensor], dict[str, Any]]:
+    """The size of each letter, and the operands with exactly those sizes."""
+    sizes: dict[str, Any] = {}
+    bound = []
+    for x, core in zip(operands, cores, strict=True):
+        if x.ndim < len(core):
+            raise Decline("an operand has too few dims")
+        for dim, letter in enumerate(core, x.ndim - len(core)):
+            have = _shape(x)[dim]
+            want = sizes.setdefault(letter, have)
+            require_same(have, want)
+            if have is not want and Size in (type(have), type(want)):
+                x = (
+                    to_ragged(batched(x), dim, want)
+                    if type(want) is Size
+                    else to_fixed(batched(x), [dim])
+                )
+        bound.append(x)
+    return bound, sizes
+
+
+def _each(f: Callable[..., Any], *outs: Any) -> Any:
+    """Map over the corresponding tensors of results that are tensors or tuples of them."""
+    if isinstance(outs[0], Tensor):
+        return f(0, *outs)
+    return type(outs[0])([f(i, *parts) for i, parts in enumerate(zip(*outs))])
+
+
+def _over_rows(f: Op, operands: Sequence[Tensor], ranks: Sequence[int]) -> Any:
+    """Call `f` once, with the ragged batch dims merged into a leading one."""
+    leads = [_shape(x)[: x.ndim - rank] for x, rank in zip(operands, ranks)]
+    frame = _batch_frame(operands, leads)
+    placed = [
+        Frame(frame.run, (*frame.dims, *_shape(x)[len(lead) :]), frame.axes).fill(x)
+        if type(x) is BatchedNested or lead or i
+        else x  # a shared matrix is factored once
+        for i, (x, lead) in enumerate(zip(operands, leads))
+    ]
+    skip = 1 + len(frame.dims) - len(frame.axes)
+    return _each(
+        lambda _, t: wrap(frame.run, t, (*frame.dims, *t.shape[skip:]), frame.axes), f(*placed)
+    )
+
+
+def _batch_frame(operands: Sequence[Tensor], leads: Sequence[Sequence[Any]]) -> Frame:
+    run = current()
+    if len(operands) == 1:
+        return Frame(run, leads[0], batched(operands[0]).axes)
+    dims: list[Any] = [1] * max(map(len, leads))
+    for lead in leads:
+        for i, size in enumerate(lead, len(dims) - len(lead)):
+            dims[i] = broadcast_size(dims[i], size)
+    return Frame(run, dims)
+
+
+def _with_diagonal(block: Tensor, n: Tensor, value: Any) -> Tensor:
+    """Put `value` on the diagonal of the padding of square matrices of size `n`."""
+    at = torch.arange(block.shape[-1], device=block.device)
+    return torch.where((at == at[:, None]) & (at >= per_row(n, block)), value, block)
+
+
+def on_core(
+    f: Op, operands: Sequence[Tensor], signature: str, pads: str = "", filler: Op | None = None
+) -> Any:
+    """Apply `f`. Letters in `pads` may be ragged; the result's "r" is the smaller of m and n.
+
+    `filler(block)` gives what the padding of a square matrix gets on its diagonal instead of 1.
+    """
+    given, _, results = signature.partition("->")
+    cores = given.split(",")
+    operands, sizes = _bind(operands, cores)
+    ragged = {letter: size for letter, size in sizes.items() if type(size) is Size}
+    if not ragged:
+        return _over_rows(f, operands, [len(core) for core in cores])
+    leads = [_shape(x)[: x.ndim - len(core)] for x, core in zip(operands, cores)]
+    if not ragged.keys() <= set(pads) or any(type(d) is Size for lead in leads for d in lead):
+        raise Decline("the size of the matrix differs between examples")
+    run, rank = current(), max(map(len, leads))
+    blocks = Blocks(run, list(ragged.values()))
+    columns = []
+    for i, (x, core, lead) in enumerate(zip(operands, cores, leads)):
+        if type(x) is BatchedNested or lead or i:
+            x = batched(x)[(None,) * (rank - len(lead))] if rank > len(lead) else batched(x)
+        column = blocks.pad(x)
+        if core == "nn" and "n" in ragged:
+            lengths = blocks.pad(dense(run, ragged["n"].partition.on(x.device)))
+            column = [
+                _with_diagonal(a, n, filler(a) if filler else 1) for a, n in zip(column, lengths)
+            ]
+        columns.append(column)
+    if "r" in results:
+        sizes["r"] = smaller(sizes["m"], sizes["n"])
+    shapes = [[sizes[letter] for letter in core] for core in results.split(",")]
+    return _each(lambda i, *parts: blocks.cut(parts, shapes[i]), *map(f, *columns))
+
+
+def core(names: str, signature: str, pads: str = "", keywords: str = "") -> None:
+    """Register ops whose tensors come first. `keywords` are the names of those after the first."""
+    count = signature.partition("->")[0].count(",") + 1
+
+    def make(op: Op) -> Op:
+        def apply(*args: Any, **options: Any) -> Any:
+            first = next((key for key in ("input", "A") if key in options), "")
+            named = [options.pop(key) for key in (first, *keywords.split())[len(args) : count]]
+            rest = (*args[count:], *options.values())
+            require_shared(*rest)
+            if any(isinstance(option, Tensor) for option in rest):
+                raise Decline("an option is a tensor")
+            call = lambda *tensors: op(*tensors, *args[count:], **options)
+            return on_core(call, [*args[:count], *named], signature, pads)
+
+        return apply
+
+    family(make, names)
+
+
+core("inverse linalg.inv cholesky linalg.cholesky cholesky_inverse", "nn->nn", "n")
+core("matrix_exp linalg.matrix_exp matrix_power linalg.matrix_power", "nn->nn", "n")
+core("linalg.inv_ex linalg.cholesky_ex", "nn->nn,", "n")
+core("det logdet linalg.det", "nn->", "n")
+core("slogdet linalg.slogdet", "nn->,", "n")
+core("linalg.svdvals", "mn->r", "mn")
+core("svd linalg.svd linalg.cond linalg.lu linalg.lu_factor linalg.lu_factor_ex geqrf", "mn")
+core("linalg.eig linalg.eigh linalg.eigvals linalg.ldl_factor linalg.ldl_factor_ex", "nn")
+core("orgqr linalg.householder_product", "mn,k", keywords="tau")
+core("ormqr", "ab,c,de", keywords="input2 input3")
+
+
+def _solve(f: Op, a: Tensor, b: Tensor, left: bool, extra: str = "") -> Any:
+    return on_core(f, [a, b], ("nn,nk->nk" if left else "nn,kn->kn") + extra, "nk")
+
+
+def _is_vector(a: Tensor, b: Tensor) -> bool:
+    """Torch's test for a right-hand side that is a batch of vectors."""
+    if b.ndim == 1 or b.ndim != a.ndim - 1:
+        return b.ndim == 1
+    return all(branch(i, operator.eq, j) for i, j in zip(_shape(a), _shape(b)))
+
+
+@rule("linalg.solve")
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    op = lambda a, b: torch.linalg.solve(a, b, left=left)
+    if not _is_vector(A, B):
+        return _solve(op, A, B, left)
+    if not left:
+        raise Decline("a vector cannot be on the left")
+    return _solve(op, A, B.unsqueeze(-1), left).squeeze(-1)
+
+
+@rule("linalg.solve_ex")
+def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    vector = _is_vector(A, B)
+    if vector and not left:
+        raise Decline("a vector cannot be on the left")
+    op = lambda a, b: torch.linalg.solve_ex(a, b, left=left, check_errors=check_errors).result
+    out = _solve(op, A, B.unsqueeze(-1) if vector else B, left)
+    info = torch.linalg.inv_ex(A.detach()).info  # it has only A's batch dims
+    return torch.return_types.linalg_solve_ex([out.squeeze(-1) if vector else out, info])
+
+
+@rule("linalg.solve_triangular")
+def solve_triangular(input: Tensor, B: Tensor, *, left: bool = True, **options: Any) -> Tensor:
+    op = lambda a, b: torch.linalg.solve_triangular(a, b, left=left, **options)
+    return _solve(op, input, B, left)
+
+
+@rule("cholesky_solve")
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    return _solve(lambda a, b: torch.cholesky_solve(b, a, upper), input2, input, True)
+
+
+@rule("linalg.eigvalsh")
+def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
+    def beyond_the_spectrum(block: Tensor) -> Tensor:
+        half = block.detach().tril() if UPLO.upper() == "L" else block.detach().triu()
+        bound = 2 * torch.linalg.matrix_norm(half, keepdim=True)
+        steps = torch.linspace(1, 2, block.shape[-1], dtype=bound.dtype, device=block.device)
+        return bound.where(bound > 0, 1) * steps  # distinct, for second derivatives
+
+    op = lambda a: torch.linalg.eigvalsh(a, UPLO)
+    return on_core(op, [input], "nn->n", "n", beyond_the_spectrum)
+
+
+def _nothing(like: Tensor, dtype: torch.dtype) -> BatchedNested:
+    """The empty vector that stands for a result that was not computed."""
+    run = current()
+    return dense(run, torch.empty(run.count, 0, dtype=dtype, device=like.device))
+
+
+@rule("linalg.qr")
+def qr(A: BatchedNested, mode: str = "reduced") -> Any:
+    m, n = A.dims[-2:]
+    if type(m) is Size and type(n) is not Size and mode != "complete":
+        m.require_at_least(n, "a matrix is wide")
+    pads = "" if mode == "complete" else "m"
+    if mode == "r":
+        r = on_core(lambda a: torch.linalg.qr(a, mode).R, [A], "mn->nn", pads)
+        return torch.return_types.linalg_qr([_nothing(A, A.dtype), r])
+    return on_core(lambda a: torch.linalg.qr(a, mode), [A], "mn->mn,nn", pads)
+
+
+def _thresholded(op: Op, a: BatchedNested, results: str, options: dict[str, Any]) -> Tensor:
+    """For ops that drop singular values, by default those below a size-dependent threshold."""
+    require_shared(*options.values())
+    if any(isinstance(option, Tensor) for option in options.values()):
+        raise Decline("a tolerance is a tensor")
+    size, atol = larger(*a.dims[-2:]), options.pop("atol", None) or 0.0
+    if type(size) is not Size or options.get("rtol") is not None or atol > 0:
+        return on_core(lambda t: op(t, atol=atol, **options), [a], f"mn->{results}", "mn")
+    options.pop("rtol", None)
+    rtol = size.partition.on(a.device).to(a.dtype.to_real()) * torch.finfo(a.dtype).eps
+    call = lambda t, rtol: op(t, rtol=rtol, **options)
+    return on_core(call, [a, dense(a.run, rtol)], f"mn,->{results}", "mn")
+
+
+@rule("linalg.pinv")
+def pinv(
+    input: BatchedNested, rcond: Any = None, hermitian: bool = False, **options: Any
+) -> Tensor:
+    options |= {"hermitian": hermitian} | ({} if rcond is None else {"rtol": rcond})
+    return _thresholded(torch.linalg.pinv, input, "nm", options)
+
+
+@rule("pinverse")
+def pinverse(input: BatchedNested, rcond: float = 1e-15) -> Tensor:
+    return pinv(input, rcond)
+
+
+@rule("linalg.matrix_rank")
+def matrix_rank(
+    input: BatchedNested, tol: Any = None, hermitian: bool = False, **options: Any
+) -> Tensor:
+    options |= {"hermitian": hermitian} | ({} if tol is None else {"atol": tol, "rtol": 0.0})
+    return _thresholded(torch.linalg.matrix_rank, input, "", options)
+
+
+@rule("linalg.lstsq")
+def lstsq(input: Tensor, b: Tensor, rcond: Any = None, *, driver: str | None = None) -> Any:
+    require_shared(rcond)
+    a, vector = batched(input), _is_vector(input, b)
+    b = batched(b.unsqueeze(-1) if vector else b)
+    driver = (driver or ("gelsy" if a.device.type == "cpu" else "gels")).lower()
+    m, n = a.dims[-2:]
+    if a.ndim != b.ndim or not all(map(same, a.dims[:-2], b.dims[:-2])) or type(n) is Size:
+        raise Decline("the batch dims differ, or the number of unknowns is ragged")
+    for size in (m, n, b.dims[-1]):
+        if type(size) is Size:
+            size.require_at_least(1, "an example is empty")
+        elif not size:
+            raise Decline("a dim is empty")
+    tall = driver != "gelsy" and branch(m, operator.gt, n)
+    if driver != "gelsy" and type(m) is Size and not tall:
+        raise Decline("a matrix is not tall")
+    computed = [True, tall, driver != "gels", driver in ("gelsd", "gelss")]
+
+    def call(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+        out = torch.linalg.lstsq(a, b, rcond, driver=driver)
+        if tall and not out.residuals.numel():
+            raise Decline("a matrix has dependent columns")
+        return tuple(t for t, keep in zip(out, computed) if keep)
+
+    cores = ",".join(core for core, keep in zip(("nk", "k", "", "n"), computed) if keep)
+    found = iter(on_core(call, [a, b], f"mn,mk->{cores}", "mk"))
+    dtypes = (a.dtype, a.dtype.to_real(), torch.int64, a.dtype.to_real())
+    solution, residuals, rank, values = (
+        next(found) if keep else _nothing(a, dtype) for keep, dtype in zip(computed, dtypes)
+    )
+    if type(m) is Size and rcond is None and computed[2]:
+        # Padding raises the default threshold, which is harmless only if nothing fell below it.
+        a.run.require((rank == smaller(m, n)).packed, "a matrix has dependent columns")
+    solution = solution.squeeze(-1) if vector else solution
+    return torch.return_types.linalg_lstsq([solution, residuals, rank, values])
+
+
+@rule("linalg.cross")
+def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    if input.ndim != other.ndim or not all(same(_shape(x)[dim], 3) for x in (input, other)):
+        raise Decline("the operands are not vectors of length 3")
+    dim %= input.ndim
+    operands = [to_fixed(x, [dim]) if type(x) is BatchedNested else x for x in (input, other)]
+    frame = Frame.of(operands)
+    a, b = (frame.wrap(frame.fill(x)) for x in operands)
+    return a.like(torch.linalg.cross(a.packed, b.packed, dim=a.physical(dim)))
+
+
+@rule("cross")
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:  # the first dim of size 3, even if that is an accident of one example
+        dim = next(d for d, size in enumerate(_shape(input)) if branch(size, operator.eq, 3))
+    return linalg_cross(input, other, dim=dim)
