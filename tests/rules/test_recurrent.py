@@ -1,0 +1,77 @@
+import pytest
+import torch
+from support import LENGTHS, NON_EMPTY, OTHER, batch, check
+from torch import nn
+from torch.func import functional_call
+
+import nestvmap
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+LAYERS = {
+    "tanh": lambda **options: nn.RNN(3, 4, **options),
+    "relu": lambda **options: nn.RNN(3, 4, nonlinearity="relu", bias=False, **options),
+    "gru": lambda **options: nn.GRU(3, 4, 2, bidirectional=True, **options),
+    "lstm": lambda **options: nn.LSTM(3, 4, 2, bidirectional=True, **options),
+    "projected": lambda **options: nn.LSTM(3, 4, proj_size=2, bias=False, **options),
+}
+STEPS = (2, 3, 1, 4, 4, 7, 1)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("shape", "batch_first"),
+    [
+        ((STEPS, 3), False),
+        ((STEPS, 2, 3), False),
+        ((OTHER, STEPS, 3), True),
+        ((4, OTHER, 3), False),
+        ((2, 4, 3), True),
+    ],
+)
+def test_layers(name, shape, batch_first):
+    layer = LAYERS[name](batch_first=batch_first)
+
+    def f(x):
+        out, state = layer(x)
+        return out, layer(x.cos(), state)
+
+    check(f, batch(*shape))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("shape", [(STEPS, 3), (3, 2, 3)])
+def test_weights_of_each_example(name, shape):
+    layer = LAYERS[name]()
+    weights = {key: torch.randn(len(STEPS), *p.shape) / 3 for key, p in layer.named_parameters()}
+    check(lambda w, x: functional_call(layer, w, x), weights, batch(*shape))
+
+
+def test_gradients_of_each_example():
+    layer = LAYERS["gru"]()
+    weights = {key: p.detach() for key, p in layer.named_parameters()}
+    grad = torch.func.grad(lambda w, x: functional_call(layer, w, x)[0].sum())
+    check(lambda x: grad(weights, x), batch(STEPS, 3), gradients=False)
+
+
+def test_a_shared_input_with_a_state_for_each_example():
+    layer, x = nn.GRU(3, 4), torch.randn(5, 3)
+    check(lambda h: layer(x, h), batch(1, 4))
+
+
+def test_a_nan_stays_in_its_example():
+    xs = batch(NON_EMPTY, 3)
+    xs[1][0] = torch.nan
+    check(LAYERS["lstm"]().requires_grad_(False), xs)
+
+
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (LENGTHS, 3)])
+def test_cells(kind, shape):
+    cell = kind(3, 4)
+    weights = {key: torch.randn(len(LENGTHS), *p.shape) for key, p in cell.named_parameters()}
+    check(lambda w, x: functional_call(cell, w, (x, cell(x, cell(x)))), weights, batch(*shape))
+
+
+def test_an_empty_sequence_raises():
+    with pytest.raises(RuntimeError, match="sequence length"):
+        nestvmap.vmap(nn.GRU(3, 4))(batch(LENGTHS, 3))
