@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def _items(index: Any) -> Sequence[Any]:
     if isinstance(index, tuple):
         return index
     if type(index) is list and len(index) < 32:  # torch reads such a list as a tuple
-        if any(i is None or i is ... or isinstance(i, (Tensor, Sequence, slice)) for i in index):
+        if any(i is None or i is ... or type(i) is slice or hasattr(i, "__len__") for i in index):
             return index
     return (index,)
 
@@ -231,17 +231,34 @@ def _trimmed(value: Tensor, rank: int) -> Tensor:
 
 
 def _write(x: BatchedNested, items: list[Any], value: Tensor, accumulate: bool) -> BatchedNested:
-    """Number the blocks of `x` that the index does not look into, and index the numbers."""
     used = sum(
         i.ndim if isinstance(i, Tensor) and i.dtype in MASKS else i is not None for i in items
     )
-    lead = max([used, *(a + 1 for a in x.axes)])
+    return overwrite(x, lambda t: _read(t, items), value, used, accumulate=accumulate)
+
+
+def overwrite(
+    x: BatchedNested,
+    read: Callable[[Tensor], Tensor],
+    value: Tensor,
+    depth: int,
+    accumulate: bool = False,
+    exact: bool = False,
+) -> BatchedNested:
+    """`x` with `value` at the places that `read`, which looks at the first `depth` dims, picks.
+
+    The blocks behind those dims are numbered, and reading the numbers says where the values go.
+    The value broadcasts unless its shape must be `exact`.
+    """
+    lead = max([depth, *(a + 1 for a in x.axes)])
     block = x.dims[lead:]
     shape = x.packed.shape[: x.packed.ndim - len(block)]
     count = math.prod(shape)
     numbers = wrap(x.run, torch.arange(count, device=x.device).view(shape), x.dims[:lead], x.axes)
-    places = batched(_read(numbers, items))
+    places = batched(read(numbers))
     dims = (*places.dims, *block)
+    for have, want in zip(dims_of(value), dims, strict=True) if exact else ():
+        common_size(have, want)
     values = expand(_trimmed(value, len(dims)), dims, places.axes).packed.to(x.device, x.dtype)
     rows = places.packed.flatten()
     values = values.reshape(rows.shape[0], *block)

@@ -44,6 +44,7 @@ def inferred_dtype(value: Any) -> torch.dtype:
 def as_scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A number as a 0-dim tensor. Declines where torch might find that it does not fit."""
     if not is_batched(value):
+        value = value.detach() if isinstance(value, Tensor) else value
         return torch.full((), value, dtype=dtype, device=device)
     values = scalar_values(value)
     if values.is_complex() and not dtype.is_complex:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,9 +44,11 @@ def per_row(number: Any, grid: Grid, device: torch.device) -> Any:
 
 
 def holds(condition: Any, reason: str) -> None:
-    """Decline unless a comparison of sizes is true of every example."""
+    """Decline unless a comparison is true of every example."""
     if isinstance(condition, Number):
         condition.run.require(condition.values, reason)
+    elif type(condition) is BatchedNested:
+        condition.run.require(condition.packed, reason)
     elif not condition:
         raise Decline(reason)
 
@@ -79,24 +81,31 @@ def in_range(index: Tensor, n: Any, negative: bool = True) -> Tensor:
     return x.like(values) if type(x) is BatchedNested else values
 
 
-def ramp(start: Any, length: Any, step: Any, device: torch.device) -> Tensor:
-    """`start + step * arange(length)`, where any of the three may be a `Size`."""
+def map_index(f: Callable[..., Tensor], length: Any, device: torch.device, *numbers: Any) -> Any:
+    """`f(arange(length), *numbers)`, where the length and the numbers may each be a `Size`."""
     if type(length) is Size:
-        out = wrap(length.run, length.partition.positions(device), (length,), (0,))
-    elif type(start) is Size or type(step) is Size:
-        out = batched(torch.arange(length, device=device))
+        index = wrap(length.run, length.partition.positions(device), (length,), (0,))
+    elif any(type(k) is Size for k in numbers):
+        index = batched(torch.arange(length, device=device))
     else:
-        return torch.arange(length, device=device) * step + start
-    values = out.packed
-    for number, neutral, op in ((step, 1, torch.mul), (start, 0, torch.add)):
-        if type(number) is Size:
-            values = op(values, column(per_row(number, out.grid, device), values.ndim))
-        elif number != neutral:
-            values = op(values, number)
-    return out if values is out.packed else out.like(values)
+        return f(torch.arange(length, device=device), *numbers)
+    grid, at = index.grid, index.packed
+    spread = (column(per_row(k, grid, device), at.ndim) if type(k) is Size else k for k in numbers)
+    values = f(at, *spread)
+    return index if values is at else index.like(values)
 
 
-def take_along(x: Tensor, dim: int, index: Tensor) -> Tensor:
+def ramp(start: Any, length: Any, step: Any, device: torch.device) -> Any:
+    """`start + step * arange(length)`, where any of the three may be a `Size`."""
+
+    def line(at: Tensor, start: Any, step: Any) -> Tensor:
+        at = at if type(step) is int and step == 1 else at * step
+        return at if type(start) is int and start == 0 else at + start
+
+    return map_index(line, length, device, start, step)
+
+
+def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
     """`x` with `dim` replaced by the dims of `index`, which is int64 and known to be in range."""
     if type(x) is BatchedNested and type(index) is BatchedNested:
         if x.axes == (dim,) and index.axes == (0,) and index.ndim == 1 and x.device == index.device:
@@ -106,7 +115,7 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return take(x, {dim: index}, dim)
 
 
-def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
+def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
     """`x` read at these int64 indices, by dim, which are known to be in range.
 
     They broadcast, and their shape follows the first `place` of the dims that remain.

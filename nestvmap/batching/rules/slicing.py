@@ -23,7 +23,7 @@ from nestvmap.batching.rules.selection import (
     take_along,
 )
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import LIMIT, Size, larger, smaller
+from nestvmap.batching.size import LIMIT, Size, branch, larger, smaller
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 
 
@@ -178,6 +178,8 @@ def chunk(input: Tensor, chunks: Any, dim: int = 0) -> tuple[Tensor, ...]:
         return tuple(map(x.like, x.packed.chunk(chunks, x.physical(dim))))
     holds(chunks > 0, "the number of chunks is not positive")
     size = (n + (chunks - 1)) // chunks
+    if type(n) is Size and n.run.traced and branch(n, operator.gt, (chunks - 1) ** 2):
+        return _pieces(x, dim, size, chunks)
     # An empty dim gives all the chunks; a short one gives fewer.
     count = -(-n // larger(size, 1)) + chunks * (n == 0)
     return _pieces(x, dim, size, _agreed(count))

@@ -1,0 +1,59 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from layouts import ANY, FILLED, check_layout, check_raises, each
+from support import LENGTHS, batch, check, check_compiled
+
+
+@each(ANY, "dims")
+def test_constant(dims):
+    def f(x):
+        n, m, k = x.shape
+        return (
+            F.pad(x, (1, 2, 0, 0, 3, 0), value=-1),
+            F.pad(x, (0, -k % 4, 0, 3 - m, 2 - n // 2, 1)),
+            F.pad(x, (n, 1), value=m),
+            F.pad(F.pad(x, (2, 2, 2, 2)), (-1, 1, -2, -1)),
+        )
+
+    check_layout(f, dims)
+
+
+@each(FILLED, "dims")
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_modes(mode, dims):
+    def f(x):
+        _, m, k = x.shape
+        return F.pad(x, (k - 1, k // 2, 1, 0), mode), F.pad(x[None], (0, 0, 0, m - 1, 0, 0), mode)
+
+    check_layout(f, dims)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_modes_with_negative_amounts(mode):
+    check(lambda x: F.pad(x, (-1, 2), mode), batch(2, (3, 4, 9)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float16, torch.complex64])
+def test_dtypes(dtype):
+    check(lambda x: F.pad(x, (1, 2), value=1), batch(LENGTHS, dtype=dtype))
+
+
+@each(
+    {
+        "crop": lambda x: F.pad(x, (-2, 3)),
+        "reflect": lambda x: F.pad(x, (1, 1), "reflect"),
+        "circular": lambda x: F.pad(x, (2, 0), "circular"),
+        "rank": lambda x: F.pad(x[0], (1, 1), "replicate"),
+        "empty": lambda x: F.pad(x[:, 1:], (1, 1), "replicate"),
+    }
+)
+def test_bad_calls_raise(f):
+    check_raises(f, batch(2, (2, 1, 3)))
+
+
+def test_compiled():
+    def f(x):
+        return F.pad(x, (1, -x.shape[1] % 4, 1, 0)), F.pad(x, (1, 1), "reflect").tril(1)
+
+    check_compiled(f, batch(2, (2, 5, 3)))
