@@ -1,5 +1,7 @@
-"""vmap for ragged batches in PyTorch."""
+"""vmap for ragged batches in PyTorch: write a function for one example, get what a loop gives."""
 
+from nestvmap import testing
+from nestvmap.data import TokenBudgetSampler, collate
 from nestvmap.errors import (
     FallbackError,
     MultiLevelError,
@@ -9,5 +11,28 @@ from nestvmap.errors import (
     RaggedShapeError,
     SplitError,
 )
+from nestvmap.explanation import explain
+from nestvmap.extend import register_rule
+from nestvmap.hooks import install, uninstall
 from nestvmap.nested import Jagged, jagged
 from nestvmap.transform import vmap
+
+__all__ = [
+    "FallbackError",
+    "Jagged",
+    "MultiLevelError",
+    "MutationError",
+    "NestvmapError",
+    "PerformanceWarning",
+    "RaggedShapeError",
+    "SplitError",
+    "TokenBudgetSampler",
+    "collate",
+    "explain",
+    "install",
+    "jagged",
+    "register_rule",
+    "testing",
+    "uninstall",
+    "vmap",
+]

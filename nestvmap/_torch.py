@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,12 +32,14 @@ no_torch_function = torch._C.DisableTorchFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 remove_batch_dim = _functorch._remove_batch_dim
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+_is_wrapped = _functorch.is_functorch_wrapped_tensor
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor beneath the wrappers that torch.func's transforms add."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
+    while _is_wrapped(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
@@ -72,10 +75,9 @@ def _lasting() -> Iterator[None]:
 def storage_of(tensor: Tensor) -> Any:
     """One object for all tensors over the same memory, or None for a tensor with no storage."""
     try:
-        return tensor.untyped_storage()
-    except RuntimeError:  # NotImplementedError too
-        tensor = unwrapped(tensor)
-        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+        return (unwrapped(tensor) if _is_wrapped(tensor) else tensor).untyped_storage()
+    except RuntimeError:
+        return None
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -143,3 +145,44 @@ def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     return torch.get_device_module(device).default_generators[device.index or 0]
+
+
+def spellings(op: Any) -> list[Any]:
+    """Every object that a call of `op` may reach a mode as."""
+    op = getattr(op, "_opoverload", op)  # of a torch.library.custom_op
+    if isinstance(op, OpOverloadPacket):
+        return [op, *(getattr(op, name) for name in op.overloads())]
+    alone = isinstance(op, OpOverload) and len(op.overloadpacket.overloads()) == 1
+    return [op, op.overloadpacket] if alone else [op]
+
+
+# What torch's public transforms look up each time that they are called: (owner, name).
+GRAD = eager_transforms, "grad_and_value_impl"
+VJP = eager_transforms, "_vjp_with_argnums"
+JVP = eager_transforms, "_jvp_with_argnums"
+VMAP = apis, "vmap_impl"
+
+
+def is_torchs_own_mapping(func: Any) -> bool:
+    """Whether `func` is one that `jacrev` or `jacfwd` gives to vmap, along with lists."""
+    ours = getattr(func, "__module__", None) == "torch._functorch.eager_transforms"
+    return ours and func.__name__ in ("wrapper", "push_jvp")
+
+
+def compile_eagerly_when(condition: Callable[[], Any]) -> bool:
+    """Make compiled functions run uncompiled while `condition()` holds, if Dynamo is loaded."""
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    stock = getattr(frames, "_callback_from_stance", None)
+    if stock is None:
+        return False
+    count_frames = getattr(frames, "set_fullgraph_compiled_frame_count", None)
+
+    def callback_from_stance(callback: Any) -> Any:
+        if not condition():
+            return stock(callback)
+        if count_frames is not None and callback is not None:
+            count_frames(-1)  # or `fullgraph` would complain that nothing was compiled
+        return None
+
+    frames._callback_from_stance = callback_from_stance
+    return True

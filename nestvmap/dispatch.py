@@ -31,6 +31,8 @@ class Mode(TorchFunctionMode):
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run
+        if run.paused:
+            return op(*args, **kwargs or {})
         if run.recorder.timed and not run.depth:
             return run.timed(op, args, kwargs or {})
         return run.dispatch(op, args, kwargs or {})
@@ -51,6 +53,7 @@ class Run(Pass):
         super().__init__(count, device, randomness, traced)
         self.recorder, self.rewind = recorder, rewind
         self.mode = Mode(self)
+        self.paused = False  # while torch's own transforms work on packed tensors
         self.ops = 0
         self.shared: set[int] = set()  # the storages of the plain tensors that were read
         self.event: Event | None = None
@@ -66,6 +69,16 @@ class Run(Pass):
     def abort(self, signal: Signal) -> NoReturn:
         signal.line = user_line()
         super().abort(signal)
+
+    def apply(self, function: Op, *args: Any) -> Any:
+        """`function(self, *args)`, unseen by the mode. A tracer has the same method."""
+        if not self.alive:
+            raise outlived("function")
+        with _torch.no_torch_function():
+            return function(self, *args)
+
+    def varies(self, x: Any) -> bool:
+        return is_batched(x)
 
     def timed(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.event, before, start = None, self.ops, time.perf_counter()

@@ -23,8 +23,12 @@ NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 class Mapped:
     """A mapped argument: a list, a `Jagged`, a nested tensor, or a dense tensor, batch first."""
 
-    def __init__(self, value: Any, name: str) -> None:
-        self.value, self.name = value, name
+    def __init__(self, value: Any, name: str, dim: int = 0) -> None:
+        self.value, self.name, self.dim = (
+            value,
+            name,
+            dim,
+        )  # `dim` is where the caller had the batch
         self.nested = isinstance(value, Tensor) and value.is_nested
         self.ragged = self.nested or not isinstance(value, Tensor)
         self.count = value.size(0) if isinstance(value, Tensor) else len(value)
@@ -82,7 +86,7 @@ def _visit(value: Any, dim: Any, name: str, found: list[Mapped]) -> trees.Build:
             raise ValueError(
                 f"vmap: in_dim is {dim} for `{name}`, but a ragged batch maps only over dim 0."
             )
-        return trees.take(found, Mapped(value, name))
+        return trees.take(found, Mapped(value, name, dim))
     node = trees.open_node(value)
     if node is None and not isinstance(dim, int):
         raise trees.mismatch(dim, name, "in_dims")
@@ -134,9 +138,14 @@ class Column:
 class Group:
     """Examples with the same structure. `build` gives the mapped arguments from the columns."""
 
-    indices: Sequence[int]
+    count: int
+    chosen: Sequence[int] | None  # None: the whole batch, whose size a graph must not depend on
     columns: list[Column]
     build: trees.Build
+
+    @property
+    def indices(self) -> Sequence[int]:
+        return range(self.count) if self.chosen is None else self.chosen
 
     def take(self, places: Sequence[int]) -> Group:
         if isinstance(places, range):
@@ -146,7 +155,7 @@ class Group:
             index = torch.tensor(places, device="cpu")
             indices = [self.indices[i] for i in places]
         columns = [Column(c.batch[index], c.items, c.numbers) for c in self.columns]
-        return Group(indices, columns, self.build)
+        return Group(self.count, indices, columns, self.build)
 
 
 class Unlike(Exception):
@@ -156,22 +165,22 @@ class Unlike(Exception):
         self.name, self.forms = name, forms
 
 
-def make_group(mapped: Sequence[Mapped], indices: Sequence[int]) -> Group:
+def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Group:
+    """The examples at `indices`, or all of them. Raises `Unlike` if they do not form a group."""
     columns: list[Column] = []
-    whole = len(indices) == mapped[0].count
     parts = []
     for argument in mapped:
         value = argument.value
         if isinstance(value, list):
-            items = value if whole else [value[i] for i in indices]
-            parts.append(_transpose(items, argument.name, None if whole else indices, columns))
+            items = value if indices is None else [value[i] for i in indices]
+            parts.append(_transpose(items, argument.name, indices, columns))
         else:
             if type(value) is BatchedNested:
                 raise outlived("tensor")
             batch = from_nested(value) if argument.nested else value
-            batch = batch if whole else batch[torch.tensor(indices, device="cpu")]
+            batch = batch if indices is None else batch[torch.tensor(indices, device="cpu")]
             parts.append(trees.take(columns, Column(batch, argument)))
-    return Group(indices, columns, lambda values: [part(values) for part in parts])
+    return Group(mapped[0].count, indices, columns, lambda values: [part(values) for part in parts])
 
 
 def _transpose(

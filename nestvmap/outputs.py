@@ -15,7 +15,10 @@ from nestvmap.batching.size import Number, Real
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.errors import RaggedShapeError
+from nestvmap.inputs import Mapped
 from nestvmap.nested import Jagged, Partition, pack
+
+_NUMERIC = (Tensor, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass
@@ -64,7 +67,7 @@ def _visit(
         )
     if not (dim is None or isinstance(dim, int)):
         raise trees.mismatch(dim, name, "out_dims")
-    numeric = isinstance(value, (Tensor, int, float, complex)) or getattr(value, "shape", 0) == ()
+    numeric = isinstance(value, _NUMERIC) or getattr(value, "shape", 0) == ()
     if dim is not None and not numeric:
         raise ValueError(
             f"vmap: `{name}` is a {type(value).__name__}. The function must return tensors, "
@@ -83,8 +86,8 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
         if is_batched(value):
             raise _not_shared(name)
         return value
-    if type(value) is BatchedNested:
-        return to_batch(value)
+    if type(value) is BatchedNested:  # a `Jagged` marks its buffer, which may be the caller's
+        return to_batch(value.like(value.packed[:]) if value.axes and value.memory else value)
     if isinstance(value, Number):
         dtype = torch.get_default_dtype() if type(value) is Real else None
         return value.values.to(run.device, dtype, copy=True)
@@ -141,16 +144,18 @@ def merge(groups: list[Results]) -> Results:
 
 
 def _cat(batches: list[Any]) -> Any:
-    dense = [batch for batch in batches if isinstance(batch, Tensor)]
-    if len(dense) == len(batches) and len({batch.shape[1:] for batch in dense}) == 1:
-        return torch.cat(dense)
-    return Jagged.cat([as_jagged(b) if isinstance(b, Tensor) else b for b in batches])
+    ragged = [batch.ragged_dims[0] for batch in batches if isinstance(batch, Jagged)] or [
+        d for d in range(1, batches[0].ndim) if len({batch.shape[d] for batch in batches}) > 1
+    ]
+    if not ragged:
+        return torch.cat(batches)
+    return Jagged.cat([b if isinstance(b, Jagged) else _as_jagged(b, ragged[0]) for b in batches])
 
 
-def as_jagged(batch: Tensor) -> Jagged:
-    """A dense batch as a `Jagged` with no ragged dim, which only `Jagged.cat` should see."""
-    ones = Partition(torch.ones(len(batch), dtype=torch.int64, device="cpu"), len(batch))
-    return Jagged(batch, tuple(batch.shape[1:]), (), ones)
+def _as_jagged(batch: Tensor, dim: int) -> Jagged:
+    rows = Partition(torch.full((len(batch),), batch.shape[dim], device="cpu"))
+    dims = (*batch.shape[1:dim], rows, *batch.shape[dim + 1 :])
+    return Jagged(batch.movedim(dim, 1).flatten(0, 1), dims, (dim - 1,), rows)
 
 
 def _columns(groups: Sequence[Results]) -> list[list[Leaf]]:
@@ -193,8 +198,13 @@ def _agreed(column: list[Leaf]) -> Leaf:
     return column[0]
 
 
-def finish(leaf: Leaf, layout: torch.layout | None) -> Any:
-    """A leaf as the caller gets it. `layout` is that of the `torch.nested` inputs, if any."""
+def finish(results: Results, mapped: Sequence[Mapped]) -> Any:
+    """The results as the caller gets them: nested tensors if the ragged inputs were."""
+    layouts = [argument.value.layout for argument in mapped if argument.nested]
+    return results.build([_placed(x, layouts[0] if layouts else None) for x in results.leaves])
+
+
+def _placed(leaf: Leaf, layout: torch.layout | None) -> Any:
     value, dim = leaf.value, leaf.dim
     if dim is None:
         return value

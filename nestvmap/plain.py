@@ -26,18 +26,18 @@ from nestvmap.mutation import shared_write
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|broadcast|numel|length", re.IGNORECASE)
 
 
-class _ShapeIndexError(RaggedShapeError, IndexError):
+class RaggedIndexError(RaggedShapeError, IndexError):
     """Torch raises some shape errors as `IndexError`; handlers for that still apply."""
 
 
-class _ShapeValueError(RaggedShapeError, ValueError):
+class RaggedValueError(RaggedShapeError, ValueError):
     """The same for `ValueError`."""
 
 
 _SHAPE_ERRORS = {
     RuntimeError: RaggedShapeError,
-    IndexError: _ShapeIndexError,
-    ValueError: _ShapeValueError,
+    IndexError: RaggedIndexError,
+    ValueError: RaggedValueError,
 }
 
 

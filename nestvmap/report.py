@@ -53,6 +53,24 @@ class Event:
     seconds: float = 0.0
 
 
+_ADVICE = {
+    "len()": "len(x) must be one Python int and splits the batch; x.shape[0] does not.",
+    "a size used": "Pass the size itself to torch: torch.arange(n) for range(n), x[:k] for min.",
+    "a condition": "torch.where computes both branches and keeps the batch whole.",
+    "a tensor used": "Keep the value as a tensor.",
+    "tolist()": "Keep the values as a tensor.",
+    "the structure": "Give all items the same keys and constants, with empty tensors for gaps.",
+    "split": "Make the rank and the number of results independent of the example.",
+    "fallback": "Use an op that has a rule, or add one with nestvmap.register_rule.",
+    "loop": "Move this step out of the mapped function, so that the rest runs batched.",
+}
+
+
+def advice(kind: str, what: str) -> str:
+    """What to change to avoid an event."""
+    return next((text for start, text in _ADVICE.items() if what.startswith(start)), _ADVICE[kind])
+
+
 class Recorder:
     """Applies `fallback` and `split` to the events of one call."""
 
@@ -82,8 +100,7 @@ class Recorder:
     def divided(self, what: str, groups: int, line: Line) -> Event:
         text = f"The batch splits, because {what} differs between examples."
         again = "The function runs again for each group, so its Python side effects can repeat."
-        hint = " Use x.shape[0], which stays batched." if what.startswith("len()") else ""
-        self._apply("split", f"{text}{hint} {again}", line)
+        self._apply("split", f"{text} {again} {advice('split', what)}", line)
         event = self.record("split", what, line)
         event.groups += groups
         return event

@@ -54,10 +54,10 @@ class Call:
         self.wasted = 0  # ops in abandoned passes
         self.loop_ops = 0  # ops that the loop is known to run
 
-    def run(self, chunk_size: int | None) -> list[Any]:
-        """The leaves of the result, in a list with the function that rebuilds it."""
+    def run(self, chunk_size: int | None) -> Any:
+        THREAD.call = self.f
         try:
-            groups = self._by_structure(range(self.count))
+            groups = self._by_structure(None)
             tensors = [c.batch for group in groups for c in group.columns if not c.numbers]
             self.device = self.loop.device = tensors[0].device if tensors else self.device
             for group in groups:
@@ -66,23 +66,24 @@ class Call:
                     chunk = range(start, min(start + step, size))
                     self._solve(group if step >= size else group.take(chunk))
             self._check_order()
-            merged = outputs.merge(self.results)
-            layouts = [m.value.layout for m in self.mapped if m.nested]
-            leaves = [outputs.finish(x, layouts[0] if layouts else None) for x in merged.leaves]
+            out = outputs.finish(outputs.merge(self.results), self.mapped)
         except BaseException:
             self.loop.undo()
             raise
+        finally:
+            THREAD.call = None
         for write in self.writes:
             write.commit()
-        return merged.build(leaves)
+        return out
 
-    def _by_structure(self, indices: Sequence[int]) -> list[Group]:
+    def _by_structure(self, indices: list[int] | None) -> list[Group]:
         try:
             return [make_group(self.mapped, indices)]
         except Unlike as unlike:
             name, parts = unlike.name, _classes(unlike.forms)
         self.recorder.divided(f"the structure or value of `{name}`", len(parts), user_line())
-        return [g for part in parts for g in self._by_structure([indices[i] for i in part])]
+        parts = parts if indices is None else [[indices[i] for i in part] for part in parts]
+        return [group for part in parts for group in self._by_structure(part)]
 
     def _solve(self, whole: Group) -> None:
         self.groups, self.wasted, self.loop_ops = 1, 0, 0

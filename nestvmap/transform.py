@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import functools
+import types
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from nestvmap import _torch
-from nestvmap.batching import randomness as random_policy
-from nestvmap.inputs import batch_size, find_mapped, parameter_names
+from nestvmap import _torch, hooks
+from nestvmap.batching import randomness as draws
+from nestvmap.batching.state import THREAD
+from nestvmap.errors import MultiLevelError
+from nestvmap.inputs import Mapped, batch_size, find_mapped, parameter_names
 from nestvmap.report import POLICIES, Recorder
 from nestvmap.splitting import Call
 
@@ -26,12 +28,117 @@ def vmap(
     fallback: str = "warn",
     split: str = "warn",
 ) -> Callable[..., Any]:
-    def batched(*args: Any, **kwargs: Any) -> Any:
-        mapped, build = find_mapped(parameter_names(f), in_dims, args)
+    """Make a function written for one example take a batch of examples whose sizes differ.
+
+    `vmap(f)(xs)` gives what `[f(x) for x in xs]` gives, as a tensor with a batch dim or, where the
+    shape depends on a ragged size, as a `Jagged`.
+
+    Args:
+        f: The function. It returns tensors, numbers or None, in any pytree.
+        in_dims: For each positional argument, the dim to map over, or None to share it. A list, a
+            `Jagged` and a nested tensor map over dim 0. Keyword arguments are always shared.
+        out_dims: Where the batch dim goes in each result. A ragged result takes only 0.
+        randomness: Whether random ops are an "error", or draw "different" or the "same" numbers
+            for each example.
+        chunk_size: The most examples to run at once.
+        fallback: Whether to "allow", "warn" about or raise an "error" for work that has to run
+            example by example.
+        split: The same for Python that goes different ways for different examples. The function
+            then runs once per group, so its side effects can repeat.
+    """
+    return _entry(Batched(f, in_dims, out_dims, randomness, chunk_size, fallback, split))
+
+
+class Batched:
+    """A function and how to map it."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        in_dims: Any = 0,
+        out_dims: Any = 0,
+        randomness: str = "error",
+        chunk_size: int | None = None,
+        fallback: str = "warn",
+        split: str = "warn",
+    ) -> None:
+        if not callable(f):
+            raise TypeError(f"vmap: expected a function, but got a {type(f).__name__}.")
+        for name, value, choices in (
+            ("randomness", randomness, draws.CHOICES),
+            ("fallback", fallback, POLICIES),
+            ("split", split, POLICIES),
+        ):
+            if value not in choices:
+                raise ValueError(f"vmap: {name} must be one of {choices}, not {value!r}.")
+        if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
+            raise ValueError(f"vmap: chunk_size must be None or positive, not {chunk_size!r}.")
+        self.f, self.in_dims, self.out_dims, self.randomness = f, in_dims, out_dims, randomness
+        self.chunk_size, self.fallback, self.split = chunk_size, fallback, split
+        self.warned: set[Any] = set()
+
+    def run(self, args: Any, kwargs: dict[str, Any], recorder: Recorder | None = None) -> Any:
+        hooks.add()
+        mapped, build = find_mapped(parameter_names(self.f), self.in_dims, args)
+        levels = [level for kind, level in _torch.open_transforms() if kind == "Vmap"]
+        if THREAD.call is not None or levels:
+            self.refuse_nesting(mapped, THREAD.call, levels)
+            options = self.in_dims, self.out_dims, self.randomness
+            return torch.func.vmap(self.f, *options, chunk_size=self.chunk_size)(*args, **kwargs)
         batch_size(mapped)
-        recorder = Recorder(fallback, split)
-        out = Call(f, mapped, build, kwargs, out_dims, randomness, recorder).run(chunk_size)
-        recorder.warn(set())
+        recorder = recorder or Recorder(self.fallback, self.split)
+        call = Call(self.f, mapped, build, kwargs, self.out_dims, self.randomness, recorder)
+        out = call.run(self.chunk_size)
+        recorder.warn(self.warned)
         return out
 
-    return batched
+    def refuse_nesting(self, mapped: list[Mapped], outer: Any, levels: list[int]) -> None:
+        for argument in mapped:
+            if argument.ragged:
+                around = f"a dense vmap (torch.func level {levels[0]})" if levels else ""
+                raise MultiLevelError(
+                    f"Multi-level vmap is not supported: the inner level, a ragged vmap of "
+                    f"{_name(self.f)} over `{argument.name}`, was called inside the outer level, "
+                    f"{around if outer is None else f'a ragged vmap of {_name(outer)}'}. Flatten "
+                    "the two levels into one batch and regroup the results, or make one level a "
+                    "Python loop."
+                )
+
+    def trace(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        from nestvmap.compiler import tracer  # it imports Dynamo, which is slow to load
+
+        return tracer.trace(self, args, kwargs)
+
+
+def _name(f: Any) -> str:
+    return f"`{getattr(f, '__name__', type(f).__name__)}`"
+
+
+# Dynamo keeps its graphs, its limit on them and its decision to give up per code object.
+_CODES: weakref.WeakKeyDictionary[Any, types.CodeType] = weakref.WeakKeyDictionary()
+
+
+def _entry(batched: Batched) -> Callable[..., Any]:
+    def vmapped(*args: Any, **kwargs: Any) -> Any:
+        # A call compiles whole or not at all: Dynamo skips a frame that breaks inside a loop.
+        for _ in (0,):
+            if torch.compiler.is_dynamo_compiling():
+                out = batched.trace(args, kwargs)
+            else:
+                dynamo = _torch.set_eval_frame(None)
+                try:
+                    out = batched.run(args, kwargs)
+                finally:
+                    _torch.set_eval_frame(dynamo)
+        return out
+
+    if not torch.compiler.is_dynamo_compiling():
+        f = batched.f
+        inner = getattr(f, "__wrapped__", None) or getattr(f, "func", None) or f
+        key = getattr(inner, "__code__", type(inner))
+        if key not in _CODES:
+            name = f"vmap({_name(f).strip('`')})"
+            _CODES[key] = vmapped.__code__.replace(co_name=name, co_qualname=name)
+        vmapped.__code__ = _CODES[key]
+        vmapped.__name__, vmapped.__doc__ = getattr(f, "__name__", "vmapped"), f.__doc__
+    return vmapped

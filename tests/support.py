@@ -2,7 +2,9 @@
 
 import torch
 
+import nestvmap
 from nestvmap.testing import assert_matches_loop
+from nestvmap.testing.oracle import assert_same_as_loop
 
 # An empty example first and last, length 1, equal lengths, and one long outlier.
 LENGTHS = (0, 3, 1, 4, 4, 23, 0)
@@ -24,3 +26,18 @@ def batch(*dims, dtype=torch.float32):
 def check(f, *args, **options):
     """Values and gradients match the loop, in one pass and without the fallback."""
     assert_matches_loop(f, *args, **{"fallback": "error", "split": "error", **options})
+
+
+def check_compiled(f, *args, in_dims=0, backend="aot_eager", **options):
+    """One graph gives the loop's values and gradients. Lists are packed outside it."""
+    torch._dynamo.reset()
+    compiled = torch.compile(nestvmap.vmap(f, in_dims, **options), fullgraph=True, backend=backend)
+    dims = in_dims if isinstance(in_dims, tuple) else (in_dims,) * len(args)
+
+    def pack(argument, dim):
+        if dim is None or not isinstance(argument, list):
+            return argument
+        alike = len({x.shape for x in argument}) == 1
+        return torch.stack(argument) if alike else nestvmap.jagged(argument)
+
+    assert_same_as_loop(lambda *given: compiled(*map(pack, given, dims)), f, args, in_dims)

@@ -256,6 +256,8 @@ def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
     run = (a if isinstance(a, Number) else b).run
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return NotImplemented  # the tensor's reflected method goes through the mode
+    if run.traced:
+        a, b = (int(x) if type(x) is torch.SymInt else x for x in (a, b))
     if _fits(a) and _fits(b):
         with _torch.no_torch_function():
             try:

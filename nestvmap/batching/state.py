@@ -15,7 +15,8 @@ from nestvmap.errors import NestvmapError
 
 
 class _Thread(threading.local):
-    run: Pass | None = None
+    call: Any = None  # the function of the vmap call that this thread is in
+    run: Pass | None = None  # its current pass, unless it is running on plain tensors
 
 
 THREAD = _Thread()

@@ -35,8 +35,20 @@ def assert_matches_loop(
     """
     if "out_dims" in options:
         raise TypeError("assert_matches_loop compares example by example and takes no out_dims")
-    names = parameter_names(f)
-    mapped, build = find_mapped(names, in_dims, args)
+    assert_same_as_loop(vmap(f, in_dims, **options), f, args, in_dims, rtol, atol, gradients)
+
+
+def assert_same_as_loop(
+    batched: Callable[..., Any],
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    in_dims: Any = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    gradients: bool = True,
+) -> None:
+    """The same check for any batched form of `f`, such as a compiled one."""
+    mapped, build = find_mapped(parameter_names(f), in_dims, args)
     count = batch_size(mapped)
 
     def leaf(t: Tensor) -> Tensor:
@@ -44,15 +56,13 @@ def assert_matches_loop(
 
     leaves = [_map(leaf, argument.value) for argument in mapped]
     for_loop, for_vmap = (
-        [Mapped(_map(torch.clone, value), m.name) for value, m in zip(leaves, mapped)]
+        [Mapped(_map(torch.clone, value), m.name, m.dim) for value, m in zip(leaves, mapped)]
         for _ in range(2)
     )
     rows = [
         outputs.flatten(f(*build([m.examples[i] for m in for_loop])), 0, (i,)) for i in range(count)
     ]
-    result = vmap(lambda batches: f(*build(batches)), ([0] * len(mapped),), **options)(
-        [m.value for m in for_vmap]
-    )
+    result = batched(*build([m.value.movedim(0, m.dim) if m.dim else m.value for m in for_vmap]))
     flat = outputs.flatten(_batches_as_leaves(result), None, ())
     actual: Columns = {leaf.name: leaf.value.examples for leaf in flat.leaves}
     expected: Columns = {
@@ -89,7 +99,7 @@ def _compare_gradients(
     if not wanted:
         return
     got, want = (
-        torch.autograd.grad(loss, wanted, materialize_grads=True, retain_graph=True)
+        torch.autograd.grad(loss, wanted, materialize_grads=True, retain_graph=loss is losses[1])
         if loss.requires_grad
         else [torch.zeros_like(t) for t in wanted]
         for loss in losses

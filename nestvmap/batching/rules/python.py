@@ -11,7 +11,7 @@ from torch import Tensor
 from nestvmap.batching.layout import to_fixed
 from nestvmap.batching.registry import rule
 from nestvmap.batching.signals import Decline, Rerun
-from nestvmap.batching.size import Number, same
+from nestvmap.batching.size import Number, larger, same, smaller
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch
 
@@ -77,9 +77,29 @@ def allclose(*args: Any, **kwargs: Any) -> bool:
     return bool(torch.isclose(*args, **kwargs).all())
 
 
-@rule("torch.numel")
+@rule("numel")
 def numel(input: BatchedNested) -> Any:
     return input.numel()
+
+
+@rule("Tensor.size Tensor.shape")
+def size(input: BatchedNested, dim: Any = None) -> Any:
+    return input.size(dim)
+
+
+@rule("Tensor.dim Tensor.ndim")
+def dim(input: BatchedNested) -> int:
+    return input.ndim
+
+
+@rule("Tensor.__len__")
+def length(input: BatchedNested) -> int:
+    return len(input)
+
+
+@rule("Tensor.nbytes")
+def nbytes(input: BatchedNested) -> Any:
+    return input.numel() * input.dtype.itemsize
 
 
 @rule("is_contiguous")
@@ -96,3 +116,7 @@ def result_type(*args: Any, **kwargs: Any) -> torch.dtype:
 
     args, kwargs = map_operands(sample, (args, kwargs))
     return torch.result_type(*args, **kwargs)
+
+
+rule("torch.sym_min")(smaller)
+rule("torch.sym_max")(larger)

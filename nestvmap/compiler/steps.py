@@ -1,0 +1,246 @@
+"""The graph nodes. They share one pass, which a token threads through them in order.
+
+A per-example value never enters the graph: it stays in a numbered slot, and a node's arguments name
+it by a string. What a node made is described in constants, which the tracer fetches with `outcome`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import _dynamo, _torch, hooks, outputs
+from nestvmap.batching import alias
+from nestvmap.batching.layout import agree
+from nestvmap.batching.randomness import Rewind
+from nestvmap.batching.registry import Op, name_of
+from nestvmap.batching.signals import Rerun, Signal, Stop
+from nestvmap.batching.size import Number, Size, make_number, make_size
+from nestvmap.batching.state import THREAD
+from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, wrap
+from nestvmap.batching.traits import traits_of
+from nestvmap.dispatch import Run
+from nestvmap.errors import NestvmapError
+from nestvmap.nested import Partition
+from nestvmap.report import Recorder
+
+SLOT = "nestvmap slot "
+_FUNCTIONS: list[Op] = []
+_NUMBERS: dict[Op, int] = {}
+
+
+class Session:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.slots: list[Any] = []
+        self.numbers: dict[int, int] = {}  # from the id of a value to its slot
+        self.inputs: list[tuple[BatchedNested, Tensor | None]] = []
+        self.stand_ins: list[Tensor] = []
+        self.token: Any = None
+
+    def load(self, item: Any) -> Any:
+        if type(item) is str and item.startswith(SLOT):
+            return self.slots[int(item.removeprefix(SLOT))]
+        if isinstance(item, (tuple, list)):
+            return (list if isinstance(item, list) else tuple)(map(self.load, item))
+        if isinstance(item, dict):
+            return {key: self.load(value) for key, value in item.items()}
+        if type(item) is slice:
+            return slice(*self.load((item.start, item.stop, item.step)))
+        return item
+
+    def describe(self, item: Any, tensors: list[Tensor]) -> Any:
+        """`item` in constants. The tensors that the graph has to carry go into `tensors`."""
+        if is_batched(item):
+            if id(item) not in self.numbers:
+                self.numbers[id(item)] = len(self.slots)
+                self.slots.append(item)
+            name = f"{SLOT}{self.numbers[id(item)]}"
+            if isinstance(item, Number):
+                return item.kind.__name__, name
+            tensors.append(_stand_in(item))
+            self.stand_ins.append(tensors[-1])
+            return "example", name, len(tensors) - 1, self.describe(item.dims, tensors)
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            return "tensor", len(tensors) - 1
+        if isinstance(item, (tuple, list)):
+            named = type(item).__module__ == "torch.return_types"
+            kind = type(item).__name__ if named else "list" if isinstance(item, list) else "tuple"
+            return "sequence", kind, tuple(self.describe(part, tensors) for part in item)
+        item = int(item) if type(item) is torch.SymInt else item
+        return "constant", item, type(item).__name__
+
+
+def _stand_in(x: BatchedNested) -> Tensor:
+    """What Dynamo takes a per-example tensor for. No op reads it, so compilers drop it.
+
+    It requires grad if `x` does. Dynamo then traces an `autograd.Function` as a subgraph, which
+    fails on these nodes, where it would otherwise inline `forward` and lose `backward`.
+    """
+    if x.packed.requires_grad:
+        with torch.enable_grad():
+            return x.packed[:0].sum(dtype=x.dtype)
+    return torch.empty((), dtype=x.dtype, device=x.device)
+
+
+class _Thread(threading.local):
+    session: Session | None = None
+    outcome: Any = None
+
+
+_THIS = _Thread()
+
+
+@torch.compiler.assume_constant_result
+def prepare() -> None:
+    hooks.add()
+
+
+@torch.compiler.assume_constant_result
+def inside_dense_vmap() -> bool:
+    return any(kind == "Vmap" for kind, _ in _torch.open_transforms())
+
+
+@torch.compiler.assume_constant_result
+def number_of(function: Op) -> tuple[int, bool]:
+    """A graph cannot hold a function, so it holds this number. Also: is the op free of effects?"""
+    if function not in _NUMBERS:
+        _NUMBERS[function] = len(_FUNCTIONS)
+        _FUNCTIONS.append(function)
+    return _NUMBERS[function], traits_of(function).simple
+
+
+@torch.compiler.assume_constant_result
+def outcome() -> Any:
+    """(why the last node failed or None, its results, whether a plain tensor has been widened)."""
+    return _THIS.outcome
+
+
+@torch.compiler.allow_in_graph
+def begin(first: Tensor, count: int, randomness: str) -> Tensor:
+    recorder = Recorder("error", "error")
+    run = Run(count, first.device, randomness, recorder, Rewind(), traced=True)
+    run.watches_functions = False  # see `_stand_in`
+    _THIS.session = Session(run)
+    _THIS.session.token = first.new_empty(0, dtype=torch.bool)
+    return _THIS.session.token
+
+
+@torch.compiler.allow_in_graph
+def step(token: Tensor, number: int, is_op: bool, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
+    """Run a torch op, or else a function that takes the pass first."""
+    session, function = _THIS.session, _FUNCTIONS[number]
+    if session is None or session.token is not token:
+        raise NestvmapError(
+            "The compiled graph of a vmap call was cut apart. Under DistributedDataParallel, set "
+            "torch._dynamo.config.optimize_ddp = False."
+        )
+    run, failure, described = session.run, None, None
+    tensors: list[Tensor] = []
+    with _active(run), _dynamo.sizes_from_values():
+        try:
+            args, kwargs = session.load(args), session.load(kwargs)
+            out = run.dispatch(function, args, kwargs) if is_op else function(run, *args)
+            described = session.describe(out, tensors)
+        except Signal as signal:
+            failure = str(signal.error if isinstance(signal, Stop) else signal)
+        except Exception as error:
+            if _torch.is_control_flow(error):
+                raise
+            failure = f"{name_of(function)} raised {type(error).__name__}: {error}"
+    if failure is not None and _dynamo.current_node() is None:
+        raise NestvmapError(f"vmap could not be compiled: {failure}")
+    widened = any(memory.base is not None for memory in run.memories.values())
+    _THIS.outcome = failure, described, widened
+    session.token = token.clone()
+    if function is end:
+        _THIS.session = None
+        run.close()
+    return session.token, *tensors
+
+
+@contextlib.contextmanager
+def _active(run: Run) -> Iterator[None]:
+    outer, THREAD.run = THREAD.run, run
+    try:
+        yield
+    finally:
+        THREAD.run = outer
+
+
+# The functions that `step` runs for the tracer.
+
+
+def call(run: Run, number: int, *args: Any) -> Any:
+    return _FUNCTIONS[number](*args)
+
+
+def enter_size(run: Run, lengths: Tensor, total: Any, bounds: Any) -> Size:
+    _torch.check(lengths.shape[0] == run.count)
+    size = make_size(run, Partition(lengths.to(run.device), total), (0, None))
+    size.total, size.guarded = total, size.guarded if bounds is None else tuple(bounds)
+    return size
+
+
+def enter_numbers(run: Run, values: Tensor) -> Number:
+    return make_number(run, values.to(run.device))
+
+
+def enter_tensor(run: Run, packed: Tensor, dims: Any, axes: Any, writable: bool) -> BatchedNested:
+    x = wrap(run, packed, dims, tuple(axes)) if axes else dense(run, packed)
+    if len(x.axes) > 1:
+        x.grid.rows.partition = Partition(x.grid.rows.values, packed.shape[0])
+    agree(packed, x.grid)
+    alias.memory_of(run, x).is_input = True
+    assert _THIS.session is not None
+    _THIS.session.inputs.append((x, packed if writable else None))
+    return x
+
+
+def note_new(run: Run, result: Any, arguments: Any) -> None:
+    found = operands(arguments, [])
+    run.shared.update(id(_torch.storage_of(x)) for x in found)
+    alias.mark_new(run.token, result, found)
+
+
+def leave(run: Run, value: Any, dim: int | None, name: str) -> Any:
+    """A result: a tensor, or the parts of a `Jagged` with each partition as (size, lengths)."""
+    value = alias.latest(run, value)
+    if dim is None or type(value) is not BatchedNested or not value.axes:
+        return outputs.leave_pass(run, value, dim, name)
+    sizes = [(d, d.values) if type(d) is Size else d for d in (*value.dims, value.grid.rows)]
+    return value.packed, sizes, value.axes
+
+
+def end(run: Run) -> None:
+    """Hand the writes to mapped inputs to the caller."""
+    assert _THIS.session is not None
+    if (node := _dynamo.current_node()) is not None:
+        _check_stand_ins(run, node.graph, _THIS.session.stand_ins)
+    inputs = _THIS.session.inputs
+    storages = [id(_torch.storage_of(buffer)) for _, buffer in inputs if buffer is not None]
+    for x, buffer in inputs:
+        if x.memory.version:
+            storage = None if buffer is None else id(_torch.storage_of(buffer))
+            if buffer is None or storage in run.shared or storages.count(storage) > 1:
+                run.abort(Rerun("a write to an input that is a list or shares its memory"))
+            buffer.copy_(alias.latest(run, x).packed)
+
+
+def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:
+    """Refuse a graph in which Dynamo has gone round the mode and computed with a stand-in."""
+    ids, tainted = set(map(id, stand_ins)), set()
+    for node in graph.nodes:
+        used = tainted.intersection(node.all_input_nodes)
+        renames = node.op == "call_method" and node.target in ("as_subclass", "view_as")
+        if used and not renames:
+            name = getattr(node.target, "__name__", node.target)
+            run.abort(Rerun(f"Dynamo traces `{name}` without asking torch's overrides"))
+        if used or id(node.meta.get("example_value")) in ids:
+            tainted.add(node)

@@ -1,0 +1,170 @@
+"""The layer that Dynamo traces: it turns each op of the user's function into a graph node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.overrides import TorchFunctionMode
+
+from nestvmap import _dynamo, _torch, hooks, outputs
+from nestvmap.compiler import steps
+from nestvmap.compiler.values import NUMBERS, TracedNumber, TracedTensor
+from nestvmap.inputs import Column, Mapped, batch_size, find_mapped, make_group
+from nestvmap.nested import Jagged, Partition
+
+CONSTANTS = (str, complex, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, token: Tensor) -> None:
+        self.token = token
+        self.paused = False
+        self.widened = False
+        self.values: dict[str, Any] = {}
+        self.inputs: list[tuple[Partition, Any]] = []
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.paused:
+            return op(*args, **(kwargs or {}))
+        return self.dispatch(op, args, kwargs or {})
+
+    def varies(self, x: Any) -> bool:
+        return isinstance(x, (TracedTensor, TracedNumber))
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        number, simple = steps.number_of(op)
+        found: list[Any] = []
+        self._name((args, kwargs), found, specialise=False)
+        varies = any(self.varies(x) for x in found)
+        effects = not simple or "out" in kwargs or "inplace" in kwargs
+        if varies or effects or (found and self.widened):
+            return self._step(number, True, *self._name((args, kwargs), []))
+        out = op(*args, **kwargs)  # Dynamo's own business, like any op outside vmap
+        made: list[Any] = []
+        self._name(out, made, specialise=False)
+        if made:
+            self._step(steps.number_of(steps.note_new)[0], False, (made, found), {})
+        return out
+
+    def apply(self, function: Any, *args: Any, specialise: bool = True) -> Any:
+        """`function(run, *args)`, for the pass in which the nodes run."""
+        number = steps.number_of(function)[0]
+        return self._step(number, False, self._name(args, [], specialise), {})
+
+    def call(self, function: Any, *args: Any) -> Any:
+        return self.apply(steps.call, steps.number_of(function)[0], *args)
+
+    def _step(self, number: int, is_op: bool, args: Any, kwargs: Any) -> Any:
+        with _torch.no_torch_function():
+            self.token, *tensors = steps.step(self.token, number, is_op, args, kwargs)
+            failure, described, self.widened = steps.outcome()
+            if failure is not None:
+                _dynamo.graph_break(failure)
+            return self._build(described, tensors)
+
+    def _name(self, item: Any, found: list[Any], specialise: bool = True) -> Any:
+        """`item` with the names of slots for per-example values, and constants for symbols."""
+        if isinstance(item, (Tensor, TracedNumber)):
+            found.append(item)
+            return item.slot if self.varies(item) else item  # type: ignore[union-attr]
+        if isinstance(item, (tuple, list)):
+            parts = [self._name(part, found, specialise) for part in item]
+            return parts if isinstance(item, list) else tuple(parts)
+        if isinstance(item, dict):
+            return {key: self._name(value, found, specialise) for key, value in item.items()}
+        if isinstance(item, slice):
+            return slice(*self._name((item.start, item.stop, item.step), found, specialise))
+        if specialise and isinstance(item, (int, float)):
+            return guard_scalar(item)
+        if specialise and not (item is None or item is ... or isinstance(item, CONSTANTS)):
+            _dynamo.graph_break(f"an op takes a {type(item).__name__}, which a graph cannot hold")
+        return item
+
+    def _build(self, described: Any, tensors: list[Tensor]) -> Any:
+        kind = described[0]
+        if kind == "constant":  # Dynamo cannot guard on what `outcome` returns, but on a copy
+            _, value, type_name = described
+            if type_name in ("bool", "NoneType"):
+                return None if type_name == "NoneType" else not not value  # noqa: SIM208
+            return value * 1 if type_name in ("int", "float", "str") else value
+        if kind == "tensor":
+            return tensors[described[1]]
+        if kind == "sequence":
+            parts = [self._build(part, tensors) for part in described[2]]
+            if described[1] in ("list", "tuple"):
+                return parts if described[1] == "list" else tuple(parts)
+            return getattr(torch.return_types, described[1])(parts)
+        slot = described[1]
+        if kind == "example":
+            if slot not in self.values:
+                self.values[slot] = tensors[described[2]].as_subclass(TracedTensor)
+                self.values[slot].slot = slot
+            self.values[slot].dims = self._build(described[3], tensors)
+        elif slot not in self.values:
+            self.values[slot] = NUMBERS[kind](self, slot)
+        return self.values[slot]
+
+    def enter(self, column: Column) -> Any:
+        batch, source = column.batch, column.items
+        writable = isinstance(source, Mapped) and not source.nested
+        if column.numbers:
+            return self.apply(steps.enter_numbers, batch)
+        if isinstance(batch, Tensor):
+            return self.apply(steps.enter_tensor, batch, (), (), writable)
+        total = batch._packed.shape[0] if len(batch._axes) == 1 else None
+        dims = [self._size(d, total) if isinstance(d, Partition) else d for d in batch._dims]
+        return self.apply(steps.enter_tensor, batch._packed, dims, batch._axes, writable)
+
+    def _size(self, partition: Partition, total: Any) -> Any:
+        for known, size in self.inputs:
+            if known is partition:
+                return size
+        bounds = partition.guarded_bounds()
+        size = self.apply(steps.enter_size, partition.lengths, total, bounds, specialise=False)
+        self.inputs.append((partition, size))
+        return size
+
+    def leave(self, leaf: outputs.Leaf) -> Any:
+        out = self.apply(steps.leave, leaf.value, leaf.dim, leaf.name)
+        if leaf.dim is None or isinstance(out, Tensor):
+            return out
+        packed, sizes, axes = out
+        dims = [self._partition(*d) if isinstance(d, tuple) else d for d in sizes]
+        return Jagged(packed, tuple(dims[:-1]), axes, dims[-1])
+
+    def _partition(self, size: Any, lengths: Tensor) -> Partition:
+        for partition, known in self.inputs:
+            if known is size:
+                return partition
+        self.inputs.append((Partition(lengths), size))
+        return self.inputs[-1][0]
+
+
+_dynamo.close_gaps(Tracer, TracedTensor, TracedNumber)
+
+
+def trace(batched: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    steps.prepare()
+    mapped, build = find_mapped((), batched.in_dims, args)
+    count = batch_size(mapped)
+    if hooks.SHARED.tracer is not None or steps.inside_dense_vmap():
+        _dynamo.graph_break("it is inside another vmap")
+    if batched.chunk_size is not None and batched.chunk_size < count:
+        _dynamo.graph_break("chunk_size divides the batch")
+    group = make_group(mapped)
+    batches = [column.batch for column in group.columns if not column.numbers]
+    first = batches[0].values() if isinstance(batches[0], Jagged) else batches[0]
+    tracer = Tracer(steps.begin(first, count, batched.randomness))
+    args = build(group.build([tracer.enter(column) for column in group.columns]))
+    hooks.SHARED.tracer = tracer
+    with tracer:
+        out = batched.f(*args, **kwargs)
+    hooks.SHARED.tracer = None
+    results = outputs.flatten(out, batched.out_dims, ())
+    for leaf in results.leaves:
+        leaf.value = tracer.leave(leaf)
+    tracer.apply(steps.end)
+    return outputs.finish(results, mapped)

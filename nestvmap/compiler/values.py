@@ -1,0 +1,99 @@
+"""What the user's function holds while Dynamo traces it: names for the values in the slots."""
+
+from __future__ import annotations
+
+import math
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import hooks
+from nestvmap.batching.size import ARITHMETIC, COMPARISONS, SHIFTS
+
+
+class TracedTensor(Tensor):
+    slot: str
+    dims: tuple[Any, ...]
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        fixed = not any(isinstance(d, TracedNumber) for d in self.dims)
+        return torch.Size(self.dims) if fixed else self.dims  # Dynamo's Size holds only numbers
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.dims)
+
+    @classmethod
+    def __torch_function__(cls, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Dynamo sends properties such as `T` here, past the mode."""
+        return hooks.SHARED.tracer.dispatch(op, args, kwargs or {})
+
+
+class TracedNumber:
+    def __init__(self, tracer: Any, slot: str) -> None:
+        self.tracer, self.slot = tracer, slot
+
+
+class TracedSize(TracedNumber, torch.SymInt):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int
+
+
+class TracedReal(TracedNumber, torch.SymFloat):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float
+
+
+class TracedFlag(TracedNumber, torch.SymBool):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return bool
+
+
+NUMBERS = {"int": TracedSize, "float": TracedReal, "bool": TracedFlag}
+
+
+def _forward(op: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: TracedNumber, *others: Any) -> Any:
+        args = (*others, self) if reflected else (self, *others)
+        if others and isinstance(others[0], Tensor):
+            return self.tracer.dispatch(TENSOR_OPS[op, not reflected], (others[0], self), {})
+        return self.tracer.call(op, *args)
+
+    return method
+
+
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+TENSOR_OPS = {}  # by operator, and whether the tensor is its right operand
+
+for _op in (*ARITHMETIC, *SHIFTS, *COMPARISONS):
+    _name = _op.__name__.rstrip("_")
+    TENSOR_OPS[_op, False] = getattr(Tensor, f"__{_name}__")
+    TENSOR_OPS[_op, True] = getattr(Tensor, f"__{_MIRRORED.get(_name, 'r' + _name)}__")
+    setattr(TracedNumber, f"__{_name}__", _forward(_op))
+    if _op not in COMPARISONS:
+        setattr(TracedNumber, f"__r{_name}__", _forward(_op, reflected=True))
+for _op in (
+    bool, int, float, str, round, divmod, format, operator.index, operator.neg, operator.pos,
+    operator.abs, operator.invert, math.ceil, math.floor, math.trunc,
+):  # fmt: skip
+    setattr(TracedNumber, f"__{_op.__name__}__", _forward(_op))
+
+
+def _tensor_method(op: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return hooks.SHARED.tracer.dispatch(op, args, kwargs)
+
+    return method
+
+
+for _name, _op in vars(Tensor).items():  # Dynamo takes a subclass's Python methods for properties
+    if isinstance(_op, types.FunctionType) and not _name.startswith("_"):
+        setattr(TracedTensor, _name, _tensor_method(_op))
