@@ -29,7 +29,9 @@ def jagged(data: Any, ragged_dims: RaggedDims = None) -> Jagged:
         if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
             raise TypeError(f"`data` must be a sequence of examples, not a {type(data).__name__}.")
         if not isinstance(data, Tensor):
-            data = pack_any(list(data), "data", ragged_dims)
+            data = pack_any(
+                data if isinstance(data, list) else list(data), "data", ragged_dims, (0,)
+            )
         if isinstance(data, Tensor):
             data = _from_dense(data)
     if ragged_dims is None:
@@ -51,10 +53,12 @@ def from_nested(nested: Tensor) -> Jagged:
     return Jagged(*interop.from_strided_layout(nested))
 
 
-def pack_any(items: list[Any], name: str, ragged_dims: RaggedDims) -> Tensor | Jagged:
+def pack_any(
+    items: list[Any], name: str, ragged_dims: RaggedDims, default: layout.Axes = ()
+) -> Tensor | Jagged:
     """`pack` for examples that may also be arrays or lists of numbers."""
-    if all(isinstance(x, Tensor) for x in items):
-        return pack(items, name, ragged_dims)
+    if all(issubclass(kind, Tensor) for kind in set(map(type, items))):
+        return pack(items, name, ragged_dims, default)
     tensors = [_as_example(x, i, name) for i, x in enumerate(items)]
     # Lists of numbers have no dtype of their own, and an empty one has no rank either.
     lists = [i for i, x in enumerate(items) if isinstance(x, list | tuple)]
@@ -69,7 +73,7 @@ def pack_any(items: list[Any], name: str, ragged_dims: RaggedDims) -> Tensor | J
         if not tensors[i].numel():
             shape = tensors[i].shape
             tensors[i] = model.new_empty((*shape, *model.shape[len(shape) :]))
-    return pack(tensors, name, ragged_dims)
+    return pack(tensors, name, ragged_dims, default)
 
 
 def _as_example(item: Any, index: int, name: str) -> Tensor:

@@ -16,27 +16,38 @@ from nestvmap.nested.partition import Partition, as_count, to_host
 
 def from_jagged_layout(nested: Any) -> Parts:
     axis = _private.nested_ragged_dim(nested) - 1
-    values, offsets, lengths = nested.values(), nested.offsets(), nested.lengths()
-    values = values.movedim(axis, 0)
-    count, device = values.shape[0], offsets.device
+    values, offsets, lengths = nested.values().movedim(axis, 0), nested.offsets(), nested.lengths()
+    if lengths is None:
+        packed, rows = _between_offsets(values, offsets)
+    else:
+        packed, rows = _with_holes(values, offsets, lengths)
+    return layout.assemble(packed, [rows], (axis,))
+
+
+def _between_offsets(values: Tensor, offsets: Tensor) -> tuple[Tensor, Partition]:
+    count = values.shape[0]
     with _torch.lasting():
-        starts = to_host(checks.integers(offsets, "offsets"))
-        if lengths is not None:  # there may be holes between the examples, and any order
-            starts = starts[:-1]
-            host = checks.spans(to_host(checks.integers(lengths, "lengths")), starts, count)
-            rows = building.partition(host, device, as_count(host.sum()))
+        edges = checks.offsets(to_host(checks.integers(offsets, "offsets")), count)
+        if torch.compiler.is_dynamo_compiling():  # only then can a result reuse `offsets`
+            edges, first, total = checks.covering(edges, count), 0, count
         else:
-            starts = checks.offsets(starts, count)
-            if torch.compiler.is_dynamo_compiling():
-                starts, first, total = checks.covering(starts, count), 0, count
-            else:
-                first, total = as_count(starts[0]), as_count(starts[-1] - starts[0])
-            host = starts[1:] - starts[:-1]
-            own = offsets if total == count else None
-            rows = Partition(host.to(device), total, host=host, nested_offsets=own)
-    if lengths is not None:
-        return layout.assemble(batchwise.gather(values, starts, rows), [rows], (axis,))
-    return layout.assemble(values.narrow(0, first, total), [rows], (axis,))
+            first, total = as_count(edges[0]), as_count(edges[-1] - edges[0])
+        host = edges[1:] - edges[:-1]
+        own = offsets if total == count else None
+        rows = Partition(host.to(offsets.device), total, host=host, nested_offsets=own)
+    return values.narrow(0, first, total), rows
+
+
+def _with_holes(values: Tensor, offsets: Tensor, lengths: Tensor) -> tuple[Tensor, Partition]:
+    with _torch.lasting():
+        starts = to_host(checks.integers(offsets, "offsets"))[:-1]
+        host = checks.spans(to_host(checks.integers(lengths, "lengths")), starts, values.shape[0])
+        rows = building.partition(host, offsets.device, as_count(host.sum()))
+    if not _torch.is_traced(host) and rows.total:
+        gaps = (starts - rows.offsets(host.device)[:-1])[host > 0]
+        if (gaps == gaps[0]).all():
+            return values.narrow(0, int(gaps[0]), rows.total), rows
+    return batchwise.gather(values, starts, rows), rows
 
 
 def to_jagged_layout(parts: Parts) -> Tensor:

@@ -23,11 +23,12 @@ _dtype_of = operator.attrgetter("dtype")
 
 
 def pack(
-    items: Sequence[Tensor], name: str = "data", ragged_dims: RaggedDims = None
+    items: Sequence[Tensor], name: str = "data", ragged_dims: RaggedDims = None, default: Axes = ()
 ) -> Tensor | Jagged:
     """Copies `items` into a batch that is ragged in `ragged_dims`, or else wherever they differ.
 
-    With no ragged dim the result is an ordinary tensor. Errors call the list `name`.
+    If they differ nowhere, the ragged dims of each example are `default`. With no ragged dim the
+    result is an ordinary tensor. Errors call the list `name`.
     """
     if not isinstance(items, list):
         items = list(items)
@@ -35,14 +36,16 @@ def pack(
         raise RaggedShapeError(f"`{name}` is empty: a batch takes its shape from its examples.")
     _check_tensor(items[0], 0, name)
     axes = None if ragged_dims is None else declared_axes(ragged_dims, items[0].ndim, name)
+    default = default if items[0].ndim else ()
     if not torch.compiler.is_dynamo_compiling():
         try:
-            batch = _pack_by_guess(items, axes)
+            guess = (_sample_axes(items) or default) if axes is None else axes
+            batch = _pack_unread(items, guess) if len(guess) < 2 else None
         except (RuntimeError, TypeError, AttributeError, IndexError):
             batch = None  # the guess was wrong, or the list is bad and the checks below say how
         if batch is not None:
             return batch
-    return _pack_by_shapes(items, axes, name)
+    return _pack_by_shapes(items, axes, default, name)
 
 
 def declared_axes(ragged_dims: int | Sequence[int], rank: int, name: str) -> Axes:
@@ -61,24 +64,27 @@ def declared_axes(ragged_dims: int | Sequence[int], rank: int, name: str) -> Axe
     return tuple(sorted(axes))
 
 
-def _pack_by_guess(items: list[Tensor], axes: Axes | None) -> Jagged | None:
-    """Guesses from a few examples that just one dim is ragged, and lets torch.cat check the rest.
+def _sample_axes(items: list[Tensor]) -> Axes:
+    """The dims in which a few of the examples differ."""
+    sample = [x.shape for x in items[:: len(items) // 4 + 1]]
+    return tuple([d for d, sizes in enumerate(zip(items[-1].shape, *sample)) if _differ(sizes)])
+
+
+def _pack_unread(items: list[Tensor], axes: Axes) -> Tensor | Jagged | None:
+    """Packs over at most one dim and leaves the other sizes for torch to check.
 
     Reading every shape in Python would cost more than concatenating small tensors does.
     """
-    first = items[0].shape
-    if axes is None:
-        sample = [x.shape for x in items[:: len(items) // 4 + 1]]
-        sample.append(items[-1].shape)
-        axes = tuple([d for d, n in enumerate(zip(*sample)) if min(n) != max(n)])
-    if len(axes) != 1:
+    if len(set(map(_dtype_of, items))) > 1:
         return None
-    (axis,) = axes
+    if not axes:
+        return torch.stack(items)
+    first, (axis,) = items[0].shape, axes
     row = first[:axis].numel() * first[axis + 1 :].numel()
-    if not row or len(set(map(_dtype_of, items))) > 1:
+    if not row:
         return None
     numels = list(map(Tensor.numel, items))
-    if 0 in numels and any(x.ndim != len(first) for x, n in zip(items, numels) if not n):
+    if not all(numels) and any(x.ndim != len(first) for x, n in zip(items, numels) if not n):
         return None  # torch.cat accepts the shape (0,) among tensors of any rank
     packed = torch.cat(items, axis)
     with _torch.lasting():
@@ -88,11 +94,13 @@ def _pack_by_guess(items: list[Tensor], axes: Axes | None) -> Jagged | None:
     return Jagged(packed.movedim(axis, 0) if axis else packed, dims, axes, rows)
 
 
-def _pack_by_shapes(items: list[Tensor], axes: Axes | None, name: str) -> Tensor | Jagged:
+def _pack_by_shapes(
+    items: list[Tensor], axes: Axes | None, default: Axes, name: str
+) -> Tensor | Jagged:
     columns = list(zip(*_shapes(items, name)))
     differing = [d for d, sizes in enumerate(columns) if _differ(sizes)]
     if axes is None:
-        axes = tuple(differing)
+        axes = tuple(differing) or default
     for d in differing:
         if d not in axes:
             i = next(i for i, n in enumerate(columns[d]) if n != columns[d][0])

@@ -55,7 +55,12 @@ def narrow(parts: Parts, axis: int, start: int, length: int) -> Parts:
             "Slice each example with nestvmap.vmap."
         )
     packed = packed.narrow(1 + layout.fixed_axes(len(dims), axes).index(axis), start, length)
-    return packed, (*dims[:axis], length, *dims[axis + 1 :]), axes, rows
+    return (
+        packed,
+        layout.with_fixed([layout.ragged(dims, d) for d in axes], axes, packed.shape[1:]),
+        axes,
+        rows,
+    )
 
 
 def view(parts: Parts, shape: Sequence[int | RaggedDim]) -> Parts:
@@ -81,8 +86,9 @@ def view(parts: Parts, shape: Sequence[int | RaggedDim]) -> Parts:
                 )
         fixed = [n for run in runs for n in run]  # type: ignore[union-attr]
         new_axes = tuple([places[old_axes.index(d)] for d in axes])
-        new_dims = layout.with_fixed([layout.ragged(dims, d) for d in axes], new_axes, fixed)
-        return packed.view(packed.shape[0], *fixed), new_dims, new_axes, rows
+        packed = packed.view(packed.shape[0], *fixed)
+        partitions = [layout.ragged(dims, d) for d in axes]
+        return packed, layout.with_fixed(partitions, new_axes, packed.shape[1:]), new_axes, rows
     raise _cannot_view(
         parts,
         shape,

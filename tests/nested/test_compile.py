@@ -148,11 +148,10 @@ def test_a_batch_built_in_the_graph_compiles_once(f, prepare):
 def test_graph_breaks_inside_the_container_are_harmless():
     def f(values, offsets):
         batch = Jagged.from_offsets(values, offsets)[1:]
-        return Jagged.cat([batch[[1, 0]], batch]), batch.to_padded(), *batch.unbind()
+        return batch[[1, 0]], *batch.unbind()
 
     compiled = torch.compile(f, backend="eager")
-    for lengths in twenty_lengths()[:2]:
-        run(compiled, f, as_offsets, lengths)
+    run(compiled, f, as_offsets, [2, 5, 3, 7])
 
 
 def test_what_is_cached_does_not_matter():

@@ -57,6 +57,13 @@ def test_jagged_layout_with_holes():
     assert_same_gradients(jagged(nested).unbind(), expected, [dense])
 
 
+def test_lengths_that_leave_no_holes_need_no_copy():
+    values = torch.randn(9, 2)
+    batch = jagged(from_jagged(values, torch.tensor([1, 0, 3, 9]), torch.tensor([2, 0, 4])))
+    assert_holds(batch, values[1:7].split([2, 0, 4]))
+    assert shares_memory(batch.values(), values)
+
+
 def test_nested_tensors_are_not_trusted():
     with pytest.raises(RaggedShapeError, match=r"offsets\[2\] is 9"):
         jagged(from_jagged(torch.ones(5), torch.tensor([0, 2, 9])))

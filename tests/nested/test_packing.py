@@ -36,8 +36,11 @@ def test_items_need_not_be_contiguous(shapes):
 @pytest.mark.parametrize("position", [0, 1, 13, 39])
 def test_one_odd_example_anywhere_is_noticed(odd, position):
     xs = sequences([3 + i % 3 for i in range(40)], 4)
-    xs[position] = torch.randn(odd, dtype=torch.float64)
+    equal = sequences([3] * 40, 4)
+    xs[position] = equal[position] = torch.randn(odd, dtype=torch.float64)
     assert_holds(pack(xs), xs)
+    assert jagged(equal).shape == pack(equal).shape
+    torch.testing.assert_close(list(pack(equal)), equal)
 
 
 def test_equal_shapes_stack_unless_declared():
@@ -72,6 +75,13 @@ def test_a_bad_example_is_named(bad, message, ragged_dims):
     xs[7] = bad
     with pytest.raises(RaggedShapeError, match=message):
         pack(xs, "xs", ragged_dims)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+@pytest.mark.parametrize("change", ["meta", torch.float64])
+def test_equal_shapes_are_checked_too(shape, change):
+    with pytest.raises(RaggedShapeError, match="example 1, of shape"):
+        pack([torch.ones(shape), torch.ones(shape).to(change)])
 
 
 def test_other_bad_lists():
