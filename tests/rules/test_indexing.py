@@ -20,8 +20,8 @@ PARTS = [
     lambda n, m: [n - 1, 0],
     lambda n, m: torch.tensor([[0], [-1]], dtype=torch.int32),
     lambda n, m: places(n, 2),
-    lambda n, m: places(n, m, 1) - n,
-    lambda n, m: places(n, 1, m, 2),
+    lambda n, m: places(n, m, 1, 1) - n,
+    lambda n, m: places(n, 1, m, 1, 2),
     lambda n, m: torch.arange(n) == n // 2,
 ]
 

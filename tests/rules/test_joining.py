@@ -32,10 +32,10 @@ def test_shared_dense_and_ragged_parts():
 def test_vectors_and_scalars():
     def f(x, y):
         return (
-            torch.stack([x.sum(), torch.tensor(1), y[0].double()]),
+            torch.stack([y[-1], torch.tensor(1), y[0].double()]),
             torch.hstack([x, y.sum()]),
             torch.column_stack([x, x[:, None], torch.arange(x.shape[0])]),
-            torch.block_diag(x, y[:, None] * y, TOKEN, x[:, None].long()),
+            torch.block_diag(x[None], y, y[:, None] * y, TOKEN, x[:, None].long()),
             torch.cartesian_prod(x, y),
             torch.combinations(y),
             torch.combinations(y, 3, with_replacement=True),

@@ -8,6 +8,7 @@ from support import LENGTHS, batch, check
     {
         "nonzero": lambda x: (x.relu().nonzero(), torch.argwhere(x > 0), torch.where(x < 0)),
         "scalar": lambda x: ((x.sum() > 0).nonzero(), (x.sum() > 0).nonzero(as_tuple=True)),
+        "unravel": lambda x: torch.unravel_index(torch.arange(3), (2, x.shape[0] + 1, 2)),
         "select": lambda x: (x.masked_select(x > 0), torch.masked_select(x, x.sum(0) > 0)),
         "scatter": lambda x: x.masked_scatter(x.sum(0) > 0, x.mT * 2),
         "scatter in place": lambda x: x.clone().masked_scatter_(x > 0, numbered(torch.ones(500))),

@@ -34,6 +34,10 @@ def test_unfold(dims):
     check_layout(f, dims)
 
 
+def test_channel_shuffle_and_reversed():
+    check(lambda x: (torch.channel_shuffle(x, 2), reversed(x)), batch(NON_EMPTY, 6, LENGTHS))
+
+
 def test_a_shared_input_with_per_example_counts():
     def f(i):
         n = i.shape[0]

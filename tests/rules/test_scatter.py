@@ -51,7 +51,8 @@ def test_flat_and_view_forms(dims):
         index = places(x.numel(), x.shape[0], 2) - 1
         return (
             x.take(index),
-            x.take_along_dim(index + 1),
+            x.flatten().gather(0, index[0, 0] + 1),
+            x.contiguous().take_along_dim(index + 1),
             x.contiguous().put(index, x.take(index).flatten(), accumulate=True),
             x.select_scatter(x[..., 0] * 2, 2, -1),
             x.slice_scatter(x[1::2] * 2, 0, 1, step=2),

@@ -85,7 +85,8 @@ def _filled(frame: Frame, value: Any, options: dict[str, Any]) -> BatchedNested:
         return frame.wrap(torch.full(packed_shape(frame), value, **options))
     if isinstance(value, Tensor) and (value.ndim or value.requires_grad):
         raise Decline("the value is not a number")
-    sample = torch.empty((), **options | {"dtype": options.get("dtype") or inferred_dtype(value)})
+    options["dtype"] = options.get("dtype") or inferred_dtype(value)
+    sample = torch.empty((), **options)
     return frame.wrap(frame.fill(as_scalar(value, sample.dtype, sample.device)).contiguous())
 
 

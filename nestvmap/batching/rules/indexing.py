@@ -14,7 +14,14 @@ from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.literals import as_scalar, from_lists
 from nestvmap.batching.rules.masks import coordinates
 from nestvmap.batching.rules.pointwise import masked_fill
-from nestvmap.batching.rules.selection import column, common_size, dims_of, in_range, take
+from nestvmap.batching.rules.selection import (
+    column,
+    common_size,
+    dims_of,
+    in_range,
+    take,
+    take_along,
+)
 from nestvmap.batching.rules.slicing import select, sliced
 from nestvmap.batching.rules.views import squeeze
 from nestvmap.batching.signals import Decline
@@ -31,9 +38,11 @@ Steps = list[tuple[int, Any]]  # parts of an index, each with its dim
 def _items(index: Any) -> Sequence[Any]:
     if isinstance(index, tuple):
         return index
-    if type(index) is list and len(index) < 32:  # torch reads such a list as a tuple
-        if any(i is None or i is ... or type(i) is slice or hasattr(i, "__len__") for i in index):
-            return index
+    short = type(index) is list and len(index) < 32  # torch may read such a list as a tuple
+    if short and any(
+        i is None or i is ... or type(i) is slice or hasattr(i, "__len__") for i in index
+    ):
+        return index
     return (index,)
 
 
@@ -171,11 +180,12 @@ def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
         for have, want in zip(dims_of(index), dims[dim:]):
             common_size(have, want)
         if type(index) is BatchedNested or current().traced:
-            mask = batched(index)
-            found: Any = coordinates(mask if mask.dtype == torch.bool else mask != 0)
+            found: Any = coordinates(batched(index))
         else:
             found = index.nonzero(as_tuple=True)
         indices.update(enumerate(found, dim))
+    if len(indices) == 1:
+        return take_along(x, *indices.popitem())
     adjacent = max(indices) - min(indices) + 1 == len(indices)
     return take(x, indices, min(indices) if adjacent else 0)
 

@@ -33,10 +33,10 @@ def _aligned(tensors: Sequence[Any]) -> bool:
 
 
 @rule("torch.cat torch.concat torch.concatenate", keeps_order=True)
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> BatchedNested:
-    x: Any = tensors[0]
+def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
+    x = tensors[0]
     if _aligned(tensors) and x.ndim > 1 and (d := dim_of(x, dim)) not in x.axes:
-        return x.like(torch.cat([t.packed for t in tensors], x.physical(d)))  # type: ignore[attr-defined]
+        return x.like(torch.cat([t.packed for t in tensors], x.physical(d)))
     rank = max(t.ndim for t in tensors)
     dtype = functools.reduce(torch.promote_types, {t.dtype for t in tensors})
     # An empty vector joins a tensor of any rank.
@@ -80,11 +80,11 @@ def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
 
 
 @rule("torch.stack", keeps_order=True)
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> BatchedNested:
-    x: Any = tensors[0]
+def stack(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
+    x = tensors[0]
     if _aligned(tensors):
         dim = x.wrap_dim(dim, extra=1)
-        packed = torch.stack([t.packed for t in tensors], x.physical(dim))  # type: ignore[attr-defined]
+        packed = torch.stack([t.packed for t in tensors], x.physical(dim))
         dims = (*x.dims[:dim], len(tensors), *x.dims[dim:])
         return wrap(x.run, packed, dims, tuple(a + (a >= dim) for a in x.axes))
     if any(t.ndim != x.ndim for t in tensors):

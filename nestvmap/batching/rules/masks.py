@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.batching.layout import Frame, agree, batched, positions, to_ragged
+from nestvmap.batching.layout import Frame, agree, as_size, batched, positions, to_ragged
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.reshape import reshaped
-from nestvmap.batching.rules.selection import per_row
+from nestvmap.batching.rules.selection import holds, per_row
+from nestvmap.batching.rules.views import listed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import make_size, product
 from nestvmap.batching.tensor import BatchedNested, wrap
@@ -42,7 +43,9 @@ def _hits(mask: BatchedNested) -> BatchedNested:
 
 
 def coordinates(mask: BatchedNested) -> list[BatchedNested]:
-    """For each dim of a bool tensor, where along it the true elements are."""
+    """For each dim of a tensor, where along it the elements that are not zero are."""
+    if mask.dtype != torch.bool:
+        mask = mask.like(mask.packed != 0)
     hits, device = _hits(mask), mask.device
     grid = hits.grid
     if mask.axes:
@@ -59,11 +62,24 @@ def coordinates(mask: BatchedNested) -> list[BatchedNested]:
 
 @rule("nonzero argwhere")
 def nonzero(input: BatchedNested, *, as_tuple: bool = False) -> Any:
-    found = coordinates(input if input.dtype == torch.bool else input.like(input.packed != 0))
+    found = coordinates(input)
     if as_tuple:
         return tuple(found)
     packed = torch.stack([at.packed for at in found], 1)[:, : input.ndim]
     return wrap(input.run, packed, (found[0].dims[0], input.ndim), (0,))
+
+
+@rule("torch.unravel_index")
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    if indices.dtype != torch.int64:
+        raise Decline("the indices are not int64")
+    rest: Tensor = batched(indices)
+    found = []
+    for n in map(as_size, reversed(listed((shape,)))):
+        holds(n > 0, "a size is not positive")
+        found.append(rest % n)
+        rest = rest // n
+    return tuple(reversed(found))
 
 
 @rule("masked_select", keeps_order=True)
@@ -81,7 +97,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> BatchedNested
         raise Decline("the dtypes do not fit")
     frame = Frame.of([input, mask])
     hits = _hits(frame.wrap(frame.fill(mask)))
-    values = source.reshape(source.numel())[positions(hits.dims[0], hits.device)]
+    values: Any = source.flatten()[positions(hits.dims[0], hits.device)]
     line = flat(frame.wrap(frame.fill(input)))
-    packed = line.packed.scatter(0, hits.packed, agree(values.packed, hits.grid))  # type: ignore[attr-defined]
+    packed = line.packed.scatter(0, hits.packed, agree(values.packed, hits.grid))
     return reshaped(line.like(packed), frame.dims)

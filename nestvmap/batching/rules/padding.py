@@ -41,7 +41,7 @@ def _padded(n: Any, before: Any, after: Any) -> Any:
 
 
 @rule("torch.constant_pad_nd", keeps_order=True)
-def constant_pad(input: Tensor, pad: Sequence[Any], value: Any = 0) -> BatchedNested:
+def constant_pad(input: Tensor, pad: Sequence[Any], value: Any = 0) -> Tensor:
     x = batched(input)
     amounts = {d: pair for d, pair in _amounts(x, pad).items() if not all(map(_is_zero, pair))}
     if is_batched(value):
@@ -66,7 +66,7 @@ def _surround(x: BatchedNested, amounts: Amounts, value: Any) -> BatchedNested:
         if not all(map(_is_zero, cuts)):
             kept = n - cuts[0] - cuts[1]
             holds(kept >= 0, "more is cropped than there is")
-            x = section(x, d, cuts[0], kept)
+            x = batched(section(x, d, cuts[0], kept))
         x = to_ragged(x, d)
         dims[d], starts[d] = size, before if _is_zero(cuts[0]) else larger(before, 0)
     frame, own = Frame(x.run, dims, x.axes), x.grid

@@ -103,8 +103,8 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tenso
         frame = frame_of(size)
         blank = torch.empty((), **{k: v for k, v in options.items() if k != "generator"})
         check_options(options)
-        x = frame.wrap(blank.expand(packed_shape(frame)))
-        return normal_(x, mean, std, generator=options.get("generator"))
+        target = frame.wrap(blank.expand(packed_shape(frame)))
+        return normal_(target, mean, std, generator=options.get("generator"))
     x = mean if isinstance(mean, Tensor) else std
     mean, std = (
         as_scalar(k, x.dtype, x.device) if isinstance(k, Number) else k for k in (mean, std)
@@ -153,7 +153,7 @@ def uniform_(input: BatchedNested, *ends: Any, **options: Any) -> Tensor:
 @rule("Tensor.bernoulli_")
 def bernoulli_(input: BatchedNested, p: Any = 0.5, **options: Any) -> Tensor:
     if isinstance(p, Number):
-        p = batched(p * 1.0, input.device)
+        p = batched(p, input.device).float()
     if isinstance(p, Tensor):
         p = Frame(input.run, input.dims, input.axes).fill(p)
     return fill(Tensor.bernoulli_)(input, p, **options)

@@ -37,7 +37,8 @@ def _widest(device: torch.device) -> torch.dtype:
 def _sample(options: dict[str, Any], default: torch.dtype | None = None) -> Tensor:
     """An empty tensor with the dtype and device that these keywords ask for."""
     refuse_leaf(options)
-    return torch.empty(0, **options | {"dtype": options.get("dtype") or default})
+    options = options | {"dtype": options.get("dtype") or default}
+    return torch.empty(0, **options)
 
 
 @rule("torch.arange", keeps_order=True)
@@ -66,7 +67,7 @@ def arange(*args: Any, **options: Any) -> BatchedNested:
     length = length if type(length) is Size else constant_size(current(), length)
     index = positions(length, sample.device)
     if whole:
-        values = ramp(start, length, step, sample.device).packed  # type: ignore[attr-defined]
+        values = ramp(start, length, step, sample.device).packed
     else:
         first, stride = (per_row(k, index.grid, sample.device) for k in (start, step))
         values = index.packed.to(_widest(sample.device)) * stride + first
@@ -112,8 +113,9 @@ def logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, **options: Any)
     sample = _sample(options)
     if not sample.is_floating_point():
         raise Decline("the dtype is not a real floating-point one")
-    ends = (as_scalar(k, sample.dtype, sample.device) for k in (start, end))
-    return (base ** _spaced(*ends, steps, _widest(sample.device), sample.device)).to(sample.dtype)
+    start, end = (as_scalar(k, sample.dtype, sample.device) for k in (start, end))
+    powers = _spaced(start, end, steps, _widest(sample.device), sample.device)
+    return (base**powers).to(sample.dtype)
 
 
 def _cosines(t: Tensor, *weights: float) -> Tensor:
@@ -159,9 +161,9 @@ def frequencies(op: Op) -> Op:
             raise Decline("the dtype is not a real floating-point one")
         holds(n > 0, "there are no samples")
         one_sided = "rfft" in op.__name__
-        bins = batched(ramp(0, n // 2 + 1 if one_sided else n, 1, sample.device))
+        bins: Tensor = batched(ramp(0, n // 2 + 1 if one_sided else n, 1, sample.device))
         if not one_sided:
-            bins = torch.where(2 * bins >= n, bins - n, bins)  # type: ignore[assignment]
+            bins = torch.where(2 * bins >= n, bins - n, bins)
         return bins.to(sample.dtype) * (1.0 / (n * d))
 
     return apply

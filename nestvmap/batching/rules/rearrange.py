@@ -49,7 +49,7 @@ def fliplr(input: BatchedNested) -> BatchedNested:
     return flip(input, 1)
 
 
-@rule("flipud", keeps_order=True)
+@rule("flipud Tensor.__reversed__", keeps_order=True)
 def flipud(input: BatchedNested) -> BatchedNested:
     return flip(input, 0)
 
@@ -176,6 +176,12 @@ def repeat_interleave(
     if output_size is not None:
         holds(out.dims[dim] == as_size(output_size), "output_size is not the size of the output")
     return out
+
+
+@rule("torch.channel_shuffle", keeps_order=True)
+def channel_shuffle(input: BatchedNested, groups: int) -> Tensor:
+    holds(input.ndim > 2 and input.dims[1] > 0, "there are no channels")
+    return input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def copy_of_view(op: Op) -> Op:

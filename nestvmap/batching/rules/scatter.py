@@ -13,7 +13,6 @@ from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.rules.indexing import overwrite
 from nestvmap.batching.rules.literals import as_scalar
 from nestvmap.batching.rules.masks import flat
-from nestvmap.batching.rules.reshape import reshaped
 from nestvmap.batching.rules.selection import (
     column,
     common_size,
@@ -85,22 +84,29 @@ def _element_rows(x: BatchedNested, index: BatchedNested, dim: int) -> Tensor:
     return _rows(x, index, dim, checked.packed).expand(packed.shape)
 
 
+def _ranges(x: Tensor, skipped: int) -> dict[int, Tensor]:
+    """For the other dims of `x`, every coordinate, in shapes that broadcast against it."""
+    return {
+        d: ramp(0, n, 1, x.device)[(..., *(None,) * (x.ndim - 1 - d))]
+        for d, n in enumerate(dims_of(x))
+        if d != skipped
+    }
+
+
 @rule("gather", keeps_order=True)
 def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) -> Tensor:
     if sparse_grad:
         raise Decline("the gradient is sparse")
     x: Any = input
+    if not index.ndim:
+        return select(gather(x, dim, index.unsqueeze(0)), 0, 0)
     dim = dim_of(x, dim)
     _fits(index, x, dim)
     if _same_rows(x, index, dim):
         return index.like(x.packed.gather(x.physical(dim), index.packed))
     if not getattr(x, "axes", ()):  # read in place what may be one table for all
-        at = {
-            d: ramp(0, n, 1, x.device)[(..., *(None,) * (x.ndim - 1 - d))]
-            for d, n in enumerate(dims_of(index))
-            if d != dim
-        }
-        return take(x, at | {dim: in_range(index, dims_of(x)[dim], negative=False)}, 0)
+        at = _ranges(index, dim) | {dim: in_range(index, dims_of(x)[dim], negative=False)}
+        return take(x, at, 0)
     x, picks = _alike(x, index, dim)
     return _as_before(picks.like(x.packed.gather(0, _element_rows(x, picks, dim))), index)
 
@@ -113,12 +119,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         return index_select(input.flatten(), 0, indices.flatten())
     holds(input.ndim == indices.ndim, "the ranks differ")
     x, dim = input, dim_of(input, dim)
-    at = {
-        d: ramp(0, n, 1, x.device)[(..., *(None,) * (x.ndim - 1 - d))]
-        for d, n in enumerate(dims_of(x))
-        if d != dim
-    }
-    return take(x, at | {dim: in_range(indices, dims_of(x)[dim])}, 0)
+    return take(x, _ranges(x, dim) | {dim: in_range(indices, dims_of(x)[dim])}, 0)
 
 
 def scatter(op: Op) -> Op:
@@ -209,7 +210,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     places, values = flat(index), flat(source)
     common_size(places.dims[0], values.dims[0])
     values = places.like(agree(values.packed, places.grid))
-    return reshaped(flat(input).index_put((places,), values, accumulate), dims_of(input))
+    return flat(input).index_put((places,), values, accumulate).reshape(dims_of(input))
 
 
 @rule("select_scatter")

@@ -72,13 +72,21 @@ def in_range(index: Tensor, n: Any, negative: bool = True) -> Tensor:
     values = (x.packed if type(x) is BatchedNested else x).long()
     if type(n) is Size:
         n = column(per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
-    if negative:
-        values = torch.where(values < 0, values + n, values)
     run = current()
-    run.require((values >= 0) & (values < n), "an index is out of range")
+    if run.traced or not values.is_cpu or not _within(values, n):
+        if negative:
+            values = torch.where(values < 0, values + n, values)
+        run.require((values >= 0) & (values < n), "an index is out of range")
     if run.traced:  # a compiler may read before it asserts
         values = values.clamp(max=n - 1).clamp(min=0)
+    if type(x) is BatchedNested and values is x.packed:
+        return x
     return x.like(values) if type(x) is BatchedNested else values
+
+
+def _within(values: Tensor, n: Any) -> bool:
+    """The common case, in few calls: nothing is negative or too large."""
+    return not values.numel() or (int(values.min()) >= 0 and int((n - values).min()) > 0)
 
 
 def map_index(f: Callable[..., Tensor], length: Any, device: torch.device, *numbers: Any) -> Any:
@@ -107,11 +115,18 @@ def ramp(start: Any, length: Any, step: Any, device: torch.device) -> Any:
 
 def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
     """`x` with `dim` replaced by the dims of `index`, which is int64 and known to be in range."""
-    if type(x) is BatchedNested and type(index) is BatchedNested:
-        if x.axes == (dim,) and index.axes == (0,) and index.ndim == 1 and x.device == index.device:
-            starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
-            packed = x.packed.index_select(0, index.packed + starts)
-            return wrap(x.run, packed, replaced(x.dims, dim, index.dims[0]), x.axes)
+    if (
+        type(x) is BatchedNested
+        and type(index) is BatchedNested
+        and (x.axes, index.axes, index.ndim, index.device) == ((dim,), (0,), 1, x.device)
+    ):
+        starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
+        packed = x.packed.index_select(0, index.packed + starts)
+        return wrap(x.run, packed, replaced(x.dims, dim, index.dims[0]), x.axes)
+    if type(x) is not BatchedNested and type(index) is BatchedNested and not dim:
+        packed = x.index_select(0, index.packed.flatten().to(x.device))
+        packed = packed.view(*index.packed.shape, *x.shape[1:])
+        return wrap(index.run, packed, (*index.dims, *x.shape[1:]), index.axes)
     return take(x, {dim: index}, dim)
 
 
@@ -120,11 +135,10 @@ def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
 
     They broadcast, and their shape follows the first `place` of the dims that remain.
     """
-    if type(x) is not BatchedNested or not any(d in x.axes for d in indices):
-        if not any(type(i) is BatchedNested for i in indices.values()):
-            return _take_shared(x, indices, place)
-    run, device, dims = current(), x.device, dims_of(x)
     axes = x.axes if type(x) is BatchedNested else ()
+    if not any(d in axes or type(i) is BatchedNested for d, i in indices.items()):
+        return _take_shared(x, indices, place)
+    run, device, dims = current(), x.device, dims_of(x)
     picked = Frame.of(list(indices.values()))
     # One address for each index and each place in the ragged dims that remain. The indices' ragged
     # dims lie in memory where the dim that they read did.
@@ -161,7 +175,8 @@ def _take_shared(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
     """`take` where every example reads the same places of fixed dims."""
     if type(x) is not BatchedNested:
         read = x.movedim(list(indices), list(range(place, place + len(indices))))
-        return read[(*(slice(None),) * place, *indices.values())]
+        key: Any = (*(slice(None),) * place, *indices.values())
+        return read[key]
     rest = [d for d in range(x.ndim) if d not in indices]
     before = 1 + sum(d not in x.axes for d in rest[:place])
     packed = _take_shared(x.packed, {x.physical(d): i for d, i in indices.items()}, before)

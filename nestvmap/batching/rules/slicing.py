@@ -40,7 +40,8 @@ def at_most(size: Any, n: Any) -> Any:
     """`smaller(size, n)`, but under a compiler `size` itself wherever that can be shown."""
     if type(size) is Size and size.run.traced and size is not n:
         if type(n) is Size:
-            if (n - size).at_least(0):
+            spare: Any = n - size
+            if spare.at_least(0):
                 return size
         elif algebra.compare(operator.le, size.guarded, (n, n)):
             return size
