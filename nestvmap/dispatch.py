@@ -11,12 +11,12 @@ from torch.overrides import TorchFunctionMode
 from nestvmap import _torch, fallback
 from nestvmap.batching import alias, autocast, randomness, rules  # noqa: F401
 from nestvmap.batching.registry import RULES, Op, Rule, name_of
+from nestvmap.batching.results import settle_memory
 from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
 from nestvmap.batching.size import Number, Size
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
-from nestvmap.batching.results import settle_memory
 from nestvmap.errors import FallbackError
 from nestvmap.mutation import write_op
 from nestvmap.report import Event, Recorder, user_line

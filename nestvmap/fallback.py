@@ -53,7 +53,9 @@ def borrow(run: Pass, op: Op, call: Call) -> Any:
 def _torch_vmap(run: Pass, op: Op, call: Call, columns: Sequence[Any], count: int) -> Any:
     """`columns` has, for each operand, a tensor to map over, a number to use instead, or None."""
     if traits_of(op).loops_in_torch:
-        raise Decline("torch has no batching rule for it either")
+        raise Decline("it has no batching rule")
+    if _torch.any_autocast():  # torch's rules decompose an op before autocast sees it
+        raise Decline("it has no batching rule under autocast")
     with _torch.vmap_level(count, run.randomness) as level:
         mapped = (
             _torch.add_batch_dim(c, 0, level) if isinstance(c, Tensor) else c for c in columns
@@ -118,7 +120,7 @@ def _unbind(x: Any) -> Sequence[Any]:
 def _by_shape(run: Pass, op: Op, call: Call, columns: list[Any]) -> dict[int, Any]:
     """The results of the large groups of equal shape. The rest are left to separate calls."""
     results: dict[int, Any] = {}
-    if run.count < SMALLEST_GROUP or traits_of(op).loops_in_torch or _torch.any_autocast():
+    if run.count < SMALLEST_GROUP or traits_of(op).loops_in_torch:
         return results
     groups = defaultdict(list)
     for i, row in enumerate(zip(*(column for column in columns if column is not None))):

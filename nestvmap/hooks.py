@@ -20,13 +20,13 @@ from nestvmap.nested import Jagged
 
 
 class _Shared:
-    lock = threading.Lock()
-    added = False
-    dynamo_added = False
-    tracer: Any = None  # set only while Dynamo traces a call
-    installs: tuple[Installation, ...] = ()
-    lists: bool | None = None  # None: not installed
-    ragged_vmap: Any = None
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.added = self.dynamo_added = False
+        self.tracer: Any = None  # set only while Dynamo traces a call
+        self.installs: tuple[Installation, ...] = ()
+        self.lists: bool | None = None  # None: not installed
+        self.ragged_vmap: Any = None
 
 
 class _Thread(threading.local):

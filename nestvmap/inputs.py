@@ -36,11 +36,14 @@ class Mapped:
     @functools.cached_property
     def examples(self) -> Sequence[Any]:
         """The caller's own objects, or views of the caller's memory."""
-        if isinstance(self.value, list):
-            return self.value
-        if isinstance(self.value, Tensor) and not self.nested:
-            return [self.value[i] for i in range(self.count)]  # unbind's views refuse writes
-        return self.value.unbind()
+        return self.value if isinstance(self.value, list) else self.value.unbind()
+
+    def writable(self, i: int) -> Any:
+        """Example `i` as a view that autograd lets an op write to, which `unbind`'s are not.
+
+        Only for that use: the backward of each such view costs as much as the whole batch.
+        """
+        return self.examples[i] if self.nested else self.value[i]
 
 
 def parameter_names(f: Callable[..., Any]) -> Sequence[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,30 +10,15 @@ import torch
 from torch import Tensor
 
 from nestvmap import _torch
-from nestvmap.batching import alias
+from nestvmap.batching import alias, autocast
 from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.registry import RULES, Op, name_of
-from nestvmap.batching.signals import Decline, Rerun, Stop
+from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, map_operands, operands
 from nestvmap.batching.traits import RESHAPE_IN_PLACE, Traits
-from nestvmap.errors import MutationError
 from nestvmap.fallback import Call
-
-
-def shared_write(op: Op, target: Tensor) -> MutationError:
-    hint = (
-        " This looks like BatchNorm's statistics: call model.eval(), or use "
-        "track_running_stats=False."
-        if "_norm" in name_of(op) or (target.ndim == 0 and target.dtype == torch.int64)
-        else " Return the value instead, map over the tensor, or clone it inside the function."
-    )
-    return MutationError(
-        f"{name_of(op)} writes to a tensor of shape {tuple(target.shape)} that comes from outside "
-        "the vmap call and is not mapped, so every example would write to it. Nothing was "
-        f"changed.{hint}"
-    )
 
 
 def write_op(
@@ -43,7 +29,7 @@ def write_op(
     plain = [t for t in targets if type(t) is not BatchedNested]
     for t in plain:
         if not alias.is_new(run.token, t):
-            run.abort(Stop(shared_write(op, t)))
+            run.abort(Rerun(f"{name_of(op)} writes to a tensor that no op in the call made", True))
     if not varies:
         for t in plain:
             if memory := run.memories.get(id(_torch.storage_of(t))):
@@ -68,7 +54,9 @@ def write_op(
         return x
 
     args, kwargs = map_operands(operand, call)
-    value = _new_value(run, op, traits, args, kwargs, draws)
+    uncast = _torch.any_autocast() and (traits.in_place or "out" in kwargs)  # as in torch
+    with autocast.off(target.device.type) if uncast else contextlib.nullcontext():
+        value = _new_value(run, op, traits, args, kwargs, draws)
     try:
         if value.ndim != target.ndim or not torch.can_cast(value.dtype, target.dtype):
             raise Decline("the result does not fit")

@@ -114,7 +114,7 @@ def stack(examples: Sequence[Results], device: torch.device) -> Results:
         tensors = [_as_tensor(leaf.value, device) for leaf in column]
         _check_alike(
             first.name, examples, [(t.ndim, t.dtype) for t in tensors], lambda i: tensors[i]
-        )  # noqa: B023
+        )
         if any(t.layout != torch.strided for t in tensors):
             leaves.append(Leaf(torch.stack(tensors), first.dim, first.name))
         else:

@@ -7,7 +7,7 @@ errors get their wording, since here an exception belongs to one example with re
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,11 +17,11 @@ from torch.overrides import TorchFunctionMode
 from nestvmap import _torch
 from nestvmap.batching import alias, randomness
 from nestvmap.batching.registry import Op, name_of
-from nestvmap.batching.signals import Stop
+from nestvmap.batching.signals import Rerun, Signal, Stop
 from nestvmap.batching.tensor import operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
-from nestvmap.errors import RaggedShapeError
-from nestvmap.mutation import shared_write
+from nestvmap.errors import MutationError, RaggedShapeError
+from nestvmap.inputs import Mapped
 
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|broadcast|numel|length", re.IGNORECASE)
 
@@ -41,43 +41,80 @@ _SHAPE_ERRORS = {
 }
 
 
+def _shared_write(op: Op, target: Tensor) -> MutationError:
+    hint = (
+        " This looks like BatchNorm's statistics: call model.eval(), or use "
+        "track_running_stats=False."
+        if "_norm" in name_of(op) or (target.ndim == 0 and target.dtype == torch.int64)
+        else " Return the value instead, map over the tensor, or clone it inside the function."
+    )
+    return MutationError(
+        f"{name_of(op)} writes to a tensor of shape {tuple(target.shape)} that comes from outside "
+        "the vmap call and is not mapped, so every example would write to it. Nothing was "
+        f"changed.{hint}"
+    )
+
+
+def _describe(mapped: Sequence[Mapped], i: int) -> str:
+    shapes = [
+        f"`{argument.name}{_torch.pytree.keystr(path)}` has shape {tuple(leaf.shape)}"
+        for argument in mapped
+        for path, leaf in _torch.pytree.tree_leaves_with_path(argument.examples[i])
+        if isinstance(leaf, Tensor) and not leaf.is_nested
+    ]
+    where = f", where {', '.join(shapes[:8])}" if shapes else ""
+    return f"example {i} of {mapped[0].count}{where}."
+
+
 class Loop(TorchFunctionMode):
     """Runs the examples of one call, and remembers what they overwrote."""
 
     def __init__(self, device: torch.device, policy: str, rewind: randomness.Rewind) -> None:
         self.device, self.policy, self.rewind = device, policy, rewind
-        self.overwritten: dict[int, tuple[Tensor, Tensor]] = {}
+        self.overwritten: list[tuple[Tensor, Tensor]] = []
+        self._saved: set[int] = set()
         self._first_draws: dict[tuple[Any, ...], Any] = {}
+        self._writes = False  # whether the function is known to write to its inputs
         self._token = object()
         self._mapped: Any = ()
         self._draws: tuple[Any, ...] = ()
-        self._stop: Stop | None = None
+        self._signal: Signal | None = None
+        self._suspects: list[Any] = []  # storages of unknown origin that the example writes to
+        self._cleared = 0
         self._failure: tuple[int, Op, list[Any]] | None = None
 
-    def example(self, call: Callable[[], Any], mapped: Any, describe: Callable[[], str]) -> Any:
-        """`call()` for the example whose own tensors are in `mapped`."""
-        self._mapped, self._draws, self._failure = mapped, (), None
-        self.rewind()
-        try:
-            with self:
-                out = call()
-        except Stop:
-            pass
-        except Exception as error:
-            if self._stop is None:
-                self._explain(error, describe)
-                raise
-        if self._stop is not None:
-            error, self._stop = self._stop.error, None
-            raise error
-        return out
+    def example(self, call: Callable[[list[Any]], Any], mapped: Sequence[Mapped], i: int) -> Any:
+        """`call` on example `i` of the mapped arguments."""
+        self._suspects, writes = [], len(self.overwritten)
+        while True:
+            self._mapped = [m.writable(i) if self._writes else m.examples[i] for m in mapped]
+            self._draws, self._failure, self._signal, self._cleared = (), None, None, 0
+            self._saved.clear()
+            self.rewind()
+            try:
+                with self:
+                    out = call(self._mapped)
+            except Signal as signal:
+                if signal is not self._signal:
+                    raise
+            except Exception as error:
+                if self._signal is None:
+                    self._explain(error, _describe(mapped, i))
+                    raise
+            ended, self._signal = self._signal, None
+            if ended is None:
+                return out
+            if isinstance(ended, Stop):
+                raise ended.error
+            self.undo(writes)
 
-    def undo(self) -> None:
-        with torch.no_grad():
-            for target, before in reversed(self.overwritten.values()):
+    def undo(self, keep: int = 0) -> None:
+        """Take back the writes to mapped inputs, but for the first `keep`."""
+        while len(self.overwritten) > keep:
+            target, before = self.overwritten.pop()
+            with torch.no_grad():
                 if target.shape == before.shape:
                     target.copy_(before)
-        self.overwritten.clear()
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits = TRAITS.get(op) or traits_of(op)
@@ -94,13 +131,13 @@ class Loop(TorchFunctionMode):
             self._draws = (hash(self._draws), op)
             shapes = [t.shape for t in operands((out,), [])]
             if self._first_draws.setdefault(self._draws, shapes) != shapes:
-                self._fail(randomness.ragged_draw(op))
+                self._end(Stop(randomness.ragged_draw(op)))
         return out
 
     def _check(self, op: Op, traits: Traits, args: Any, kwargs: dict[str, Any]) -> bool:
         draws = traits.draws(args, kwargs)
         if draws and self.policy == "error":
-            self._fail(randomness.forbidden(op))
+            self._end(Stop(randomness.forbidden(op)))
         if draws and self.policy == "same":
             self.rewind.note(self.device, kwargs)
         for target in traits.targets(args, kwargs):
@@ -109,16 +146,34 @@ class Loop(TorchFunctionMode):
                 continue
             mapped = [x for x in _torch.pytree.tree_leaves(self._mapped) if isinstance(x, Tensor)]
             if all(storage is not _torch.storage_of(x) for x in mapped):
-                self._fail(shared_write(op, target))
-            if id(target) not in self.overwritten:
-                self.overwritten[id(target)] = target, target.detach().clone()
+                self._question(op, target, storage)
+            elif target.requires_grad and not self._writes:
+                self._writes = True
+                self._end(Rerun("a write to an input"))
+            elif id(target) not in self._saved:
+                self._saved.add(id(target))
+                self.overwritten.append((target, target.detach().clone()))
         return draws
 
-    def _fail(self, error: Exception) -> NoReturn:
-        self._stop = Stop(error)
-        raise self._stop
+    def _question(self, op: Op, target: Tensor, storage: Any) -> None:
+        """Allow a write to a tensor that no op made only if the example makes it afresh.
 
-    def _explain(self, error: Exception, describe: Callable[[], str]) -> None:
+        `from_numpy` and the legacy constructors bypass the mode. So start the example again, and
+        see whether the same storage comes up.
+        """
+        if any(storage is suspect for suspect in self._suspects):
+            self._end(Stop(_shared_write(op, target)))
+        if self._cleared == len(self._suspects):
+            self._suspects.append(storage)
+            self._end(Rerun("a write to a tensor of unknown origin"))
+        self._cleared += 1
+        alias.mark_new(self._token, target, [])
+
+    def _end(self, signal: Signal) -> NoReturn:
+        self._signal = signal
+        raise signal
+
+    def _explain(self, error: Exception, example: str) -> None:
         """Say which example an error belongs to. Torch's shape errors become ours."""
         if _torch.is_control_flow(error):
             return
@@ -128,6 +183,6 @@ class Loop(TorchFunctionMode):
             _, op, shapes = self._failure  # type: ignore[misc]
             raise kind(
                 f"{name_of(op)} cannot take {' with '.join(map(str, shapes)) or 'its arguments'} "
-                f"in {describe()}\n  {error}\nA loop over the examples would fail here too."
+                f"in {example}\n  {error}\nA loop over the examples would fail here too."
             ) from error
-        error.add_note(f"Raised under vmap for {describe()}")
+        error.add_note(f"Raised under vmap for {example}")

@@ -76,6 +76,9 @@ class Call:
             write.commit()
         return out
 
+    def _call(self, mapped: list[Any]) -> Any:
+        return self.f(*self.build(mapped), **self.kwargs)
+
     def _by_structure(self, indices: list[int] | None) -> list[Group]:
         try:
             return [make_group(self.mapped, indices)]
@@ -121,10 +124,9 @@ class Call:
         THREAD.run = run
         try:
             values = [_enter(run, column, group.indices) for column in group.columns]
-            args = self.build(group.build(values))
             try:
                 with run.mode:
-                    out = self.f(*args, **self.kwargs)
+                    out = self._call(group.build(values))
             except Exception as error:
                 if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
                     raise
@@ -139,7 +141,10 @@ class Call:
                 raise
         finally:
             THREAD.run = None
-            ended = run.signal and run.signal.with_traceback(None)
+            ended = run.signal
+            if ended is not None:  # frames hold buffers; only a FallbackError needs the cause
+                ended.__traceback__ = ended.__context__ = None
+                ended.__cause__ = ended.__cause__ if self.recorder.fallback == "error" else None
             self.shared |= run.shared
             run.close()
         return ended, run.ops
@@ -170,12 +175,7 @@ class Call:
         event = None if signal is not None and signal.may_fail else report()
         start, examples = time.perf_counter(), []
         for i in indices:
-            mine = [argument.examples[i] for argument in self.mapped]
-            out = self.loop.example(
-                lambda: self.f(*self.build(mine), **self.kwargs),  # noqa: B023
-                mine,
-                lambda: self._describe(i),  # noqa: B023
-            )
+            out = self.loop.example(self._call, self.mapped, i)
             examples.append(outputs.flatten(out, self.out_dims, (i,)))
         self.results.append(outputs.stack(examples, self.device))
         (event or report()).seconds += time.perf_counter() - start
@@ -184,21 +184,12 @@ class Call:
         """If examples can see each other's writes, only the loop itself has the loop's result."""
         written = [t for write in self.writes for t in write.targets]
         if len(self.results) > 1:
-            written += [target for target, _ in self.loop.overwritten.values()]
+            written += [target for target, _ in self.loop.overwritten]
         if written and writeback.order_matters(written, self.mapped, self.shared):
             self.loop.undo()
             self.results, self.writes = [], []
             reason = "it writes to memory that several examples or arguments share"
             self._plain(range(self.count), reason, user_line())
-
-    def _describe(self, i: int) -> str:
-        shapes = [
-            f"`{argument.name}{_torch.pytree.keystr(path)}` has shape {tuple(leaf.shape)}"
-            for argument in self.mapped
-            for path, leaf in _torch.pytree.tree_leaves_with_path(argument.examples[i])
-            if isinstance(leaf, Tensor) and not leaf.is_nested
-        ]
-        return f"example {i} of {self.count}{', where ' if shapes else ''}{', '.join(shapes[:8])}."
 
 
 def _classes(answers: Sequence[Hashable]) -> list[list[int]]:

@@ -32,7 +32,7 @@ def plan(column: Column, indices: Sequence[int], new: Tensor | Jagged) -> Write:
     if isinstance(source, Mapped):
         if len(indices) == source.count and not source.nested:
             return Write([buffer_of(source.value)], [buffer_of(new)])
-        source = source.examples
+        return Write([source.writable(i) for i in indices], new.unbind())
     return Write([source[i] for i in indices], new.unbind())
 
 

@@ -12,6 +12,16 @@ NON_EMPTY = (2, 3, 1, 4, 4, 23, 1)
 OTHER = (2, 5, 1, 1, 4, 3, 6)
 
 
+@torch.library.custom_op("nestvmap_tests::unruled", mutates_args=())
+def unruled(x: torch.Tensor) -> torch.Tensor:
+    """An op with no batching rule, in nestvmap or in torch."""
+    return x.flip(0)
+
+
+unruled.register_fake(torch.empty_like)
+unruled.register_autograd(lambda ctx, grad: grad.flip(0))
+
+
 def batch(*dims, dtype=torch.float32):
     """Examples of this shape, where a tuple gives a dim's size in each example."""
     count = next((len(d) for d in dims if isinstance(d, tuple)), len(LENGTHS))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import LENGTHS, NON_EMPTY, OTHER, batch, check_compiled
+from support import LENGTHS, NON_EMPTY, OTHER, batch, check_compiled, unruled
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -220,7 +220,7 @@ def with_a_break(x):
 UNTRACEABLE = {
     "a condition on a tensor": lambda x: x.sum(0) if x.sum() > 0 else x.mean(0),
     "range": lambda x: sum(x[i] for i in range(x.shape[0])),
-    "fft": lambda x: torch.fft.fft(x, dim=0).real.sum(0),
+    "unruled": lambda x: unruled(x)[0],
     "graph_break": with_a_break,
     "Reverse.apply": lambda x: Reverse.apply(x).sum(0),
     "ReverseWithoutOps.apply": lambda x: ReverseWithoutOps.apply(x).sum(0),

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -132,7 +133,10 @@ class Number:
         return format(self.item("a size used as text"), spec)
 
     def __str__(self) -> str:
-        return format(self)
+        # Text that Python may compute with must be the example's own, but `print(x.shape)` lands
+        # here too, and looking should not split the batch.
+        names = sys._getframe(1).f_code.co_names
+        return repr(self) if "print" in names and "str" not in names else format(self)
 
     def __repr__(self) -> str:
         if self.run.traced:

@@ -60,7 +60,7 @@ def assert_same_as_loop(
         for _ in range(2)
     )
     rows = [
-        outputs.flatten(f(*build([m.examples[i] for m in for_loop])), 0, (i,)) for i in range(count)
+        outputs.flatten(f(*build([m.writable(i) for m in for_loop])), 0, (i,)) for i in range(count)
     ]
     result = batched(*build([m.value.movedim(0, m.dim) if m.dim else m.value for m in for_vmap]))
     flat = outputs.flatten(_batches_as_leaves(result), None, ())
@@ -79,7 +79,7 @@ def assert_same_as_loop(
         for name in expected:
             compare(f"example {i}: `{name}`", actual[name][i], expected[name][i])
         for a, b in zip(for_vmap, for_loop):
-            for got, want in zip(_tensors(a.examples[i]), _tensors(b.examples[i])):
+            for got, want in zip(_tensors(a.writable(i)), _tensors(b.writable(i))):
                 compare(f"example {i}: `{a.name}` after the call", got, want)
     if gradients:
         _compare_gradients(actual, expected, dict(zip((m.name for m in mapped), leaves)), compare)

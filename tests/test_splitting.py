@@ -1,0 +1,160 @@
+"""Python that goes different ways for different examples, and ops without a rule."""
+
+import functools
+import math
+import operator
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import LENGTHS, NON_EMPTY, OTHER, batch, check, unruled
+from torch.testing import assert_close
+
+import nestvmap
+from nestvmap import explain, vmap
+from nestvmap.testing import assert_matches_loop
+
+loosely = functools.partial(assert_matches_loop, fallback="allow", split="allow")
+
+
+def swallows_everything(x):
+    try:
+        return x * len(x)
+    except:  # noqa: E722
+        return x
+
+
+def halves(x):
+    while x.shape[0] > 1:
+        x = x[::2] * 2
+    return x.sum()
+
+
+DIVERGENT = {
+    "if on a size": lambda x: x.sum() if x.shape[0] > 3 else x.mean(),
+    "if on a value": lambda x: x if (x > 0).all() else -x,
+    "range": lambda x: sum(x[i] * i for i in range(x.shape[0])),
+    "iteration": lambda x: torch.stack([row * 2 for row in x]),
+    "len": lambda x: x + torch.arange(len(x)),
+    "item": lambda x: x * x.argmax().item(),
+    "tolist": lambda x: x * sum((x > 0).tolist()),
+    "min": lambda x: x[: min(2, x.shape[0])],
+    "math": lambda x: x * math.sqrt(x.shape[0]),
+    "text": lambda x: x * len(f"{x.shape[0]}"),
+    "index": lambda x: x * list(range(30))[x.shape[0]],
+    "Size.numel": lambda x: x * x.shape.numel(),
+    "while": halves,
+    "bare except": swallows_everything,
+}
+
+
+@pytest.mark.parametrize("name", DIVERGENT)
+def test_divergence_splits(name):
+    xs = batch(NON_EMPTY)
+    xs[0].abs_()
+    check(DIVERGENT[name], xs, split="allow")
+    with pytest.raises(nestvmap.SplitError, match="test_splitting.py"):
+        vmap(DIVERGENT[name], split="error")(xs)
+
+
+def test_agreement_does_not_split():
+    f = lambda x: x * len(x.T) if x.shape[0] < 100 and x.isfinite().all() else None
+    check(f, batch(LENGTHS, 2))
+    xs = batch((3, 3))
+    out = vmap(lambda x: x + torch.arange(len(x)), split="error")(nestvmap.jagged(xs))
+    assert_close(list(out), [x + torch.arange(3) for x in xs])
+
+
+def test_reruns_are_bounded():
+    def countdown(x):
+        n = x.shape[0]
+        while n > 0:
+            x, n = x + 1, n - 1
+        return x.sum()
+
+    xs = batch(tuple(range(120)))
+    report = explain(countdown)(xs)
+    assert_close(report.result, torch.stack([countdown(x) for x in xs]))
+    assert report.passes < 20
+    assert explain(DIVERGENT["range"])(xs[1:]).passes == 1
+
+
+def test_an_error_that_only_some_examples_catch():
+    def f(x):
+        try:
+            return x[2]
+        except IndexError:
+            return x.new_zeros(())
+
+    loosely(f, batch(LENGTHS))
+
+
+def test_what_needs_a_real_number_or_tensor():
+    table = {n: float(n) for n in LENGTHS}
+    loosely(lambda x: x * table[x.shape[0]], batch(LENGTHS))
+    loosely(lambda x: torch.FloatTensor(x.shape[0], 3).fill_(2), batch(LENGTHS))
+    loosely(lambda x: torch.from_numpy(x.detach().numpy() * 2), batch(LENGTHS))
+    loosely(lambda x: x.t().is_contiguous(), batch(NON_EMPTY, 2))
+    loosely(lambda x: x.to_sparse().to_dense(), batch(NON_EMPTY, 2))
+
+
+@pytest.mark.parametrize("lengths", [NON_EMPTY, (2, 3) * 10 + (5,)])
+def test_fallback(lengths):
+    f = lambda x: (unruled(x), *torch.linalg.eigh(x @ x.T + x[:, 0].diag())[:1])
+    loosely(f, batch(lengths, 2))
+    with pytest.raises(nestvmap.FallbackError, match="unruled"):
+        vmap(f, fallback="error")(batch(lengths, 2))
+
+
+def test_a_policy_error_gets_through_the_users_handlers():
+    def f(x):
+        try:
+            return unruled(x)
+        except Exception:
+            return x
+
+    with pytest.raises(nestvmap.FallbackError):
+        vmap(f, fallback="error")(batch(NON_EMPTY))
+
+
+def test_einops():
+    import einops
+
+    check(lambda x: einops.rearrange(x, "n (h d) -> h n d", h=2), batch(NON_EMPTY, 4))
+
+
+BINARY = [
+    operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.truediv,
+    operator.lt, operator.eq, operator.and_, torch.sym_max, lambda a, b: a ** (b % 3),
+]  # fmt: skip
+UNARY = [operator.neg, abs, round, math.ceil, math.floor, lambda a: a * 2**40, lambda a: a >> 1]
+EXPRESSIONS = st.recursive(
+    st.sampled_from(["n", "m", 0, 1, -3, 4, 0.5, True]),
+    lambda inner: (
+        st.tuples(st.sampled_from(BINARY), inner, inner) | st.tuples(st.sampled_from(UNARY), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(EXPRESSIONS)
+def test_sizes_compute_as_python_does(expression):
+    def value(node, names):
+        if isinstance(node, tuple):
+            return node[0](*(value(part, names) for part in node[1:]))
+        return names.get(node, node) if isinstance(node, str) else node
+
+    def f(x, y):
+        result = value(expression, {"n": x.shape[0], "m": y.shape[0]})
+        return torch.tensor(float(result), dtype=torch.float64)
+
+    xs, ys = batch(LENGTHS), batch(OTHER)
+    try:
+        want = torch.stack([f(x, y) for x, y in zip(xs, ys)])
+    except (ArithmeticError, TypeError) as error:
+        with pytest.raises(type(error)):
+            vmap(f, split="allow")(xs, ys)
+    else:
+        assert_close(vmap(f, split="allow", fallback="error")(xs, ys), want, rtol=1e-12, atol=0)

@@ -1,0 +1,86 @@
+"""`explain`, `register_rule` and `nestvmap.testing`."""
+
+import pytest
+import torch
+from hypothesis import find, settings
+from support import LENGTHS, NON_EMPTY, batch, check, check_compiled, unruled
+from torch.testing import assert_close
+
+import nestvmap
+from nestvmap.testing import assert_matches_loop, strategies
+
+
+def test_explain():
+    def f(x):
+        y = x.sin() + 1
+        y = unruled(y)
+        return y.sum() / len(x)
+
+    xs, line = batch((2, 3, 2, 5)), f.__code__.co_firstlineno
+    report = nestvmap.explain(f)(xs)
+    assert_close(report.result, torch.stack([f(x) for x in xs]))
+    assert report.passes == 4
+    assert [(e.what, e.line - line) for e in report.rules[:2]] == [
+        ("Tensor.sin", 1),
+        ("Tensor.add", 1),
+    ]
+    (fallback,), (split,) = report.fallbacks, report.splits
+    assert "unruled" in fallback.what and fallback.line == line + 2 and fallback.seconds > 0
+    assert (split.groups, split.line, split.file) == (3, line + 3, __file__)
+    for text in ("y = unruled(y)", "no batching rule", "3 groups", "x.shape[0] does not"):
+        assert text in str(report)
+
+
+def test_print_shows_the_shapes(capsys):
+    nestvmap.vmap(lambda x: print(x, x.shape, f"{x}"), split="error")(batch((2, 3), 4))
+    shown = capsys.readouterr().out
+    assert shown.count("[(2, 4), (3, 4)]") == 2 and "<2, 3>, 4" in shown
+
+
+@torch.library.custom_op("nestvmap_tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    return x * factor
+
+
+scaled.register_fake(lambda x, factor: torch.empty_like(x))
+scaled.register_autograd(
+    lambda ctx, grad: (grad * ctx.factor, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "factor", inputs[1]),
+)
+
+
+@nestvmap.register_rule(scaled)
+def scaled_rule(in_dims, x, factor):
+    if in_dims != (0, None) or x.ragged_dims != (1,):
+        return NotImplemented
+    return nestvmap.Jagged.from_offsets(scaled(x.values(), factor), x.offsets())
+
+
+def test_register_rule():
+    factor, xs = torch.randn(3), batch(LENGTHS, 3)
+    check(lambda x: scaled(x, factor) + torch.ops.nestvmap_tests.scaled(x, factor) + x, xs)
+    check_compiled(lambda x: scaled(x, factor).sum(0), xs)
+    per_example = lambda x: scaled(x, x.detach().sum(0))
+    check(per_example, xs, fallback="allow")
+    with pytest.raises(nestvmap.FallbackError, match="NotImplemented"):
+        check(per_example, xs)
+
+
+def test_the_oracle_names_the_first_example_that_differs():
+    def wrong_when_batched(change):
+        return lambda x: x if type(x) is torch.Tensor else change(x, (x.shape[0] == 4) * 1.0)
+
+    xs = batch(NON_EMPTY)
+    with pytest.raises(AssertionError, match="example 3: `result`"):
+        assert_matches_loop(wrong_when_batched(lambda x, on: x + on), xs)
+    with pytest.raises(AssertionError, match="example 3: the gradient for `x`"):
+        assert_matches_loop(wrong_when_batched(lambda x, on: x + on * (x - x.detach())), xs)
+    w = torch.zeros((), requires_grad=True)
+    with pytest.raises(AssertionError, match="gradient for a shared tensor"):
+        assert_matches_loop(wrong_when_batched(lambda x, on: x + w), xs)
+
+
+def test_strategies_shrink():
+    quick = settings(database=None, derandomize=True)
+    found = find(strategies.batches((None, 2)), lambda xs: len(xs[-1]) > len(xs[0]), settings=quick)
+    assert [x.tolist() for x in found] == [[], [[1, 2]]]
