@@ -11,8 +11,10 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number
+from nestvmap.batching.size import Number, Size
+from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.nested import Partition
 
 HALF = (torch.float16, torch.bfloat16)
 SMALL = 1 << 15  # below this many elements, padding costs less than a second call
@@ -130,6 +132,16 @@ def by_length(lines: Lines, chosen: Tensor, keys: Tensor) -> Iterator[tuple[Tens
         yield group, lines.offsets[group, None] + torch.arange(length, device=device), key
 
 
+def doublings(n: Size) -> int:
+    """How many doublings or halvings span any example. A graph allows for 2 ** 32 elements."""
+    return 32 if n.high is None else int(n.high).bit_length()
+
+
+def padded_width(partition: Partition, run: Pass) -> int:
+    """Room for the longest line. A graph must know that it is neither 0 nor 1."""
+    return partition.max + 2 if run.traced else max(partition.max, 1)
+
+
 def on_padded(
     lines: Lines, fill: Any, f: Callable[[Tensor], Sequence[Tensor]], reduces: bool = False
 ) -> list[Tensor]:
@@ -140,7 +152,9 @@ def on_padded(
     """
     packed, partition, device = lines.packed, lines.partition, lines.x.device
     if lines.x.run.traced or _is_even(partition.count * partition.max, packed):
-        outs = f(kernels.to_padded(packed, lines.offsets, partition.max + lines.x.run.traced, fill))
+        outs = f(
+            kernels.to_padded(packed, lines.offsets, padded_width(partition, lines.x.run), fill)
+        )
         total = packed.shape[0]
         return [o if reduces else kernels.from_padded(o, lines.offsets, total) for o in outs]
     # Give each line a slot of the next power of two rows, and lay equal slots side by side.

@@ -1,4 +1,4 @@
-"""Dense ops on whole ragged examples: pad examples of like size into blocks, and cut the results."""
+"""Dense ops on whole ragged examples: pad those of like size into blocks, and cut the results."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.grid import Grid, grid_of
-from nestvmap.batching.rules.along import SMALL
+from nestvmap.batching.rules.along import SMALL, padded_width
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
@@ -24,17 +24,15 @@ class Blocks:
     A graph cannot have a varying number of groups, so when traced there is one.
     """
 
-    def __init__(self, run: Pass, sizes: Sequence[Size]) -> None:
+    def __init__(self, run: Pass, sizes: Sequence[Size], fixed: int = 0) -> None:
+        """`fixed` is the largest fixed size that the op compares with the padded ones."""
         self.run, self.order = run, None
         self.counts: list[int] = [run.count]
-        self.widths = {
-            id(s): [s.partition.max + 1 if run.traced else max(s.partition.max, 1)] for s in sizes
-        }
-        if (
-            run.traced
-            or not sizes
-            or run.count * math.prod(w for (w,) in self.widths.values()) <= SMALL
-        ):
+        spare = fixed if run.traced else 0  # so that a graph knows which side is the longer one
+        self.widths = {id(size): [padded_width(size.partition, run) + spare] for size in sizes}
+        if run.traced or not sizes:
+            return
+        if run.count * math.prod(width for (width,) in self.widths.values()) <= SMALL:
             return
         key = torch.zeros_like(sizes[0].values)
         for size in sizes:

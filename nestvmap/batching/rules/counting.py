@@ -18,14 +18,11 @@ from nestvmap.batching.layout import (
     to_ragged,
 )
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.along import per_row, require_elements, require_shared
+from nestvmap.batching.rules.along import doublings, per_row, require_elements, require_shared
 from nestvmap.batching.rules.sorting import follows_ties, in_order, ranking
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, Size, larger, make_size, require_same
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
-
-# Enough halvings for any example that fits in memory, for when the lengths are not known.
-HALVINGS = 36
 
 
 def _items(x: BatchedNested, dim: int | None) -> Lines:
@@ -106,7 +103,7 @@ def _bisect(
 
     The probes are torch's, so the answers agree even for NaN and for a table that is not sorted.
     """
-    for _ in range(HALVINGS if n.high is None else int(n.high).bit_length()):
+    for _ in range(doublings(n)):
         middle = (low + high) >> 1
         probe = table.take(middle)
         left = (probe > values if right else probe >= values) | (low == high)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines, as_size, batched, positions, to_ragged
-from nestvmap.batching.registry import Op, decomposition, family
+from nestvmap.batching.registry import Op, family
 from nestvmap.batching.rules.along import by_length, cast, is_inexact, on_padded
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, larger
@@ -129,7 +129,7 @@ def several_dims(op: Op) -> Op:
             return x.like(op(x.packed, s, [x.physical(d) for d in dims], norm))
         sizes = [None] * len(dims) if s is None else map(as_size, s)
         sizes = [
-            x.dims[d] if type(n) is int and n == -1 else n for n, d in zip(sizes, dims, strict=True)
+            None if type(n) is int and n == -1 else n for n, d in zip(sizes, dims, strict=True)
         ]
         steps = [(other, n, d) for n, d in zip(sizes[:-1], dims)]
         # The real side of a one-sided transform is its first step or its last.
@@ -157,20 +157,3 @@ def shift(op: Op) -> Op:
 
 
 family(shift, "fft.fftshift fft.ifftshift")
-
-
-def _frequencies(steps: Tensor, n: Any, d: Any, dtype: torch.dtype | None) -> Tensor:
-    if dtype is not None and not is_inexact(dtype):
-        raise Decline("frequencies need floats")
-    return steps.to(dtype or torch.get_default_dtype()) * (1.0 / (n * d))
-
-
-@decomposition("fft.fftfreq")
-def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
-    steps = torch.arange(n, device=device)
-    return _frequencies(steps.where(steps < (n + 1) // 2, steps - n), n, d, dtype)
-
-
-@decomposition("fft.rfftfreq")
-def rfftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
-    return _frequencies(torch.arange(n // 2 + 1, device=device), n, d, dtype)

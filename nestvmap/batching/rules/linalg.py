@@ -107,7 +107,9 @@ def on_core(
     if not ragged.keys() <= set(pads) or any(type(d) is Size for lead in leads for d in lead):
         raise Decline("the size of the matrix differs between examples")
     run, rank = current(), max(map(len, leads))
-    blocks = Blocks(run, list(ragged.values()))
+    blocks = Blocks(
+        run, list(ragged.values()), sum(n for n in sizes.values() if type(n) is not Size)
+    )
     columns = []
     for i, (x, core, lead) in enumerate(zip(operands, cores, leads)):
         if type(x) is BatchedNested or lead or i:
@@ -146,7 +148,7 @@ def core(names: str, signature: str, pads: str = "", keywords: str = "") -> None
 
 
 core("inverse linalg.inv cholesky linalg.cholesky cholesky_inverse", "nn->nn", "n")
-core("matrix_exp linalg.matrix_exp matrix_power linalg.matrix_power", "nn->nn", "n")
+core("matrix_power linalg.matrix_power", "nn->nn", "n")
 core("linalg.inv_ex linalg.cholesky_ex", "nn->nn,", "n")
 core("det logdet linalg.det", "nn->", "n")
 core("slogdet linalg.slogdet", "nn->,", "n")
@@ -165,7 +167,8 @@ def _is_vector(a: Tensor, b: Tensor) -> bool:
     """Torch's test for a right-hand side that is a batch of vectors."""
     if b.ndim == 1 or b.ndim != a.ndim - 1:
         return b.ndim == 1
-    return all(branch(i, operator.eq, j) for i, j in zip(_shape(a), _shape(b)))
+    pairs = sorted(zip(_shape(a), _shape(b)), key=lambda pair: Size in map(type, pair))
+    return all(branch(i, operator.eq, j) for i, j in pairs)  # fixed sizes first: they never split
 
 
 @rule("linalg.solve")
@@ -198,6 +201,11 @@ def solve_triangular(input: Tensor, B: Tensor, *, left: bool = True, **options: 
 @rule("cholesky_solve")
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     return _solve(lambda a, b: torch.cholesky_solve(b, a, upper), input2, input, True)
+
+
+@rule("matrix_exp linalg.matrix_exp")
+def matrix_exp(input: Tensor) -> Tensor:
+    return on_core(lambda a: torch.linalg.matrix_exp(a.contiguous()), [input], "nn->nn", "n")
 
 
 @rule("linalg.eigvalsh")
@@ -291,12 +299,17 @@ def lstsq(input: Tensor, b: Tensor, rcond: Any = None, *, driver: str | None = N
         return tuple(t for t, keep in zip(out, computed) if keep)
 
     cores = ",".join(core for core, keep in zip(("nk", "k", "", "n"), computed) if keep)
-    found = iter(on_core(call, [a, b], f"mn,mk->{cores}", "mk"))
+    if a.run.traced and driver == "gelsy":  # torch's op cannot be traced
+        found = iter(
+            [torch.linalg.pinv(a, rtol=rcond) @ b, torch.linalg.matrix_rank(a, rtol=rcond)]
+        )
+    else:
+        found = iter(on_core(call, [a, b], f"mn,mk->{cores}", "mk"))
     dtypes = (a.dtype, a.dtype.to_real(), torch.int64, a.dtype.to_real())
     solution, residuals, rank, values = (
         next(found) if keep else _nothing(a, dtype) for keep, dtype in zip(computed, dtypes)
     )
-    if type(m) is Size and rcond is None and computed[2]:
+    if type(m) is Size and rcond is None and computed[2] and not a.run.traced:
         # Padding raises the default threshold, which is harmless only if nothing fell below it.
         a.run.require((rank == smaller(m, n)).packed, "a matrix has dependent columns")
     solution = solution.squeeze(-1) if vector else solution

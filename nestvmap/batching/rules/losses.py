@@ -105,9 +105,8 @@ def _variance_like(input: Tensor, var: Any) -> Tensor:
     if var.ndim == input.ndim - 1:
         require_shape(var, input.shape[:-1])
         return var.unsqueeze(-1)
-    differing = [n for m, n in zip(input.shape, var.shape, strict=True) if not same(m, n)]
-    if len(differing) > 1 or not all(same(n, 1) for n in differing):
-        raise Decline("var has the wrong shape")
+    ones = [d for d, n in enumerate(var.shape) if same(n, 1) and not same(input.shape[d], 1)]
+    require_shape(var, [1 if [d] == ones else n for d, n in enumerate(input.shape)])
     return var
 
 

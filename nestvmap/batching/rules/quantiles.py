@@ -12,6 +12,7 @@ from nestvmap.batching.layout import Frame, Lines, batched
 from nestvmap.batching.registry import Op, family
 from nestvmap.batching.rules.along import (
     all_fixed,
+    by_length,
     dims_of,
     lengths_of,
     lines_of,
@@ -22,6 +23,7 @@ from nestvmap.batching.rules.along import (
 from nestvmap.batching.rules.sorting import (
     at_rank,
     follows_ties,
+    has_ties,
     in_order,
     ranking,
     redo_ties,
@@ -30,7 +32,11 @@ from nestvmap.batching.rules.sorting import (
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number
-from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
+
+# Whether this torch multiplies q by the length in double precision, where 0.9f * 10 is below 9.
+_ELEVEN = torch.arange(11, dtype=torch.float32, device="cpu")
+RANKS_ARE_DOUBLE = bool(_ELEVEN.quantile(0.9, interpolation="lower") == 8)
 
 
 def _middle(lines: Lines, skips_nan: bool) -> tuple[Tensor, Tensor]:
@@ -100,9 +106,32 @@ def _levels(q: Any, lines: Lines) -> Tensor:
     return levels
 
 
-def quantile(op: Op) -> Op:
-    skips_nan = op.__name__ == "nanquantile"
+def _interpolated(
+    lines: Lines, values: Tensor, levels: Tensor, skips_nan: bool, interpolation: str
+) -> Tensor:
+    """(lines, levels, ...): the quantiles of the sorted `values`."""
+    wide = RANKS_ARE_DOUBLE and values.device.type != "mps"
+    levels = (levels.double() if wide else levels)[(..., *(None,) * (values.ndim - 1))]
+    numbers = kernels.segment_sum((~values.isnan()).long(), lines.offsets)[:, None]
+    last = lengths_of(lines)[:, None] - 1
+    if skips_nan:
+        ranks = (levels * (numbers - 1)).clamp_min(0)
+    else:
+        ranks = (levels * last).where(numbers > last, last)
+    starts = per_row(lines.offsets[:-1], ranks)
 
+    def read(rank: Tensor) -> Tensor:
+        rows = starts + rank.long().clamp_min(0).minimum(last)
+        return values.gather(0, rows.flatten(0, 1)).view(rows.shape)
+
+    if interpolation in ("linear", "midpoint"):
+        weight = (ranks - ranks.long()).to(values.dtype) if interpolation == "linear" else 0.5
+        return read(ranks).lerp(read(ranks.ceil()), weight)
+    rounding = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
+    return read(rounding[interpolation](ranks))
+
+
+def quantile(op: Op) -> Op:
     def apply(
         input: Tensor,
         q: Any,
@@ -116,28 +145,16 @@ def quantile(op: Op) -> Op:
             raise Decline("quantile needs float32 or float64")
         require_elements(x, range(x.ndim))
         lines = Lines(x, dims_of(x, dim))
-        # Which of two equal values is read matters only to the gradient.
-        values = in_order(lines, ranking(lines, stable=not x.packed.requires_grad))
-        levels = _levels(q, lines)
-        levels = levels[(..., *(None,) * (values.ndim - 1))]  # (lines, levels, ...)
-        numbers = kernels.segment_sum((~values.isnan()).long(), lines.offsets)[:, None]
-        last = lengths_of(lines)[:, None] - 1
-        if skips_nan:
-            ranks = (levels * (numbers - 1)).clamp_min(0)
-        else:
-            ranks = (levels * last).where(numbers > last, last)
-        starts = per_row(lines.offsets[:-1], ranks)
-
-        def read(rank: Tensor) -> Tensor:
-            rows = starts + rank.long().clamp_min(0).minimum(last)
-            return values.gather(0, rows.flatten(0, 1)).view(rows.shape)
-
-        if interpolation in ("linear", "midpoint"):
-            weight = ranks - ranks.long() if interpolation == "linear" else 0.5
-            out = read(ranks).lerp(read(ranks.ceil()), weight)
-        else:
-            rounding = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
-            out = read(rounding[interpolation](ranks))
+        order, levels = ranking(lines), _levels(q, lines)
+        values = in_order(lines, order)
+        out = _interpolated(lines, values, levels, op.__name__ == "nanquantile", interpolation)
+        if x.packed.requires_grad and follows_ties(x):  # one of equal values gets the gradient
+            tied = has_ties(lines, order)
+            if is_batched(q) and tied.any():
+                raise Decline("q differs between examples, and equal values need a gradient")
+            for group, rows, _ in by_length(lines, tied, torch.zeros_like(tied)):
+                own = op(lines.packed[rows], levels[0], 1, interpolation=interpolation)
+                out = out.index_copy(0, group, own.transpose(0, 1))
         one = lines.reduced(out[:, 0] if out.shape[1] else out.sum(1), keepdim)
         if not isinstance(q, Tensor) or not q.ndim:
             return one

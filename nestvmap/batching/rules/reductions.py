@@ -98,8 +98,8 @@ def nanmean(
     if not input.dtype.is_floating_point or not is_inexact(dtype or input.dtype):
         raise Decline("the mean needs floats")
     count = sum_(input.like(~input.packed.isnan()), dim, keepdim).packed
-    total = nansum(input, dim, keepdim, dtype=widened(dtype or input.dtype))
-    return total.like((total.packed / count).to(dtype or input.dtype))
+    total = nansum(input, dim, keepdim, dtype=dtype)
+    return total.like(total.packed / count)
 
 
 @rule("count_nonzero")

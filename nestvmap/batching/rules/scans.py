@@ -11,7 +11,15 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines, batched
 from nestvmap.batching.registry import Op, decomposition, family, rule
-from nestvmap.batching.rules.along import cast, is_inexact, on_padded, require_elements
+from nestvmap.batching.rules.along import (
+    cast,
+    doublings,
+    is_inexact,
+    on_padded,
+    per_row,
+    require_elements,
+    widened,
+)
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested
@@ -73,24 +81,61 @@ def cumsum(input: BatchedNested, dim: int, *, dtype: Any = None) -> BatchedNeste
     return cast(lines.along(kernels.segment_cumsum(lines.packed, lines.offsets)), dtype)
 
 
-def scan(op: Op) -> Op:
-    """Rule for a cumulative op with no kernel. What follows a line cannot change its results."""
-    fill = int(op.__name__ == "cumprod")
+@rule("cumprod", keeps_order=True)
+def cumprod(input: BatchedNested, dim: int, *, dtype: Any = None) -> Tensor:
+    dim = input.wrap_dim(dim)
+    if dim not in input.axes:
+        return along_fixed(torch.cumprod, input, dim, dtype=dtype)
+    if input.run.traced:  # torch's backward needs a known length
+        return _doubling_product(input, dim, dtype)
+    # Reversed, so that the padding comes first: after an infinity it would spoil the gradient.
+    lines = Lines(batched(input.flip(dim)), [dim])
+    op = lambda block: [block.flip(1).cumprod(1, dtype=dtype).flip(1)]
+    return lines.along(*on_padded(lines, 1, op)).flip(dim)
 
-    def apply(input: BatchedNested, dim: int, **options: Any) -> Any:
+
+def _doubling_product(x: BatchedNested, dim: int, dtype: Any) -> BatchedNested:
+    dtype = dtype or (x.dtype if is_inexact(x.dtype) else torch.int64)
+    lines = Lines(cast(cast(x, dtype), widened(dtype)), [dim])
+    out, at = lines.packed, lines.partition.positions(x.device)
+    rows = torch.arange(out.shape[0], device=x.device)
+    for step in (2**k for k in range(doublings(x.dims[dim]))):
+        earlier = out.index_select(0, (rows - step).clamp_min(0))
+        out = out * earlier.where(per_row(at >= step, out), 1)
+    return lines.along(out.to(dtype))
+
+
+@rule("logcumsumexp", keeps_order=True)
+def logcumsumexp(input: BatchedNested, dim: int) -> Tensor:
+    dim = input.wrap_dim(dim)
+    if dim not in input.axes:
+        return along_fixed(torch.logcumsumexp, input, dim)
+    lines = Lines(input, [dim])
+    return lines.along(*on_padded(lines, 0, lambda block: [block.logcumsumexp(1)]))
+
+
+def running_extreme(op: Op) -> Op:
+    largest, result = op.__name__ == "cummax", getattr(torch.return_types, op.__name__)
+
+    def apply(input: BatchedNested, dim: int) -> Any:
         dim = input.wrap_dim(dim)
         if dim not in input.axes:
-            return along_fixed(op, input, dim, **options)
+            return along_fixed(op, input, dim)
         lines = Lines(input, [dim])
-        if op.__name__ in ("cummax", "cummin"):
-            parts = on_padded(lines, fill, lambda block: op(block, 1))
-            return getattr(torch.return_types, op.__name__)([lines.along(p) for p in parts])
-        return lines.along(*on_padded(lines, fill, lambda block: [op(block, 1, **options)]))
+        if not input.run.traced:
+            return result([lines.along(t) for t in on_padded(lines, 0, lambda block: op(block, 1))])
+        # One scan over all rows, of ranks that are lifted so that each line beats those before it.
+        plain, owners = lines.packed.detach(), lines.partition.owners(input.device)
+        keys = plain if largest else -plain if plain.is_floating_point() else ~plain
+        ranks = keys.argsort(dim=0, stable=True).argsort(dim=0)
+        rows = (ranks + per_row(owners, ranks) * ranks.shape[0]).cummax(0).indices
+        index = rows - per_row(lines.offsets.index_select(0, owners), rows)
+        return result([lines.along(lines.packed.gather(0, rows)), lines.along(index)])
 
     return apply
 
 
-family(scan, "cumprod cummax cummin logcumsumexp", keeps_order=True)
+family(running_extreme, "cummax cummin", keeps_order=True)
 
 
 @rule("F.glu")

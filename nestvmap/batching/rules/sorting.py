@@ -101,6 +101,12 @@ def _any_in_line(flags: Tensor, offsets: Tensor) -> Tensor:
     return kernels.segment_sum(flags.long(), offsets) > 0
 
 
+def has_ties(lines: Lines, order: Tensor) -> Tensor:
+    """(lines,): whether, for any index of the fixed dims, two elements are equal."""
+    repeats = _repeats(lines, order)
+    return _any_in_line(repeats.flatten(1).any(1) if repeats.ndim > 1 else repeats, lines.offsets)
+
+
 def ranking(lines: Lines, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that sort each line, packed as the lines are."""
     x, plain = lines.x, lines.packed.detach()
@@ -117,8 +123,7 @@ def ranking(lines: Lines, descending: bool = False, stable: bool = True) -> Tens
     (order,) = on_padded(lines, _last(x.dtype, descending), lambda block: [sorter(True)(block)])
     if stable:
         return order
-    tied = _any_in_line(_repeats(lines, order), lines.offsets)
-    return redo_ties(lines, tied, sorter(False), order, lines.offsets)
+    return redo_ties(lines, has_ties(lines, order), sorter(False), order, lines.offsets)
 
 
 @rule("sort")
@@ -202,7 +207,7 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
 
 
 def at_rank(lines: Lines, order: Tensor, rank: Tensor) -> Tensor:
-    """From a `ranking`, the index of each line's element of this rank, (lines, ...) or broadcast."""
+    """From a `ranking`, the index of the element of each line that has this rank."""
     rows = per_row(lines.offsets[:-1], order) + rank
     return order.gather(0, rows.expand(rows.shape[0], *order.shape[1:]))
 
