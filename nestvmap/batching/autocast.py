@@ -1,12 +1,211 @@
-"""Autocast for rules: the casts that torch would make for the op, whatever the rule calls."""
+"""Autocast for rules: the casts that torch would make for the op, whatever the rule calls.
+
+A rule seldom calls the op that it stands for, so autocast would treat the two differently. The
+operands are therefore cast here, and the rule runs with autocast off. The tables hold the ops that
+torch casts and the composite ops that are made of them; `tests/test_autocast.py` checks them.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import enum
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from nestvmap.batching.registry import Op
+import torch
+from torch import Tensor
+
+from nestvmap.batching.registry import NAMES, Op, resolve
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import same
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, map_operands, operands
+
+
+class Cast(enum.Enum):
+    NONE = "leave the operands as they are"
+    LOWER = "to autocast's dtype"
+    FLOAT32 = "to float32"
+    WIDEST = "to float32 if one operand has it"
+    INNER = "the rule calls the ops that torch calls, so autocast stays on for them"
+    IRREGULAR = "no cast of the operands gives torch's dtypes, so the fallback runs"
+
+
+Policy = Cast | Callable[..., Cast]  # a callable gets the op's arguments
+
+
+def _table(rows: dict[str, Policy]) -> dict[Op, Policy]:
+    return {op: policy for names, policy in rows.items() for op in resolve(names)}
+
+
+def _cpu_pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Cast:
+    widened = mode == "replicate" or (mode == "reflect" and len(pad) < 6)
+    return Cast.FLOAT32 if widened else Cast.NONE
+
+
+def _cpu_tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Cast:
+    """It is a matrix product unless the result has one element."""
+    if isinstance(dims, Tensor) or a.dtype != b.dtype:
+        return Cast.IRREGULAR
+    summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    free = [
+        size
+        for x, gone in zip((a, b), summed)
+        for d, size in enumerate(x.shape)
+        if d not in gone and d - x.ndim not in gone
+    ]
+    return Cast.NONE if all(same(size, 1) for size in free) else Cast.LOWER
+
+
+def _cpu_inner(input: Tensor, other: Tensor) -> Cast:
+    return _cpu_tensordot(input, other, ([-1], [-1])) if input.ndim and other.ndim else Cast.NONE
+
+
+def _cpu_multi_dot(tensors: Sequence[Tensor]) -> Cast:
+    return Cast.LOWER if len({x.dtype for x in tensors}) == 1 else Cast.IRREGULAR
+
+
+def _cpu_local_response_norm(input: Tensor, *args: Any, **kwargs: Any) -> Cast:
+    return Cast.FLOAT32 if input.ndim > 3 else Cast.NONE
+
+
+def _cpu_interpolate(input: Tensor, *args: Any, mode: str = "nearest", **kwargs: Any) -> Cast:
+    return Cast.FLOAT32 if mode == "area" and input.ndim == 5 else Cast.NONE
+
+
+def _gpu_interpolate(*args: Any, mode: str = "nearest", **kwargs: Any) -> Cast:
+    return Cast.NONE if mode == "area" else Cast.FLOAT32
+
+
+def _gpu_inner(input: Tensor, other: Tensor) -> Cast:
+    return Cast.WIDEST if input.ndim and other.ndim else Cast.NONE
+
+
+_COMMON: dict[str, Policy] = {
+    """
+    matmul Tensor.__matmul__ Tensor.__rmatmul__ linalg.matmul mm bmm addmm addbmm baddbmm
+    linalg.vecdot linalg.multi_dot chain_matmul F.linear prelu F.scaled_dot_product_attention
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
+    """: Cast.LOWER,
+    """
+    torch.cdist F.binary_cross_entropy_with_logits F.cosine_embedding_loss F.cross_entropy
+    F.hinge_embedding_loss F.huber_loss F.kl_div F.l1_loss F.margin_ranking_loss F.mse_loss
+    F.multi_margin_loss F.multilabel_margin_loss F.nll_loss F.poisson_nll_loss F.smooth_l1_loss
+    F.soft_margin_loss F.triplet_margin_loss prod
+    """: Cast.FLOAT32,
+    "F.multi_head_attention_forward": Cast.INNER,
+    """
+    lstm gru rnn_tanh rnn_relu cov corrcoef matrix_power linalg.matrix_power linalg.pinv
+    """: Cast.IRREGULAR,
+}
+_CPU = _table(
+    _COMMON
+    | {
+        """
+        F.binary_cross_entropy F.ctc_loss F.grid_sample F.avg_pool3d F.adaptive_avg_pool3d
+        F.max_pool3d max_pool3d F.adaptive_max_pool3d F.adaptive_max_pool3d_with_indices F.lp_pool3d
+        F.fractional_max_pool2d F.fractional_max_pool3d F.max_unpool1d F.max_unpool2d F.max_unpool3d
+        quantile nanquantile stft trace polar view_as_complex fake_quantize_per_tensor_affine
+        cholesky_inverse cholesky_solve geqrf inverse orgqr ormqr pinverse svd triangular_solve
+        lu_solve linalg.cholesky linalg.cholesky_ex linalg.cond linalg.eig linalg.eigh
+        linalg.eigvals linalg.eigvalsh linalg.householder_product linalg.inv linalg.inv_ex
+        linalg.lstsq linalg.matrix_rank linalg.qr linalg.solve linalg.svd linalg.svdvals
+        linalg.tensorinv linalg.tensorsolve fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2
+        fft.ifftn fft.ihfft fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn
+        """: Cast.FLOAT32,
+        "cat stack index_copy": Cast.WIDEST,
+        "torch.einsum": Cast.INNER,
+        "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": Cast.IRREGULAR,
+        "F.pad": _cpu_pad,
+        "F.interpolate": _cpu_interpolate,
+        "tensordot": _cpu_tensordot,
+        "inner": _cpu_inner,
+        "linalg.multi_dot": _cpu_multi_dot,
+        "F.local_response_norm": _cpu_local_response_norm,
+    }
+)
+_GPU = _table(
+    _COMMON
+    | {
+        """
+        torch.einsum mv addmv addr lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+        """: Cast.LOWER,
+        """
+        acos asin cosh erfinv exp expm1 log log10 log1p log2 reciprocal rsqrt sinh tan pow
+        Tensor.__pow__ F.softplus F.layer_norm torch.layer_norm F.group_norm torch.group_norm
+        F.rms_norm torch.rms_norm cosine_similarity dist pdist renorm logsumexp softmax F.softmax
+        log_softmax F.log_softmax cumprod cumsum sum norm linalg.vector_norm linalg.matrix_norm
+        arccos arcsin special.expm1 special.log1p special.erfinv special.logsumexp special.softmax
+        special.log_softmax Tensor.__rpow__ Tensor.__rtruediv__ square F.softmin F.normalize
+        F.local_response_norm F.multilabel_soft_margin_loss F.triplet_margin_with_distance_loss
+        F.gaussian_nll_loss trapz trapezoid cumulative_trapezoid pairwise_distance linalg.norm
+        """: Cast.FLOAT32,
+        """
+        addcdiv addcmul atan2 arctan2 bilinear cross dot vdot F.grid_sample index_put tensordot
+        scatter_add
+        """: Cast.WIDEST,
+        "F.binary_cross_entropy": Cast.IRREGULAR,
+        "F.interpolate": _gpu_interpolate,
+        "inner": _gpu_inner,
+    }
+)
+TABLES = {"cpu": _CPU, "cuda": _GPU, "xpu": _GPU}
 
 
 def run_rule(function: Op, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the rule for `op` while autocast is on."""
-    return function(*args, **kwargs)
+    tensors = [x for x in operands((args, kwargs), []) if isinstance(x, Tensor)]
+    devices = [x.device.type for x in tensors] or [current().device.type]
+    device = next((d for d in devices if d != "cpu"), "cpu")
+    # A user's own op meets autocast in the ops that it calls, and so does its rule.
+    if op not in NAMES or not _enabled(device):
+        return function(*args, **kwargs)
+    if device not in TABLES:
+        raise Decline(f"autocast's casts on {device} are not known")
+    policy = TABLES[device].get(op, Cast.NONE)
+    cast = policy if isinstance(policy, Cast) else policy(*args, **kwargs)
+    if cast is Cast.INNER:
+        return function(*args, **kwargs)
+    if cast is Cast.IRREGULAR:
+        raise Decline("autocast casts inside it")
+    with off(device):
+        if cast is not Cast.NONE:
+            args, kwargs = _cast((args, kwargs), tensors, cast, device)
+        return function(*args, **kwargs)
+
+
+def _enabled(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+@contextlib.contextmanager
+def off(device: str) -> Iterator[None]:
+    """No autocast on this type of device. Torch also runs in-place and `out=` ops that way."""
+    if not _enabled(device):
+        yield
+        return
+    torch.set_autocast_enabled(device, False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, True)
+
+
+def _cast(call: Any, tensors: list[Any], cast: Cast, device: str) -> Any:
+    eligible = {
+        id(x): x
+        for x in tensors
+        if x.device.type == device and x.dtype.is_floating_point and x.dtype != torch.float64
+    }
+    dtype = torch.float32 if cast is Cast.FLOAT32 else torch.get_autocast_dtype(device)
+    if cast is Cast.WIDEST:
+        dtypes = {x.dtype for x in eligible.values()}
+        if not dtypes <= {dtype, torch.float32}:
+            raise Decline("an operand has another half-precision dtype than autocast")
+        dtype = torch.float32 if torch.float32 in dtypes else dtype
+    done = {
+        key: x.like(x.packed.to(dtype)) if type(x) is BatchedNested else x.to(dtype)
+        for key, x in eligible.items()
+        if x.dtype != dtype
+    }
+    return map_operands(lambda x: done.get(id(x), x), call)

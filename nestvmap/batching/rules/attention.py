@@ -16,7 +16,7 @@ from nestvmap.batching.rules.contraction import dims_of, is_one
 from nestvmap.batching.rules.matmul import accumulate, matched, matmul
 from nestvmap.batching.rules.stacks import Stack
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Flag, Size
+from nestvmap.batching.size import Flag, Size, same
 from nestvmap.batching.tensor import BatchedNested, is_batched
 
 
@@ -54,6 +54,9 @@ def attention(
         q, scale = (batched(q) * scale).to(q.dtype), 1.0
     shapes = [dims_of(q), *(_shape_per_query(x, q) if enable_gqa else dims_of(x) for x in (k, v))]
     stack = Stack(shapes, q.device)
+    if len(stack.dims) > q.ndim - 2 or not all(map(same, stack.dims, shapes[0])):
+        for size in (*stack.dims, n, m):
+            _require_some(size)
     call = _Call(stack, mask, float(dropout_p), is_causal, float(scale))
 
     if any(type(dims_of(x)[-1]) is Size for x in (q, k, v)):
@@ -75,6 +78,14 @@ def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
     if dims[-3] is not heads and (Size in (type(heads), type(dims[-3])) or heads % dims[-3]):
         raise Decline("the heads do not form groups of one size")
     return (*dims[:-3], heads, *dims[-2:])
+
+
+def _require_some(size: Any) -> None:
+    reason = "torch does not broadcast the query when an operand is empty"
+    if type(size) is Size:
+        size.require_at_least(1, reason)
+    elif size == 0:
+        raise Decline(reason)
 
 
 def _require_fits(mask: Tensor, scores: Stack) -> None:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nestvmap.batching.registry import Op, decomposition, rule
-from nestvmap.batching.signals import Decline, Rerun
-from nestvmap.batching.state import current
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.state import THREAD, current
 
 
 def body_of(function: Any) -> Op:
@@ -28,21 +28,24 @@ decomposition("F.multi_head_attention_forward")(body_of(F.multi_head_attention_f
 def may_drop_padding(t: Tensor, mask: Tensor) -> bool:
     """`nn.TransformerEncoder` asks this on the way to its fused path, which a batch never takes.
 
-    That path returns zeros for padded tokens, so where the loop takes it the results would differ.
+    That path gives zeros for padded tokens. Where the loop takes it, a hook that lasts for one call
+    puts the same zeros into the last layer's result.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not nn.TransformerEncoder.forward.__code__:
         frame = frame.f_back
     if frame is None:
         raise Decline("the caller is not nn.TransformerEncoder")
-    encoder = frame.f_locals["self"]
-    tensors = [t, *encoder.layers[0].parameters()]
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if not trains and frame.f_locals["mask"] is None and not torch.is_autocast_enabled():
-        current().abort(
-            Rerun(
-                "nn.TransformerEncoder's fused path zeroes padded tokens (build it with "
-                "enable_nested_tensor=False, or drop the padding)"
-            )
-        )
+    run, layers = current(), frame.f_locals["self"].layers
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (t, *layers[0].parameters()))
+    if trains or frame.f_locals["mask"] is not None or torch.is_autocast_enabled():
+        return False
+    padding = ~mask & (mask[:, 1:] <= mask[:, :-1]).all()  # only if it all comes last
+
+    def zero_padding(layer: nn.Module, args: Any, out: Tensor) -> Tensor:
+        if THREAD.run is run or not run.alive:
+            hook.remove()
+        return out.masked_fill(padding.unsqueeze(-1), 0) if THREAD.run is run else out
+
+    hook = layers[-1].register_forward_hook(zero_padding)
     return False

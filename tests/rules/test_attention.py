@@ -1,0 +1,146 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import LENGTHS, NON_EMPTY, OTHER, batch, check, check_compiled
+
+import nestvmap
+
+attend = F.scaled_dot_product_attention
+OBJECTS = (1, 2, 1, 3, 2, 1, 2)
+
+
+def shared(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+@pytest.mark.parametrize("leading", [(), (1, 2), (OBJECTS, 2), (2, OBJECTS)])
+@pytest.mark.parametrize(("n", "m"), itertools.product((3, LENGTHS), (5, OTHER)))
+def test_each_dim_fixed_or_ragged(leading, n, m):
+    def f(q, k, v, bias):
+        return (
+            attend(q, k, v),
+            attend(q, k, v, is_causal=True, scale=0.3),
+            attend(q, k, v, bias),
+            attend(q, k, v, attn_mask=bias > 0),
+        )
+
+    check(f, *(batch(*leading, *last) for last in ((n, 4), (m, 4), (m, 3), (n, m))))
+
+
+@pytest.mark.parametrize(
+    "dims", [(1, OTHER), (LENGTHS, 1), (LENGTHS, OTHER), (2, 1, OTHER), (1, 1)]
+)
+def test_masks_broadcast(dims):
+    check(attend, batch(2, LENGTHS, 4), batch(2, OTHER, 4), batch(2, OTHER, 4), batch(*dims))
+
+
+def test_no_keys():
+    check(lambda q, k: attend(q, k, k), batch(2, OTHER, 4), batch(2, LENGTHS, 4))
+    check(lambda q, k: attend(q, k, k), batch(1, 3, 4), batch(2, LENGTHS, 4), fallback="allow")
+
+
+@pytest.mark.parametrize("dims", [(2, LENGTHS, 4), (OBJECTS, 2, NON_EMPTY, 4), (2, 3, 4)])
+def test_shared_operands(dims):
+    memory, bias = shared(2, 5, 4), shared(2, 1, 5)
+
+    def f(x):
+        return (
+            attend(x, memory, memory),
+            attend(x, memory[0], memory[:1], bias),
+            attend(x, memory, memory[0], is_causal=True),
+            attend(memory, x, x),
+            attend(x, memory, memory, x[..., :1] * bias > 0),
+            attend(x, memory, memory * x.sum()),
+        )
+
+    check(f, batch(*dims))
+
+
+@pytest.mark.parametrize(("n", "m"), [(LENGTHS, OTHER), (3, 5)])
+def test_grouped_queries(n, m):
+    memory = shared(2, 5, 4)
+
+    def f(q, k, bias):
+        return (
+            attend(q, k, k, bias, enable_gqa=True),
+            attend(q, k[:, :1], k, enable_gqa=True, is_causal=True),
+            attend(q, k[:, :1], k[:, :1]),
+            attend(q, memory, memory, enable_gqa=True),
+        )
+
+    check(f, batch(2, 4, n, 4), batch(2, 2, m, 4), batch(4, n, m))
+
+
+def test_ragged_widths():
+    def f(q, k, v):
+        return attend(q, k, v, is_causal=True), attend(q, k, v, (q @ k.mT).detach() > 0)
+
+    check(f, batch(2, 3, OTHER), batch(2, NON_EMPTY, OTHER), batch(2, NON_EMPTY, OBJECTS))
+
+
+def test_scale_differs_between_examples():
+    check(lambda x: attend(x, x, x, scale=1 / x.shape[1]), batch(2, NON_EMPTY, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_dtypes(dtype):
+    def f(x):
+        return attend(x, x, x), attend(x, x, x, x @ x.mT > 0)
+
+    check(f, batch(2, NON_EMPTY, 4, dtype=dtype))
+
+
+def test_a_nan_stays_in_its_example():
+    xs = batch(2, NON_EMPTY, 4)
+    xs[3][0, 0, 0] = torch.nan
+    out = nestvmap.vmap(lambda x: attend(x, x, x))(xs)
+    assert [bool(y.isnan().any()) for y in out] == [i == 3 for i in range(len(xs))]
+
+
+@pytest.mark.parametrize("lengths", [(30, 40, 40), (40, 40, 40)])
+def test_dropout_acts_on_each_weight(lengths):
+    def f(x):
+        return attend(x * 0, x, F.pad(torch.eye(x.shape[0]), (0, 40 - x.shape[0])), dropout_p=0.25)
+
+    out = nestvmap.vmap(f, randomness="different", fallback="error")(batch(lengths, 4))
+    for y, n in zip(out, lengths):
+        kept = y[y != 0]
+        torch.testing.assert_close(kept, torch.full_like(kept, 1 / n / 0.75))
+        assert abs(len(kept) / n**2 - 0.75) < 0.06
+    assert not torch.equal(out[1], out[2])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda q, k: attend(q, k[:2], k[:2]),
+        lambda q, k: attend(q, k[:3], k[:3], enable_gqa=True),
+        lambda q, k: attend(q, k, k, k @ q.mT),
+        lambda q, k: attend(q, k, k, (q @ k.mT).long()),
+        lambda q, k: attend(q[:1], k[:1], k, q @ k.mT),
+        lambda q, k: attend(q, k.double(), k),
+    ],
+)
+def test_what_the_loop_rejects(f):
+    qs, ks = batch(4, NON_EMPTY, 2), batch(4, OTHER, 2)
+    with pytest.raises(RuntimeError):
+        list(map(f, qs, ks))
+    with pytest.raises(RuntimeError):
+        nestvmap.vmap(f, fallback="allow")(qs, ks)
+
+
+def test_compiled():
+    memory = shared(2, 5, 4)
+
+    def f(q, k, fixed):
+        return (
+            attend(q, q, q, is_causal=True),
+            attend(q, k, k, k[:, None, :, 0]),
+            attend(q, memory, memory),
+            attend(q, fixed, fixed),
+            attend(fixed, k, k),
+        )
+
+    check_compiled(f, batch(2, NON_EMPTY, 4), batch(2, OTHER, 4), batch(2, 3, 4))
