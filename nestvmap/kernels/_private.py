@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+
 import torch
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -15,5 +17,5 @@ extension_path: str = torch._C.__file__
 
 
 def varlen_attention_backward() -> torch._ops.OpOverloadPacket:
-    """The op exists once `torch.nn.attention.varlen` has been imported."""
+    importlib.import_module("torch.nn.attention.varlen")  # defines the op
     return torch.ops.torch_attn._varlen_attn_backward

@@ -14,6 +14,22 @@ ALONE = 1 << 15
 BATCH = 1 << 19
 
 
+def spread(values: Tensor, owner: Tensor) -> Tensor:
+    """`values[owner]`. A single column is much faster as a vector."""
+    if values.ndim > 1 and values.numel() == values.shape[0]:
+        return values.reshape(-1).index_select(0, owner).view(-1, *values.shape[1:])
+    return values.index_select(0, owner)
+
+
+def copy_rows(out: Tensor, index: Tensor, source: Tensor) -> None:
+    """`out[index] = source`. torch copies element by element, so make the elements wide."""
+    if source.numel() >= ALONE and out.is_cpu and out.is_contiguous() and source.is_contiguous():
+        size, width = out.element_size(), source.numel() // source.shape[0]
+        if width * size % 16 == 0 and source.storage_offset() * size % 16 == 0:
+            out, source = (x.view(-1, width).view(torch.complex128) for x in (out, source))
+    out.index_copy_(0, index, source)
+
+
 class Window:
     """Where a dense batch of `shape` lies among packed rows: a run of them, or scattered."""
 
@@ -29,11 +45,11 @@ class Window:
         if isinstance(self.rows, int):
             taken = values.narrow(0, self.rows, math.prod(self.shape))
         elif self.padding is None:
-            taken = values.index_select(0, self.rows)
+            taken = spread(values, self.rows)
         else:
-            taken = values.index_select(0, self.rows.index_fill_(0, self._unused, 0))
+            taken = spread(values, self.rows.index_fill_(0, self._unused, 0))
             taken.index_fill_(0, self._unused, 0)
-        return taken.unflatten(0, self.shape)
+        return taken.view(*self.shape, *taken.shape[1:])
 
     def put(self, out: Tensor, dense: Tensor) -> None:
         """The inverse of `take`. Padding goes to the last row of `out`, which must be spare."""
@@ -42,7 +58,7 @@ class Window:
             return
         if self.padding is not None:
             self.rows.index_fill_(0, self._unused, out.shape[0] - 1)
-        out.index_copy_(0, self.rows, dense.flatten(0, len(self.shape) - 1).to(out.dtype))
+        copy_rows(out, self.rows, dense.flatten(0, len(self.shape) - 1).to(out.dtype))
 
 
 class Bucket:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nestvmap.kernels.on_torch.buckets import BATCH, buckets
+from nestvmap.kernels.on_torch.buckets import BATCH, buckets, copy_rows
 from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
 from nestvmap.kernels.reference import at_least_float, owners
 
@@ -56,5 +56,5 @@ def segment_outer(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
     for bucket in buckets(lambda rows: heads * (rows * (k + n) + k * n), offsets):
         window = bucket.rows()
         product = window.take(x).permute(0, 2, 3, 1) @ window.take(y).transpose(1, 2)
-        out.index_copy_(0, bucket.members, product)
+        copy_rows(out, bucket.members, product)
     return out

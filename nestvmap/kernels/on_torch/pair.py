@@ -1,4 +1,7 @@
-"""Pair ops as dense ops over buckets."""
+"""Pair ops: index ops over many small examples, and dense ops over buckets of the others.
+
+A line is the pairs that one row of x has with all its example's rows of y.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,21 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from nestvmap.kernels.on_torch.buckets import Bucket, buckets
-from nestvmap.kernels.on_torch.segment import spread
+from nestvmap.kernels.on_torch.buckets import ALONE, Bucket, buckets, spread
+from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
 from nestvmap.kernels.reference import at_least_float, locate, owners, widen
 
 __all__ = ["pair_distance", "pair_matmul", "pair_product", "pair_transpose"]
+
+_FEW_COLUMNS = 8
+
+
+def _lines(x_offsets: Tensor, y_offsets: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The offsets of the lines, and each pair's row of x and row of y."""
+    owner = owners(x_offsets, int(x_offsets[-1]))
+    lines = torch.constant_pad_nd(y_offsets.diff().index_select(0, owner).cumsum(0), (1, 0))
+    i, shift = owners(lines, total), y_offsets.index_select(0, owner).sub_(lines[:-1])
+    return lines, i, shift.index_select(0, i).add_(torch.arange(total, device=i.device))
 
 
 def _pair_buckets(rows: Tensor, x_offsets: Tensor, y_offsets: Tensor) -> Iterator[Bucket]:
@@ -19,20 +32,53 @@ def _pair_buckets(rows: Tensor, x_offsets: Tensor, y_offsets: Tensor) -> Iterato
     return buckets(lambda n, m: heads * ((n + m) * k + n * m), x_offsets, y_offsets)
 
 
-def _all_pairs(dense: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    """The kernel for an op from (..., n, K) and (..., m, K) to (..., n, m)."""
+def _small_and_narrow(x: Tensor, x_offsets: Tensor, total: int) -> bool:
+    return x[0].numel() <= _FEW_COLUMNS and 4 * total <= ALONE * (x_offsets.shape[0] - 1)
 
-    def kernel(
-        x: Tensor, y: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor, total: int
-    ) -> Tensor:
-        out = x.new_empty(total + 1, x.shape[1])
-        for bucket in _pair_buckets(x, x_offsets, y_offsets):
-            a, b = bucket.rows(0).take(x), bucket.rows(1).take(y)
-            result = dense(a.transpose(1, 2), b.transpose(1, 2))
-            bucket.pairs(pair_offsets).put(out, result.permute(0, 2, 3, 1))
-        return out[:-1]
 
-    return kernel
+def _by_columns(distance: bool, x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, total: int) -> Tensor:
+    """Sums over K of products or squared differences, gathering one column at a time."""
+    _, i, j = _lines(xo, yo, total)
+    xs, ys = (at_least_float(rows).permute(1, 2, 0).contiguous() for rows in (x, y))
+    out, a, b = xs.new_zeros(x.shape[1], total), xs.new_empty(total), xs.new_empty(total)
+    for sums, x_columns, y_columns in zip(out, xs, ys):
+        for x_column, y_column in zip(x_columns, y_columns):
+            torch.index_select(x_column, 0, i, out=a)
+            torch.index_select(y_column, 0, j, out=b)
+            sums.addcmul_(*((a.sub_(b), a) if distance else (a, b)))
+    return out.T
+
+
+def _by_buckets(
+    dense: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    y: Tensor,
+    xo: Tensor,
+    yo: Tensor,
+    po: Tensor,
+    total: int,
+) -> Tensor:
+    """`dense` maps (..., n, K) and (..., m, K) to (..., n, m)."""
+    out = x.new_empty(total + 1, x.shape[1])
+    for bucket in _pair_buckets(x, xo, yo):
+        a, b = bucket.rows(0).take(x), bucket.rows(1).take(y)
+        bucket.pairs(po).put(out, dense(a.transpose(1, 2), b.transpose(1, 2)).permute(0, 2, 3, 1))
+    return out[:-1]
+
+
+def pair_product(x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int) -> Tensor:
+    if _small_and_narrow(x, xo, total):
+        return _by_columns(False, x, y, xo, yo, total).to(x.dtype)
+    if not x.is_cpu or total * x.shape[1] < 256 * (xo.shape[0] - 1):
+        return _by_buckets(lambda a, b: a @ b.mT, x, y, xo, yo, po, total)
+    # From a few hundred pairs on, indexing an example's result costs more than a call for it.
+    out, ns, ms = x.new_empty(x.shape[1], total), xo.diff().tolist(), yo.diff().tolist()
+    sizes = po.diff().tolist()
+    for sums, rows, columns in zip(out, x.unbind(1), y.permute(1, 2, 0)):
+        parts = sums.split_with_sizes(sizes), rows.split_with_sizes(ns), columns.split(ms, 1)
+        for target, a, b, n, m in zip(*parts, ns, ms):
+            torch.mm(a, b, out=target.view(n, m))
+    return out.T
 
 
 def _distances(a: Tensor, b: Tensor) -> Tensor:
@@ -51,8 +97,23 @@ def _distances(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
 
 
-pair_product = _all_pairs(lambda a, b: a @ b.mT)
-pair_distance = _all_pairs(_distances)
+def pair_distance(x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int) -> Tensor:
+    if _small_and_narrow(x, xo, total):
+        return _by_columns(True, x, y, xo, yo, total).sqrt_().to(x.dtype)
+    return _by_buckets(_distances, x, y, xo, yo, po, total)
+
+
+def _by_lines(p: Tensor, y: Tensor, origin: Tensor | None, xo: Tensor, yo: Tensor) -> Tensor:
+    """Each row of `p @ y` as a weighted sum of rows of y."""
+    lines, i, j = _lines(xo, yo, p.shape[0])
+
+    def head(h: int) -> Tensor:
+        if origin is None:
+            return add_rows(y[:, h], lines, p[:, h], j)
+        gaps = spread(y[:, h].contiguous(), j).sub_(spread(origin[:, h].contiguous(), i))
+        return add_rows(gaps, lines, p[:, h])
+
+    return torch.stack([head(h) for h in range(y.shape[1])], 1)
 
 
 def pair_matmul(
@@ -65,6 +126,10 @@ def pair_matmul(
     total: int,
     transposed: bool,
 ) -> Tensor:
+    small = p.shape[0] * y.shape[2] <= 8 * ALONE * (x_offsets.shape[0] - 1)
+    if small and y.is_cpu and y.dtype in FLOATS and (origin is None or y.shape[2] <= _FEW_COLUMNS):
+        p = pair_transpose(p, y_offsets, x_offsets, pair_offsets) if transposed else p
+        return _by_lines(p.float(), y.float(), origin, x_offsets, y_offsets).to(y.dtype)
     out = y.new_zeros(total + 1, *y.shape[1:])
     for bucket in _pair_buckets(y, x_offsets, y_offsets):
         rows, b = bucket.rows(0), bucket.rows(1).take(y).transpose(1, 2)

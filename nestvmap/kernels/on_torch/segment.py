@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels import reference
-from nestvmap.kernels.on_torch.buckets import ALONE, buckets
+from nestvmap.kernels.on_torch.buckets import ALONE, buckets, copy_rows, spread
 from nestvmap.kernels.reference import at_least_float, locate, owners, per_row
 
 __all__ = [
@@ -29,25 +29,21 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _LONG, _RUN = 512, 32
 
 
-def add_rows(rows: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
-    """float32 (T, C) -> (B, C): each segment's sum, optionally with one weight per row."""
-    total, starts, runs = rows.shape[0], offsets[:-1], None
+def add_rows(
+    rows: Tensor, offsets: Tensor, weights: Tensor | None = None, index: Tensor | None = None
+) -> Tensor:
+    """float32 (T, C) -> (B, C): each segment's sum of `weights * rows[index]`."""
+    if index is None:
+        index = torch.arange(rows.shape[0], device=rows.device)
+    total, starts, runs = index.shape[0], offsets[:-1], None
     if total > _LONG and int((lengths := offsets.diff()).max()) > _LONG:
         runs = torch.constant_pad_nd(((lengths + (_RUN - 1)) // _RUN).cumsum(0), (1, 0))
         owner, position = locate(runs, int(runs[-1]))
         starts = offsets[owner] + position * _RUN
     if weights is not None:
         weights = weights.detach().contiguous()
-    index = torch.arange(total, device=rows.device)
     sums = torch.embedding_bag(rows.detach().contiguous(), index, starts, False, 0, False, weights)
     return sums[0] if runs is None else reference.segment_sum(sums[0], runs, False)
-
-
-def spread(values: Tensor, owner: Tensor) -> Tensor:
-    """`values[owner]`. A single column is much faster as a vector."""
-    if values.ndim > 1 and values.numel() == values.shape[0]:
-        return values.flatten().index_select(0, owner).view(-1, *values.shape[1:])
-    return values.index_select(0, owner)
 
 
 def _add_up(values: Tensor, offsets: Tensor) -> Tensor:
@@ -156,7 +152,7 @@ def to_padded(values: Tensor, offsets: Tensor, length: int, fill: Number) -> Any
     if (slots := _slots(offsets, values.shape[0], length)) is None:
         return NotImplemented
     out = values.new_full((offsets.shape[0] - 1, length, *values.shape[1:]), fill)
-    out.flatten(0, 1).index_copy_(0, slots, values)
+    copy_rows(out.flatten(0, 1), slots, values)
     return out
 
 

@@ -1,0 +1,154 @@
+"""What only large calls on the CPU reach: buckets, long sums, threads and forks."""
+
+import multiprocessing
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from nestvmap import kernels
+from nestvmap.errors import NestvmapError
+from nestvmap.kernels import backend as selection
+from nestvmap.kernels import on_torch, reference
+from tests.kernels import cases
+from tests.kernels.cases import CPU_BACKENDS, SHAPED, SMALL, Batch, assert_near, check
+
+fast_backend = pytest.mark.parametrize("backend", CPU_BACKENDS[1:], indirect=True)
+every_shape = pytest.mark.parametrize("case", SHAPED.values(), ids=SHAPED)
+
+
+def long_tailed(seed):
+    lengths = 6 * torch.randn(60, generator=torch.Generator().manual_seed(seed)).exp()
+    return [*lengths.long().tolist(), 0, 300]
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@fast_backend
+@every_shape
+def test_many_buckets(case, backend, monkeypatch):
+    monkeypatch.setattr(on_torch.buckets, "ALONE", 1 << 10)
+    monkeypatch.setattr(on_torch.buckets, "BATCH", 1 << 11)
+    check(case, Batch(long_tailed(0), long_tailed(1)), torch.float32)
+
+
+@fast_backend
+@every_shape
+def test_a_few_long_examples(case, backend):
+    short = "y" in [shape[0] for shape in case.shapes]
+    check(case, Batch([300, 150] if short else [9000, 12000]), torch.float32)
+
+
+@fast_backend
+def test_many_tiny_wide_examples(backend):
+    for case in cases.pair_cases(1, 20).values():
+        check(case, Batch([2, 3, 0, 1] * 10, [3, 1, 2, 2] * 10), torch.float32)
+
+
+def test_long_sums_keep_their_digits(backend):
+    x, offsets = torch.rand(400_000) + 100, torch.tensor([0] * 40 + [400_000])
+    exact = x.double()
+    close = lambda a, b: torch.testing.assert_close(a[-1].double(), b, rtol=2e-7, atol=0)
+    close(kernels.segment_sum(x, offsets), exact.sum())
+    close(kernels.segment_cumsum(x, offsets), exact.sum())
+    close(kernels.segment_logsumexp(x, offsets), exact.logsumexp(0))
+    columns = x[:, None, None], torch.ones(len(x), 1, 2)
+    close(kernels.segment_outer(*columns, offsets).flatten(), exact.sum())
+
+
+def test_softmax_is_accurate_down_to_the_smallest_weights(backend):
+    x = torch.stack([torch.zeros(2000), torch.linspace(-110, 0, 2000)], 1)
+    actual = kernels.segment_softmax(x.flatten(), torch.arange(0, 4001, 2))
+    expected = x.double().softmax(1).float().flatten()
+    torch.testing.assert_close(actual, expected, rtol=5e-7, atol=2e-45)
+
+
+@fast_backend
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_shared_matrix_is_never_copied(backend, heads):
+    count = 1 << 20  # copies of this many would take over 256 GiB
+    offsets = torch.arange(count + 1).clamp(max=3)
+    x, w = torch.randn(3, heads, 256), torch.randn(heads, 256, 256)
+    actual = kernels.segment_matmul(x, w.expand(count, -1, -1, -1), offsets)
+    assert_near(actual, torch.einsum("thk,hkn->thn", x.double(), w.double()))
+
+
+def large_results():
+    batch = Batch(long_tailed(0))
+    chosen = [SHAPED[name] for name in ("softmax-3x7", "distance-1x3", "attention-causal_grouped")]
+    with kernels.use_backend("numba"):
+        return [case.kernel(batch, *case.operands(batch, torch.float32)) for case in chosen]
+
+
+def test_results_do_not_depend_on_threads_or_concurrent_callers(three_threads):
+    pytest.importorskip("numba")
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda _: large_results(), range(8)))
+    torch.set_num_threads(1)
+    torch.testing.assert_close(results, [large_results()] * 8, rtol=0, atol=0)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_forked_workers(three_threads):
+    pytest.importorskip("numba")
+    expected = large_results()
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 120}
+    loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: large_results(), **options)
+    torch.testing.assert_close(list(loader), [expected], rtol=0, atol=0)
+
+
+def test_the_forced_backend_governs_a_later_backward_pass(monkeypatch):
+    calls, original = [], reference.segment_broadcast
+    monkeypatch.setattr(reference, "segment_broadcast", lambda *a: calls.append(1) or original(*a))
+    x, offsets = torch.randn(5, requires_grad=True), torch.tensor([0, 2, 5])
+    kernels.segment_sum(x, offsets).sum().backward()
+    assert not calls
+    with kernels.use_backend("reference"):
+        out = kernels.segment_sum(x, offsets)
+    out.sum().backward()
+    assert calls == [1]
+    assert selection.forced.get() is None
+
+
+def test_an_unknown_backend_is_refused():
+    with pytest.raises(NestvmapError, match="reference, torch"), kernels.use_backend("cuda"):
+        pass
+
+
+@pytest.mark.parametrize("name", ["numba", "triton"])
+def test_every_op_has_a_kernel(name):
+    pytest.importorskip(name)
+    ops = {op for op in dir(torch.ops.nestvmap) if hasattr(reference, op) and op[0] != "_"}
+    left_to_torch = {"to_padded", "from_padded"} if name == "numba" else set()
+    assert len(ops) == 17
+    assert {op for op in ops if not hasattr(selection._load(name), op)} == left_to_torch
+
+
+def test_inference_mode():
+    batch = Batch([2, 3])
+    with torch.inference_mode():
+        for case in SMALL.values():
+            operands = case.operands(batch, torch.float32)
+            assert_near(case.kernel(batch, *operands), case.loop(batch, *operands))
+
+
+def test_small_calls_import_no_compiler_and_large_ones_need_none():
+    script = """if True:
+        import sys
+        import torch
+        from nestvmap import kernels
+        x = torch.ones(1 << 16, requires_grad=True)
+        kernels.segment_softmax(x[:4], torch.tensor([0, 4])).sum().backward()
+        assert not {"numba", "triton", "torch._dynamo"} & set(sys.modules)
+        sys.modules["numba"] = sys.modules["triton"] = None
+        assert kernels.segment_sum(x, torch.arange(0, len(x) + 1, 4)).eq(4).all()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
