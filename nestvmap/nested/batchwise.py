@@ -49,7 +49,7 @@ def gather(packed: Tensor, starts: Tensor, rows: Partition) -> Tensor:
     """Packs the runs of rows that begin at `starts` and have the lengths of `rows`."""
     device = packed.device
     shift = starts.to(device, non_blocking=True) - rows.offsets(device)[:-1]
-    source = shift.index_select(0, rows.owners(device))
+    source = torch.index_select(shift, 0, rows.owners(device))
     return packed.index_select(0, source + torch.arange(source.shape[0], device=device))
 
 

@@ -40,7 +40,10 @@ class Jagged:
 
     @property
     def _parts(self) -> layout.Parts:
-        return self._packed, self._dims, self._axes, self._rows
+        axes = self._axes
+        if torch.compiler.is_dynamo_compiling():
+            axes = tuple([layout.concrete(d, len(self._dims)) for d in axes])
+        return self._packed, self._dims, axes, self._rows
 
     # Building
 
@@ -106,7 +109,7 @@ class Jagged:
 
     @property
     def ragged_dims(self) -> tuple[int, ...]:
-        return tuple([d + 1 for d in sorted(self._axes)])
+        return tuple([d + 1 for d in sorted(self._parts[2])])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -136,7 +139,7 @@ class Jagged:
         rank = 1 + len(self._dims)
         if not -rank <= dim < rank:
             raise IndexError(f"Dim {dim} is out of range for a batch of shape {self.shape}.")
-        return dim % rank
+        return layout.concrete(dim % rank, rank)
 
     def _partition(self, dim: int | None) -> Partition:
         if dim is None:
@@ -146,7 +149,7 @@ class Jagged:
                 )
             return self._rows
         axis = self._wrap_dim(dim) - 1
-        if axis not in self._axes:
+        if axis not in self._parts[2]:
             raise RaggedShapeError(f"Dim {dim} is not ragged in a batch of shape {self.shape}.")
         return layout.ragged(self._dims, axis)
 

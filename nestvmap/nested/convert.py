@@ -39,7 +39,7 @@ def jagged(data: Any, ragged_dims: RaggedDims = None) -> Jagged:
     axes = declared_axes(ragged_dims, len(data._dims), "data")
     if not axes:
         raise RaggedShapeError("`ragged_dims` is empty, but a Jagged has at least one ragged dim.")
-    if any(d not in axes for d in data._axes):
+    if any(d not in axes for d in data._parts[2]):
         return jagged(data.unbind(), ragged_dims)
     if len(axes) == len(data._axes):
         return data

@@ -29,6 +29,15 @@ def ragged(dims: Dims, axis: int) -> Partition:
     return dims[axis]  # type: ignore[return-value]
 
 
+def concrete(dim: int, rank: int) -> int:
+    """`dim` as a constant. With dynamic=True torch 2.11 has a symbol, for which `in` is wrong."""
+    if torch.compiler.is_dynamo_compiling():
+        for d in range(rank):
+            if d == dim:
+                return d
+    return dim
+
+
 def fixed_axes(rank: int, axes: Axes) -> list[int]:
     return [d for d in range(rank) if d not in axes]
 

@@ -54,7 +54,7 @@ def declared_axes(ragged_dims: int | Sequence[int], rank: int, name: str) -> Axe
     for d in ragged_dims if isinstance(ragged_dims, Sequence) else [ragged_dims]:
         if isinstance(d, bool) or not isinstance(d, int):
             raise TypeError(f"`ragged_dims` for `{name}` must hold ints, but is {ragged_dims!r}.")
-        axis = d + rank if d < 0 else d - 1
+        axis = layout.concrete(d + rank if d < 0 else d - 1, rank)
         if not 0 <= axis < rank or axis in axes:
             raise RaggedShapeError(
                 f"`ragged_dims` is {ragged_dims}, but the examples of `{name}` have {rank} dims. "

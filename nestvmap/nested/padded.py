@@ -92,7 +92,7 @@ def _widths(parts: Parts, size: Size) -> tuple[list[int], list[Partition]]:
         least = [rows.count, *[0 if isinstance(n, Partition) else n for n in dims]]
         if (
             len(size) != len(least)
-            or size[0] not in (-1, rows.count)
+            or (size[0] != -1 and size[0] != rows.count)
             or any(n != -1 and n < has for n, has in zip(size, least))
         ):
             raise RaggedShapeError(

@@ -16,7 +16,7 @@ class Structure:
     """Everything about a batch but its values. Two are equal if their ragged dims are."""
 
     def __init__(self, batch: Jagged) -> None:
-        self.dims, self.axes, self.rows = batch._dims, batch._axes, batch._rows
+        _, self.dims, self.axes, self.rows = batch._parts
         self.total = (
             batch._packed.shape[0] if isinstance(batch._packed, Tensor) else self.rows.total
         )

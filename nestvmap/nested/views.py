@@ -66,7 +66,7 @@ def narrow(parts: Parts, axis: int, start: int, length: int) -> Parts:
 def view(parts: Parts, shape: Sequence[int | RaggedDim]) -> Parts:
     """Splits and merges fixed dims. None may cross a ragged dim, which would reorder elements."""
     packed, dims, axes, rows = parts
-    if not shape or isinstance(shape[0], RaggedDim) or shape[0] not in (-1, rows.count):
+    if not shape or isinstance(shape[0], RaggedDim) or (shape[0] != -1 and shape[0] != rows.count):
         raise _cannot_view(parts, shape, f"Dim 0 is the batch: give {rows.count} or -1.")
     old_axes = tuple(sorted(axes))
     wanted = [math.prod(run) for run in _runs(shape_of(parts)[1:], old_axes)]

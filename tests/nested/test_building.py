@@ -127,7 +127,8 @@ def test_reading():
         int(batch.shape[1])
     images = jagged(examples([(3, 2, 4), (3, 5, 1)], requires_grad=True))
     assert repr(images) == (
-        "Jagged(shape=(2, 3, j2, j3), j2=[2, 5], j3=[4, 1], dtype=torch.float64, requires_grad=True)"
+        "Jagged(shape=(2, 3, j2, j3), j2=[2, 5], j3=[4, 1], "
+        "dtype=torch.float64, requires_grad=True)"
     )
     assert images.lengths(-1).tolist() == [4, 1]
     with pytest.raises(RaggedShapeError, match=r"ragged in dims \(2, 3\)"):

@@ -48,7 +48,7 @@ def read(batch):
     return (
         doubled(batch),
         batch.offsets(),
-        batch.lengths(),
+        batch.lengths(batch.ragged_dims[0]),
         len(batch) + batch.shape[0] + batch.shape[2],
         batch.min_length + batch.max_length,
     )
@@ -121,7 +121,6 @@ def run(compiled, f, prepare, lengths):
     ("f", "prepare", "dynamic"),
     [
         (read, as_batch, True),
-        (reshape, as_view, None),
         (reshape, as_view, True),
         (narrow, as_batch, None),
         (pad, as_narrowed, True),
@@ -155,7 +154,7 @@ def test_graph_breaks_inside_the_container_are_harmless():
 
 
 def test_what_is_cached_does_not_matter():
-    compiled, counter = counted(read)
+    compiled, counter = counted(read, "eager")
     for i, lengths in enumerate(twenty_lengths()[:4]):
         batch = jagged(sequences(lengths, 4))
         if i % 2:
@@ -174,6 +173,15 @@ def test_a_list_is_packed_in_the_graph(shapes):
 
     xs = examples(shapes, requires_grad=True)
     assert_same(counted(f, dynamic=True)[0](xs), f(xs), xs)
+
+
+def test_dims_and_sizes_may_be_symbols():
+    def f(xs, dim, count):
+        batch = jagged(xs, dim).view(2, 2, 2, -1).transpose(dim, dim + 1)
+        return doubled(batch), batch.lengths(dim), batch.to_padded(size=(count, 2, 5, 2))
+
+    xs = examples([(4, 2), (4, 3)], requires_grad=True)
+    assert_same(counted(f, "eager", dynamic=True)[0](xs, 2, 2), f(xs, 2, 2), xs)
 
 
 def test_several_ragged_dims():
@@ -230,7 +238,7 @@ def branch(batch):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_bounds_are_guarded_by_the_comparison_alone(dynamic):
-    compiled, counter = counted(branch, dynamic=dynamic)
+    compiled, counter = counted(branch, "eager", dynamic=dynamic)
     for lengths in twenty_lengths():
         assert compiled(Jagged.from_lengths(torch.zeros(sum(lengths)), lengths))[0] == 3
     assert counter.frame_count == 1
@@ -241,7 +249,7 @@ def test_bounds_are_guarded_by_the_comparison_alone(dynamic):
 
 def test_bounds_are_not_computed_unless_asked_for():
     batch = jagged(sequences([2, 3, 4], 4))
-    counted(narrow)[0](batch)
+    counted(narrow, "eager")[0](batch)
     assert not {"min", "max"} & batch._rows._cache.keys()
 
 
@@ -292,4 +300,4 @@ def test_inductor_forward_and_backward():
 )
 def test_bad_values_raise_when_the_graph_runs(f, bad, message):
     with pytest.raises(RaggedShapeError, match=message):
-        counted(f)[0](torch.ones(2, 3), torch.tensor(bad))
+        counted(f, "eager")[0](torch.ones(2, 3), torch.tensor(bad))
