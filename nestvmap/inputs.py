@@ -18,6 +18,7 @@ from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import Jagged, from_nested, pack
 
 NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+PACKABLE = {Tensor, torch.nn.Parameter}  # packing would lose any other subclass
 
 
 class Mapped:
@@ -191,12 +192,11 @@ def _transpose(
 ) -> trees.Build:
     """From a list of trees to a tree of columns."""
     first, kinds = items[0], set(map(type, items))
-    if all(issubclass(kind, Tensor) for kind in kinds):
-        if BatchedNested in kinds:
-            raise outlived("tensor")
-        if first.layout == torch.strided and not first.is_nested:
-            source: Any = items if indices is None else dict(zip(indices, items))
-            return trees.take(columns, Column(pack(items, name), source))
+    if BatchedNested in kinds:
+        raise outlived("tensor")
+    if kinds <= PACKABLE and _form(first) is Tensor:
+        source: Any = items if indices is None else dict(zip(indices, items))
+        return trees.take(columns, Column(pack(items, name), source))
     forms: list[Hashable]
     if kinds == {dict}:
         forms = [tuple(item) for item in items]
@@ -230,7 +230,8 @@ def _form(item: Any) -> Hashable:
     if kind in NUMBERS and (kind is not int or abs(item) < LIMIT):
         return kind
     if isinstance(item, Tensor):
-        return Tensor if item.layout == torch.strided and not item.is_nested else id(item)
+        plain = kind in PACKABLE and item.layout == torch.strided and not item.is_nested
+        return Tensor if plain else id(item)
     if node := trees.open_node(item):
         return node.form
     try:

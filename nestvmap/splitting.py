@@ -158,8 +158,8 @@ class Call:
             for column, x in zip(group.columns, values)
             if type(x) is BatchedNested and x.memory.version
         ]
-        if any(writeback.refuses_writes(t) for write in writes for t in write.targets):
-            run.abort(Rerun("a write to an input that requires grad", may_fail=True))
+        if any(write.may_be_refused() for write in writes):
+            run.abort(Rerun("a write to an input that autograd protects", may_fail=True))
         self.results.append(results)
         self.writes += writes
 

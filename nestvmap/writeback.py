@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from nestvmap import _torch
@@ -16,6 +17,17 @@ from nestvmap.nested import Jagged
 class Write:
     targets: Sequence[Tensor]  # the caller's tensors
     values: Sequence[Tensor]
+
+    def may_be_refused(self) -> bool:
+        """Whether torch may object, which depends on how the function wrote or the view was made."""
+        for target in self.targets:
+            base = _torch.view_base(target)
+            risky = target.is_leaf or (base is not None and (base.is_leaf or len(self.targets) > 1))
+            if target.requires_grad and risky:
+                return True
+            if target.is_inference() and not torch.is_inference_mode_enabled():
+                return True
+        return False
 
     def commit(self) -> None:
         for target, value in zip(self.targets, self.values):
@@ -34,12 +46,6 @@ def plan(column: Column, indices: Sequence[int], new: Tensor | Jagged) -> Write:
             return Write([buffer_of(source.value)], [buffer_of(new)])
         return Write([source.writable(i) for i in indices], new.unbind())
     return Write([source[i] for i in indices], new.unbind())
-
-
-def refuses_writes(target: Tensor) -> bool:
-    """Whether autograd may object, depending on the grad mode in which the function wrote."""
-    base = _torch.view_base(target)
-    return target.requires_grad and (target.is_leaf or (base is not None and base.is_leaf))
 
 
 def order_matters(written: Iterable[Tensor], mapped: Sequence[Mapped], shared: set[int]) -> bool:

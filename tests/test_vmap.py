@@ -48,6 +48,15 @@ def test_items_of_different_structure_are_grouped():
         vmap(f, split="error")(rows, names)
 
 
+def test_items_of_a_tensor_subclass_keep_their_class():
+    class Metres(torch.Tensor):
+        pass
+
+    items = [torch.ones(2), torch.ones(3).as_subclass(Metres), torch.ones(1)]
+    out = vmap(lambda x: isinstance(x, Metres), split="allow")(items)
+    assert out.tolist() == [False, True, False]
+
+
 def test_ints_and_floats_in_one_list_keep_their_types():
     out = vmap(lambda k: isinstance(k, int), split="allow")([1, 2.5, 3, 4.0])
     assert out.tolist() == [True, False, True, False]

@@ -171,11 +171,18 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
     else:
         new = expand(value, root.dims, root.axes).packed
     if (detached or not torch.is_grad_enabled()) and not torch.is_inference_mode_enabled():
-        with torch.enable_grad():  # the values change and the history stays, as in torch
-            kept = root.packed.clone(memory_format=torch.contiguous_format)
-        with torch.no_grad():
-            new = kept.copy_(new)
+        new = _with_history_of(root.packed, new)
     root.packed = new
     if memory is not None:
         memory.version += 1
         root.seen = memory.version
+
+
+def _with_history_of(old: Tensor, new: Tensor) -> Tensor:
+    """An unrecorded write changes the values and leaves the autograd history, as in torch."""
+    if not (old.requires_grad or new.requires_grad or _torch.functorch_active()):
+        return new
+    with torch.enable_grad():
+        kept = old.clone(memory_format=torch.contiguous_format)
+    with torch.no_grad():
+        return kept.copy_(new)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -41,6 +42,7 @@ class Rule:
 
 RULES: dict[Op, Rule] = {}
 NAMES: dict[Op, str] = {}
+FAMILIES: dict[str, str] = {}  # from a name as registered to its module in `rules`, for the docs
 
 
 def resolve(names: str) -> list[Op]:
@@ -81,6 +83,10 @@ def family(make: Callable[[Op], Op], names: str, **traits: Any) -> None:
     """Register `make(op)` for each op."""
     for op in resolve(names):
         RULES[op] = Rule(make(op), **traits)
+    frame: Any = sys._getframe(1)
+    while frame.f_globals is globals():
+        frame = frame.f_back
+    FAMILIES.update(dict.fromkeys(names.split(), frame.f_globals["__name__"].rpartition(".")[2]))
 
 
 def decomposition(names: str, **traits: Any) -> Callable[[Function], Function]:

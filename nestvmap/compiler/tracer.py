@@ -114,9 +114,10 @@ class Tracer(TorchFunctionMode):
             return self.apply(steps.enter_numbers, batch)
         if isinstance(batch, Tensor):
             return self.apply(steps.enter_tensor, batch, (), (), writable)
-        total = batch._packed.shape[0] if len(batch._axes) == 1 else None
-        dims = [self._size(d, total) if isinstance(d, Partition) else d for d in batch._dims]
-        return self.apply(steps.enter_tensor, batch._packed, dims, batch._axes, writable)
+        packed, dims, axes, _ = batch._parts
+        total = packed.shape[0] if len(axes) == 1 else None
+        sizes = [self._size(d, total) if isinstance(d, Partition) else d for d in dims]
+        return self.apply(steps.enter_tensor, packed, sizes, axes, writable)
 
     def _size(self, partition: Partition, total: Any) -> Any:
         for known, size in self.inputs:
