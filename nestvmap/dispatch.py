@@ -53,7 +53,6 @@ class Run(Pass):
         super().__init__(count, device, randomness, traced)
         self.recorder, self.rewind = recorder, rewind
         self.mode = Mode(self)
-        self.paused = False  # while torch's own transforms work on packed tensors
         self.ops = 0
         self.shared: set[int] = set()  # the storages of the plain tensors that were read
         self.event: Event | None = None

@@ -225,7 +225,7 @@ def _children(item: Any) -> Sequence[Any]:
     return node.children
 
 
-def _form(item: Any) -> Hashable:
+def _form(item: Any) -> Any:
     kind = type(item)
     if kind in NUMBERS and (kind is not int or abs(item) < LIMIT):
         return kind

@@ -23,6 +23,7 @@ class Grid:
     def __init__(self, run: Pass, sizes: tuple[Size, ...]) -> None:
         self.run, self.sizes = run, sizes
         self._cache: dict[Any, Any] = {}
+        rows: Any
         if len(sizes) == 1:
             rows = sizes[0]
         else:

@@ -47,6 +47,7 @@ class Pass:
         self.traced = traced  # under torch.compile: tensors have no values, `count` is a symbol
         self.host = device if traced else torch.device("cpu")  # where sizes keep their numbers
         self.alive = True
+        self.paused = False  # while torch's own transforms work on packed tensors
         self.depth = 0  # how many rules are running
         self.signal: Signal | None = None
         self.numbers: list[Any] = []

@@ -227,7 +227,7 @@ def end(run: Run) -> None:
     storages = [id(_torch.storage_of(buffer)) for _, buffer in inputs if buffer is not None]
     for x, buffer in inputs:
         if x.memory.version:
-            storage = None if buffer is None else id(_torch.storage_of(buffer))
+            storage = 0 if buffer is None else id(_torch.storage_of(buffer))
             if buffer is None or storage in run.shared or storages.count(storage) > 1:
                 run.abort(Rerun("a write to an input that is a list or shares its memory"))
             buffer.copy_(alias.latest(run, x).packed)
@@ -235,7 +235,8 @@ def end(run: Run) -> None:
 
 def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:
     """Refuse a graph in which Dynamo has gone round the mode and computed with a stand-in."""
-    ids, tainted = set(map(id, stand_ins)), set()
+    ids = set(map(id, stand_ins))
+    tainted: set[torch.fx.Node] = set()
     for node in graph.nodes:
         used = tainted.intersection(node.all_input_nodes)
         renames = node.op == "call_method" and node.target in ("as_subclass", "view_as")

@@ -73,6 +73,7 @@ def _forward(op: Callable[..., Any], reflected: bool = False) -> Callable[..., A
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 TENSOR_OPS = {}  # by operator, and whether the tensor is its right operand
 
+_op: Any
 for _op in (*ARITHMETIC, *SHIFTS, *COMPARISONS):
     _name = _op.__name__.rstrip("_")
     TENSOR_OPS[_op, False] = getattr(Tensor, f"__{_name}__")

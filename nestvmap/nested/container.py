@@ -9,8 +9,9 @@ from typing import Any, SupportsIndex, overload
 import torch
 from torch import Tensor
 
+from nestvmap import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import _private, batchwise, building, interop, layout, storage, views
+from nestvmap.nested import batchwise, building, interop, layout, storage, views
 from nestvmap.nested import padded as padding_
 from nestvmap.nested.partition import Partition
 from nestvmap.nested.views import RaggedDim
@@ -35,7 +36,7 @@ class Jagged:
         `packed` is (rows, *fixed dims in order). `rows` is the product of the ragged dims.
         The object `packed` gets a mark for torch.compile, so pass a view of a user's tensor.
         """
-        self._packed = _private.mark_dynamic(packed)
+        self._packed = _torch.mark_dynamic(packed)
         self._dims, self._axes, self._rows = dims, axes, rows
 
     @property

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from nestvmap import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import _private, batchwise, building, checks, layout
+from nestvmap.nested import batchwise, building, checks, layout
 from nestvmap.nested.layout import Parts
 from nestvmap.nested.partition import Partition, as_count, to_host
 
 
 def from_jagged_layout(nested: Any) -> Parts:
-    axis = _private.nested_ragged_dim(nested) - 1
+    axis = _torch.nested_ragged_dim(nested) - 1
     values, offsets, lengths = nested.values().movedim(axis, 0), nested.offsets(), nested.lengths()
     if lengths is None:
         packed, rows = _between_offsets(values, offsets)
@@ -58,7 +58,7 @@ def to_jagged_layout(parts: Parts) -> Tensor:
             f"{tuple([d + 1 for d in sorted(axes)])}. Use to_nested(torch.strided)."
         )
     eager = not _torch.is_traced(rows.lengths)
-    return _private.nested_view_from_offsets(
+    return _torch.nested_view_from_offsets(
         packed.movedim(0, axes[0]),
         rows.nested_offsets(packed.device),
         ragged_idx=axes[0] + 1,
@@ -72,9 +72,9 @@ def from_strided_layout(nested: Tensor) -> Parts:
     if nested.ndim < 2:
         raise RaggedShapeError("This nested tensor has no examples, or they have no dims.")
     with _torch.lasting():
-        sizes = _private.nested_sizes(nested)
+        sizes = _torch.nested_sizes(nested)
         differs = (sizes != sizes[0]).any(0).tolist()
-        strides = _private.nested_strides(nested)[sizes.prod(1).argmax()].tolist()
+        strides = _torch.nested_strides(nested)[sizes.prod(1).argmax()].tolist()
         by_stride = sorted(range(len(differs)), key=lambda d: -strides[d])
         axes = tuple([d for d in by_stride if differs[d]]) or (0,)
         partitions = [Partition(sizes[:, d].clone()) for d in axes]
@@ -100,7 +100,7 @@ def to_strided_layout(parts: Parts) -> Tensor:
     # After a write to the values autograd would rebuild the view without the hook. For a view that
     # comes from unbind it raises instead.
     (buffer,) = packed.view(-1)[None].unbind()
-    nested = _private.nested_view_from_buffer(buffer, sizes, strides, starts)
+    nested = _torch.nested_view_from_buffer(buffer, sizes, strides, starts)
     if nested.grad_fn is not None:
         nested.grad_fn.register_hook(_buffer_gradient)
     return _permute(nested, layout.logical_order(len(dims), axes))

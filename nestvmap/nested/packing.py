@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nestvmap import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import _private, layout
+from nestvmap.nested import layout
 from nestvmap.nested.container import Jagged
 from nestvmap.nested.layout import Axes
 from nestvmap.nested.partition import Partition, from_array
@@ -122,7 +122,7 @@ def _concatenate(items: list[Tensor], axes: Axes) -> Tensor:
     if last == len(axes) - 1 and len(items) > 1 and not torch.compiler.is_dynamo_compiling():
         fixed = shape[last + 1 :]
         if fixed.numel():  # each example's own order is the packed one
-            return _private.flatten_dense_tensors(items).view(-1, *fixed)
+            return _torch.flatten_dense_tensors(items).view(-1, *fixed)
     if last - first == len(axes) - 1:
         return torch.cat([x.flatten(first, last) for x in items], first).movedim(first, 0)
     order = [*axes, *layout.fixed_axes(len(shape), axes)]

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from nestvmap import _torch
-from nestvmap.nested import _private
 
 
 class Partition:
@@ -38,7 +37,7 @@ class Partition:
         `nested_offsets` belongs to a torch.nested tensor with these lengths, and `within` is a
         partition that has all these examples.
         """
-        self.lengths = _private.mark_dynamic(lengths)
+        self.lengths = _torch.mark_dynamic(lengths)
         self._within = within if torch.compiler.is_dynamo_compiling() else None
         cache: dict[Any, Any] = {}
         if total is not None:
@@ -75,10 +74,10 @@ class Partition:
             tensors = [
                 torch.empty(n + 2, 0, dtype=torch.uint8, device="cpu") for n in (self.min, self.max)
             ]
-        return tuple(map(_private.mark_dynamic, tensors))
+        return tuple(map(_torch.mark_dynamic, tensors))
 
-    _from_outside = _private.untraced("_exists")
-    _bounds = _private.untraced("_bounds_as_sizes")
+    _from_outside = _torch.untraced("_exists")
+    _bounds = _torch.untraced("_bounds_as_sizes")
 
     def guarded_bounds(self) -> tuple[int, int] | None:
         """Bounds on the lengths that Python may branch on, even under Dynamo.

@@ -56,7 +56,9 @@ def _aligned(x: BatchedNested, y: BatchedNested) -> bool:
 def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     keys = [*range(len(args)), *kwargs]
     given = dict(zip(keys, [*args, *kwargs.values()]))
-    operands = {key: a for key, a in given.items() if isinstance(a, (Tensor, Number))}
+    operands: dict[Any, Any] = {
+        key: a for key, a in given.items() if isinstance(a, (Tensor, Number))
+    }
     tensors = [a for a in operands.values() if isinstance(a, Tensor)]
     device = max(tensors, key=lambda t: t.device.type != "cpu").device if tensors else None
 

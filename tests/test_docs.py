@@ -1,0 +1,43 @@
+"""The manual's code runs, its links lead somewhere, and the examples work."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+WITH_CODE = [page for page in PAGES if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: str(page.relative_to(ROOT)))
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks))
+    assert runpy.run_path(str(script))
+
+
+def test_links():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page} links to {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in slugs, f"{page} links to {path}#{anchor}"
+
+
+def test_the_list_of_ops_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "list_ops.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run scripts/list_ops.py"
+
+
+def test_per_example_gradients_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", "--steps", "2", "--batch", "6"])
+    runpy.run_path(str(ROOT / "examples" / "per_example_grads.py"), run_name="__main__")
+    assert "difference from the loop" in capsys.readouterr().out
