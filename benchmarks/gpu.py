@@ -22,7 +22,7 @@ from pathlib import Path
 
 import torch
 
-sys.path[0] = str(Path(__file__).parents[1])
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import kernels as yardstick
 from benchmarks import workloads

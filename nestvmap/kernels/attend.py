@@ -78,7 +78,7 @@ def _second_order(needs: Needs, *given: Any) -> Grads:
     count = 4 if args[4] is None else 5  # grad, q, k, v and perhaps bias
 
     def first_order(*operands: Tensor) -> tuple[Tensor, ...]:
-        every = (*operands, *args[count:])
+        every: Any = (*operands, *args[count:])
         return reference.attention_backward(*every, product=pair_product, matmul=pair_mix)
 
     return torch.func.vjp(first_order, *args[:count])[1](grads)

@@ -24,7 +24,7 @@ from nestvmap.kernels import reference
 BACKENDS = ("reference", "torch", "numba", "triton")
 
 # Smaller calls gain too little to pay for importing Numba and compiling a kernel.
-NUMBA_MIN_ELEMENTS = 1 << 15
+NUMBA_MIN_ELEMENTS = 1 << 13
 # The Numba kernels rely on masked vector loads, which other processors only emulate.
 _AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 

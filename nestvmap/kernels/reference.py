@@ -39,7 +39,9 @@ def widen(values: Tensor) -> Tensor:
     """`index_add` adds in sequence, so it needs more digits than the pairwise `torch.sum`."""
     if values.dtype == torch.float32 and values.device.type != "mps":
         return values.double()
-    return values.cdouble() if values.dtype == torch.complex64 else at_least_float(values)
+    if values.dtype == torch.complex64:
+        return values.to(torch.complex128)
+    return at_least_float(values)
 
 
 def _add_up(values: Tensor, owner: Tensor, count: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Compile the Triton kernels for GPUs that are not here, and report what each one needs.
 
-    python -m tests.kernels.ahead_of_time [--all]
+    python -m tests.kernels.ahead_of_time [--all | CASE:DTYPE ...]
 
 Launches become compilations, so the arguments and their specialisation are the real ones. The
 default is one variant of each path through each kernel. `--all` crosses every case with every
@@ -73,7 +73,7 @@ def binaries(case: cases.Case, batch: Batch, dtype: torch.dtype, architecture: i
 
     triton.runtime.driver.set_active(AbsentGPU(architecture))
     with (
-        mock.patch.multiple(grid, launch=compile_only, reaches=lambda x: True),
+        mock.patch.multiple(grid, launch=compile_only, reaches=lambda device: True),
         kernels.use_backend("triton"),
     ):
         operands = case.operands(batch, dtype)
@@ -99,7 +99,9 @@ def resources(binary) -> dict[str, int]:
 
 def main() -> int:
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
+    named = [word.split(":") for word in sys.argv[1:] if word != "--all"]
     chosen = list(product(CASES, dtypes)) if "--all" in sys.argv else USUAL
+    chosen = [(name, getattr(torch, dtype)) for name, dtype in named] or chosen
     seen, problems = {}, []
     for (name, dtype), architecture in product(chosen, ARCHITECTURES):
         found = binaries(CASES[name], Batch([3, 70, 5], [2, 9, 4]), dtype, architecture)
@@ -115,7 +117,8 @@ def main() -> int:
     modules = (m for name, m in sys.modules.items() if name.startswith(grid.__package__))
     functions = (x for m in modules for x in vars(m).values() if isinstance(x, triton.JITFunction))
     launched = {function.__name__ for function in functions if function.do_not_specialize}
-    problems += [f"{name} was not compiled" for name in launched - set(seen.values())]
+    if not named:
+        problems += [f"{name} was not compiled" for name in launched - set(seen.values())]
     print(*problems, sep="\n", file=sys.stderr)
     return bool(problems)
 

@@ -6,7 +6,7 @@ import pytest
 from nestvmap import kernels
 from tests.kernels.cases import CPU_BACKENDS
 
-# Triton reads TRITON_INTERPRET on import, so test_triton.py runs these tests again in a new process.
+# Triton reads TRITON_INTERPRET on import, so test_triton.py reruns these tests in a new process.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 

@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nestvmap import kernels
+from nestvmap.kernels import on_torch
 from tests.kernels.cases import SMALL, Batch, assert_near, with_gradients
 
 FIRST, SECOND = Batch([2, 4, 3], [3, 1, 2]), Batch([1, 6, 2, 5], [4, 4, 1, 7])
@@ -120,3 +121,16 @@ def test_dynamo_traces_padding_directly():
         actual = with_gradients(lambda x, batch=batch: compiled(x, batch.x), operands)
         expected = with_gradients(partial(loop, batch), operands)
         torch.testing.assert_close(actual, expected)
+
+
+def test_inductor_leaves_a_shared_matrix_unexpanded(monkeypatch):
+    @torch.compiler.allow_in_graph
+    def shared(x, w, offsets):
+        return kernels.segment_matmul(x, w.expand(offsets.shape[0] - 1, -1, -1, -1), offsets)
+
+    strides, original = [], on_torch.segment_matmul
+    spy = lambda x, w, offsets: strides.append(w.stride(0)) or original(x, w, offsets)
+    monkeypatch.setattr(on_torch, "segment_matmul", spy)
+    x, w = torch.randn(FIRST.tx, 1, 4), torch.randn(1, 4, 5)
+    assert_near(torch.compile(shared, fullgraph=True)(x, w, FIRST.x), x @ w[0])
+    assert strides == [0]

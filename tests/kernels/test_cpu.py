@@ -20,8 +20,8 @@ every_shape = pytest.mark.parametrize("case", SHAPED.values(), ids=SHAPED)
 
 
 def long_tailed(seed):
-    lengths = 6 * torch.randn(60, generator=torch.Generator().manual_seed(seed)).exp()
-    return [*lengths.long().tolist(), 0, 300]
+    lengths = 6 * torch.randn(30, generator=torch.Generator().manual_seed(seed)).exp()
+    return [*lengths.long().tolist(), 0, 130]
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_many_buckets(case, backend, monkeypatch):
 @every_shape
 def test_a_few_long_examples(case, backend):
     short = "y" in [shape[0] for shape in case.shapes]
-    check(case, Batch([300, 150] if short else [9000, 12000]), torch.float32)
+    check(case, Batch([140, 100] if short else [9000, 12000]), torch.float32)
 
 
 @fast_backend

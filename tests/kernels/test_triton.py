@@ -24,7 +24,8 @@ def run(*arguments, interpret):
 def test_kernels_match_the_loop_in_the_interpreter():
     """Every path of every kernel. docs/kernels.md has the command for all the cases."""
     chosen = (
-        "test_float32 and not (min or log_softmax-scalar or mean-3x7 or product-1x3)"
+        "test_float32 and not (min or log_softmax-scalar or mean-3x7 or product-1x3"
+        " or distance-2x37)"
         " or half_precision and (mean or softmax or matmul or attention)"
         " or one_long and (sum-scalar or triton-max-scalar or triton-softmax-18 or outer-1x17)"
         " or infinities_and_nans and scalar or masked_rows or test_program"

@@ -39,7 +39,7 @@ def flipped(a: Matrix) -> Matrix:
 
 @helper
 def pitch(columns: int) -> int:
-    """A row stride for scratch: whole vectors, and an odd number so that rows share no cache set."""
+    """A row stride for scratch: an odd number of vectors, which spreads rows over the cache."""
     return ((columns + LANES - 1) // LANES | 1) * LANES
 
 

@@ -23,8 +23,10 @@ def _lines(x_offsets: Tensor, y_offsets: Tensor, total: int) -> tuple[Tensor, Te
     """The offsets of the lines, and each pair's row of x and row of y."""
     owner = owners(x_offsets, int(x_offsets[-1]))
     lines = torch.constant_pad_nd(y_offsets.diff().index_select(0, owner).cumsum(0), (1, 0))
-    i, shift = owners(lines, total), y_offsets.index_select(0, owner).sub_(lines[:-1])
-    return lines, i, shift.index_select(0, i).add_(torch.arange(total, device=i.device))
+    dtype = torch.int32 if max(total, len(owner), int(y_offsets[-1])) < 2**31 else torch.int64
+    i, shift = owners(lines.to(dtype), total), y_offsets.index_select(0, owner).sub_(lines[:-1])
+    j = shift.to(dtype).index_select(0, i).add_(torch.arange(total, dtype=dtype, device=i.device))
+    return lines, i, j
 
 
 def _pair_buckets(rows: Tensor, x_offsets: Tensor, y_offsets: Tensor) -> Iterator[Bucket]:

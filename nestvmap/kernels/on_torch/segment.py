@@ -50,21 +50,6 @@ def _add_up(values: Tensor, offsets: Tensor) -> Tensor:
     return add_rows(values.reshape(values.shape[0], -1), offsets).view(-1, *values.shape[1:])
 
 
-def _extreme(values: Tensor, owner: Tensor, count: int, largest: bool) -> Tensor:
-    rows = values.reshape(values.shape[0], -1).squeeze(1)
-    out = rows.new_zeros(count, *rows.shape[1:])
-    index, how = per_row(owner, rows).expand_as(rows), "amax" if largest else "amin"
-    return out.scatter_reduce_(0, index, rows, how, include_self=False).view(-1, *values.shape[1:])
-
-
-def _few_and_long(values: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
-    """The segments, if a call for each is the faster way and none is empty."""
-    if values.numel() * 4 < ALONE * (offsets.shape[0] - 1):
-        return ()
-    lengths = offsets.diff().tolist()
-    return values.split_with_sizes(lengths) if all(lengths) else ()
-
-
 def _takes(values: Tensor) -> bool:
     return values.is_cpu and values.dtype in FLOATS
 
@@ -79,11 +64,8 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
     if not _takes(values):
         return NotImplemented
-    wide = values.float()
-    if parts := _few_and_long(wide, offsets):
-        return torch.stack([part.logsumexp(0) for part in parts]).to(values.dtype)
-    owner = owners(offsets, values.shape[0])
-    top = _extreme(wide, owner, offsets.shape[0] - 1, True).nan_to_num_(0.0, 0.0, 0.0)
+    wide, owner = values.float(), owners(offsets, values.shape[0])
+    top = segment_extreme(wide, offsets, True).nan_to_num_(0.0, 0.0, 0.0)
     weights = spread(-top, owner).add_(wide).exp_()
     return _add_up(weights, offsets).log_().add_(top).to(values.dtype)
 
@@ -102,9 +84,20 @@ def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Any:
 def segment_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
     if not values.is_cpu:
         return NotImplemented
-    if parts := _few_and_long(values, offsets):
-        return torch.stack([part.amax(0) if largest else part.amin(0) for part in parts])
-    return _extreme(values, owners(offsets, values.shape[0]), offsets.shape[0] - 1, largest)
+    count, rows, how = (
+        offsets.shape[0] - 1,
+        values.reshape(len(values), -1),
+        "max" if largest else "min",
+    )
+    if 4 * rows.numel() >= ALONE * count and all(lengths := offsets.diff().tolist()):
+        out = torch.stack([getattr(part, f"a{how}")(0) for part in rows.split(lengths)])
+    elif rows.shape[1] == 1 and rows.is_floating_point():
+        out = torch.segment_reduce(rows[:, 0], how, offsets=offsets, unsafe=True)
+    else:
+        index = owners(offsets, len(rows))[:, None].expand_as(rows)
+        out = rows.new_zeros(count, rows.shape[1])
+        out.scatter_reduce_(0, index, rows, f"a{how}", include_self=False)
+    return out.view(count, *values.shape[1:])
 
 
 def segment_arg_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:

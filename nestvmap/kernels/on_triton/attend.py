@@ -1,5 +1,6 @@
 """Flash attention over packed rows. The backward pass is one kernel for q and one for k and v."""
 
+# mypy: allow-untyped-defs
 from __future__ import annotations
 
 from typing import Any
@@ -163,14 +164,18 @@ def _backward_keys(
     store_rows(grad_v, value_sum, k_start, kv_head, heads // group, j, m, dvs, dv)
 
 
-def _tiles(q: Tensor, v: Tensor, backward: bool) -> dict[str, Any]:
-    """A program keeps OWN rows and streams STEP rows of the other side past them."""
+def _tiles(q: Tensor, v: Tensor, bias: Tensor | None, backward: bool) -> dict[str, Any]:
+    """A program keeps OWN rows and streams STEP rows of the other side past them.
+
+    The sizes are those that fit in registers. A bias takes two per score for its address.
+    """
     d, dv = (tile(x.shape[2], _MAX_HEAD_DIM, 16) for x in (q, v))
     width = max(d, dv) * (2 if backward else 1)
     if q.dtype == torch.float32:
-        own, step, warps = (32, 32, 4) if width <= 64 else (16, 16, 4 if width <= 128 else 8)
+        own, step, warps = 32 if width <= 64 else 16, 16, 4 if width <= 64 else 8
     else:
-        own, step, warps = (64, 64, 4) if width <= 64 else (64, 32, 4 if width <= 128 else 8)
+        own, step = 64 if width <= 256 else 32, 32 if bias is None and width <= 256 else 16
+        warps = 4 if width <= (128 if bias is None else 64) else 8
     return {"OWN": own, "STEP": step, "D": d, "DV": dv, "num_warps": warps, "num_stages": 2}
 
 
@@ -196,7 +201,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) 
         return NotImplemented
     if varlen.suits(q, v, bias, q_offsets, k_offsets, max_q):
         return varlen.forward(q, k, v, q_offsets, scale, causal, max_q)
-    (total, heads, _), tiles = q.shape, _tiles(q, v, backward=False)
+    (total, heads, _), tiles = q.shape, _tiles(q, v, bias, backward=False)
     out = q.new_empty(total, heads, v.shape[2])
     stats = q.new_empty(total, heads, 2, dtype=torch.float32)
     args, options = _arguments(q, k, v, bias, *rest)
@@ -216,7 +221,7 @@ def attention_backward(
         grads = varlen.backward((grad, q, k, v, out), stats, q_offsets, scale, causal, max_q)
         return (*grads, grad_bias)
     grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
-    means, tiles = stats.new_empty(q.shape[:2]), _tiles(q, v, backward=True)
+    means, tiles = stats.new_empty(q.shape[:2]), _tiles(q, v, bias, backward=True)
     args, options = _arguments(q, k, v, bias, *rest)
     args, options = (strided(grad), stats.contiguous(), *args), options | tiles
     programs = grid.slots(q_offsets, q.shape[0], tiles["OWN"]) * q.shape[1]

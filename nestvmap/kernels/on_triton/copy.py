@@ -1,5 +1,6 @@
 """Kernels that only move rows. Each program writes one tile of the result."""
 
+# mypy: allow-untyped-defs
 from __future__ import annotations
 
 from typing import Any
@@ -51,7 +52,7 @@ def _pad(
 
 
 def _takes(values: Tensor) -> bool:
-    return grid.takes(values) or (values.dtype in _OTHER_DTYPES and grid.reaches(values))
+    return grid.takes(values) or (values.dtype in _OTHER_DTYPES and grid.reaches(values.device))
 
 
 def _move(

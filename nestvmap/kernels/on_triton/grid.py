@@ -3,11 +3,15 @@
 Grids have one dim and a size that follows from tensor shapes. A kernel that works on blocks of one
 segment's rows numbers them by slot: segment s owns the slots from `offsets[s] // BLOCK + s` up to
 the next segment's. That is enough for its blocks, wastes at most one, and needs no table.
+
+Device functions annotate only constants, because Triton acts on annotations.
 """
 
+# mypy: allow-untyped-defs
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -33,15 +37,16 @@ def launch(compiled: Any, programs: int, out: Tensor, *args: Any, **options: Any
         compiled[(programs,)](out, *args, **options)
 
 
-def reaches(x: Tensor) -> bool:
-    """Whether Triton can run on this tensor's device."""
-    if x.is_cuda:
-        return torch.cuda.get_device_capability(x.device) >= (8, 0) and not torch.version.hip
-    return _INTERPRETED and x.is_cpu
+@functools.cache
+def reaches(device: torch.device) -> bool:
+    """Whether these kernels can run on a device."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0) and not torch.version.hip
+    return _INTERPRETED and device.type == "cpu"
 
 
 def takes(*tensors: Tensor | None) -> bool:
-    return all(x is None or (x.dtype in _FLOATS and reaches(x)) for x in tensors)
+    return all(x is None or (x.dtype in _FLOATS and reaches(x.device)) for x in tensors)
 
 
 def cdiv(a: int, b: int) -> int:

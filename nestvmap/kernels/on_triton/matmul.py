@@ -1,5 +1,6 @@
 """Per-segment matrix products. With a vector on one side they are bound by memory, not by `dot`."""
 
+# mypy: allow-untyped-defs
 from __future__ import annotations
 
 from typing import Any
@@ -113,7 +114,8 @@ def _outer(
         live = length >= 0
     if not live:
         return
-    first_chunk, (down, across) = tl.cdiv(start, CHUNK), split(part, tl.cdiv(n, N))
+    first_chunk = tl.cdiv(start, CHUNK)
+    down, across = split(part, tl.cdiv(n, N))
     inner, columns = down * K + tl.arange(0, K), across * N + tl.arange(0, N)
     result = tl.zeros((K, N), tl.float32)
     for done in range(0, (length - chunks * CHUNK).to(tl.int32), ROWS):

@@ -1,5 +1,6 @@
 """Pair ops, a tile of one example's matrix at a time."""
 
+# mypy: allow-untyped-defs
 from __future__ import annotations
 
 from functools import partial

@@ -6,6 +6,7 @@ a few segments, each of which is the rows outside such chunks and the chunks' re
 atomics, so results are deterministic.
 """
 
+# mypy: allow-untyped-defs
 from __future__ import annotations
 
 from typing import Any
