@@ -12,7 +12,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import batched, positions
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.contraction import dims_of, is_one
+from nestvmap.batching.rules.contraction import dims_of, is_one, require_some
 from nestvmap.batching.rules.matmul import accumulate, matched, matmul
 from nestvmap.batching.rules.stacks import Stack
 from nestvmap.batching.signals import Decline
@@ -55,8 +55,7 @@ def attention(
     shapes = [dims_of(q), *(_shape_per_query(x, q) if enable_gqa else dims_of(x) for x in (k, v))]
     stack = Stack(shapes, q.device)
     if len(stack.dims) > q.ndim - 2 or not all(map(same, stack.dims, shapes[0])):
-        for size in (*stack.dims, n, m):
-            _require_some(size)
+        require_some((*stack.dims, n, m), "torch does not broadcast the query of an empty call")
     call = _Call(stack, mask, float(dropout_p), is_causal, float(scale))
 
     if any(type(dims_of(x)[-1]) is Size for x in (q, k, v)):
@@ -78,14 +77,6 @@ def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
     if dims[-3] is not heads and (Size in (type(heads), type(dims[-3])) or heads % dims[-3]):
         raise Decline("the heads do not form groups of one size")
     return (*dims[:-3], heads, *dims[-2:])
-
-
-def _require_some(size: Any) -> None:
-    reason = "torch does not broadcast the query when an operand is empty"
-    if type(size) is Size:
-        size.require_at_least(1, reason)
-    elif size == 0:
-        raise Decline(reason)
 
 
 def _require_fits(mask: Tensor, scores: Stack) -> None:
@@ -184,7 +175,8 @@ class _Call:
         dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
         k, v = (self.repeated(x).to(wide) for x in (k, v))
         scores: Any = batched(matmul(q.to(wide) * self.scale, k.mT))
-        mask = _triangle(*scores.dims[-2:], q.device) if self.causal else self.mask
+        n, m = scores.dims[-2:]
+        mask = _triangle(n, m, q.device) if self.causal else self.mask
         if mask is not None:
             scores = accumulate(_additive(mask, wide).to(wide), scores)
         blind = (scores == -math.inf).all(-1, keepdim=True)  # these queries give zeros

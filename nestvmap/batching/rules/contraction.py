@@ -53,6 +53,15 @@ def is_one(size: Any) -> bool:
     return type(size) is not Size and size == 1
 
 
+def require_some(sizes: Sequence[Any], reason: str) -> None:
+    """Decline if one of these sizes is 0 in any example."""
+    for size in sizes:
+        if type(size) is Size:
+            size.require_at_least(1, reason)
+        elif size == 0:
+            raise Decline(reason)
+
+
 class Term(NamedTuple):
     """A per-example or shared tensor, and a distinct label for each of its dims."""
 
@@ -126,7 +135,7 @@ def contract(a: Term, b: Term, out: Labels) -> Tensor:
         a, b = b, a
     if type(b.x) is not BatchedNested:
         return _with_shared(a, b, out)
-    if not any(k not in b.labels for k in a.ragged):
+    if set(a.ragged) < set(b.ragged):
         a, b = b, a
     return _Product(a, b, out).compute()
 

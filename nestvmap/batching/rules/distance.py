@@ -33,7 +33,7 @@ def cdist(x1: Any, x2: Any, p: Any = 2.0, compute_mode: str = AUTOMATIC) -> Tens
     x2 = matched(x1, -1, x2, -1)
     (n, width), (m, other_width) = dims_of(x1)[-2:], dims_of(x2)[-2:]
     if type(width) is type(other_width) is Size:
-        if p == math.inf:
+        if p == math.inf and (x1.requires_grad or x2.requires_grad):
             raise Decline("the gradient of a tie depends on the op")
         return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     x1, x2 = (to_fixed(x, [x.ndim - 1]) if is_batched(x) else x for x in (x1, x2))

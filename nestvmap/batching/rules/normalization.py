@@ -16,7 +16,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines, batched, to_fixed
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.contraction import dims_of
+from nestvmap.batching.rules.contraction import dims_of, require_some
 from nestvmap.batching.rules.layers import by_channel, per_channel
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, product, require_same
@@ -138,6 +138,7 @@ def group_norm(
     if _shared(weight, bias, eps) and input.axes in ((), (0,)) and input.ndim > 1:
         return by_channel(input, lambda rows: torch.group_norm(rows, num_groups, weight, bias, eps))
     x: Any = _wide(input, weight, bias)
+    require_some(x.dims[2:], "not every version of torch accepts an empty image")
     groups = x.unflatten(1, (num_groups, x.dims[1] // num_groups))
     plain = standardised(groups, range(2, groups.ndim), eps).reshape(x.dims)
     return _channel_affine(plain, weight, bias, input.dtype)
@@ -211,5 +212,5 @@ def local_response_norm(
         raise Decline("the input or the window is invalid")
     squares = F.pad(input.square().movedim(1, -1), (size // 2, (size - 1) // 2))
     channels = input.dims[1]
-    total = sum(squares.narrow(-1, shift, channels) for shift in range(size))
-    return input / (total.movedim(-1, 1) / size * alpha + k) ** beta  # type: ignore[attr-defined]
+    total: Any = sum(squares.narrow(-1, shift, channels) for shift in range(size))
+    return input / (total.movedim(-1, 1) / size * alpha + k) ** beta
