@@ -55,7 +55,7 @@ def test_a_shared_input_with_per_example_counts():
 def test_copies_do_not_alias():
     def f(x):
         y = x.clone()
-        copies = torch.t_copy(y), y.narrow_copy(1, 0, 1), torch.slice_copy(y), y.repeat(1, 1)
+        copies = torch.t_copy(y), torch.select_copy(y, 1, 0), torch.slice_copy(y), y.repeat(1, 1)
         y.mul_(2)
         return copies, torch.alias_copy(y), torch.unbind_copy(y, 1)
 

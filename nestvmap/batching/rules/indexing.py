@@ -164,7 +164,7 @@ def _read(x: Tensor, items: list[Any]) -> Tensor:
         else:
             if isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex()):
                 raise Decline("an index is not an integer tensor")
-            if type(item) is Tensor and current().traced:
+            if isinstance(item, Tensor) and current().traced:
                 item = batched(item)
             x = select(x, dim - gone, item)
             gone += 1

@@ -161,7 +161,7 @@ def bernoulli_(input: BatchedNested, p: Any = 0.5, **options: Any) -> Tensor:
 
 @rule("multinomial", keeps_order=True)
 def multinomial(
-    input: Tensor, num_samples: Any, replacement: bool = False, *, generator: Any = None
+    input: Tensor, num_samples: Any, replacement: bool = False, **options: Any
 ) -> Tensor:
     x, count = batched(input), as_size(num_samples)
     *lead, n = x.dims
@@ -169,7 +169,7 @@ def multinomial(
         raise Decline("the weights are not a vector or a matrix of floats")
     holds((count > 0) & (n > 0), "there is nothing to draw")
     if type(n) is not Size and type(count) is not Size:
-        drawn = x.packed.flatten(0, -2).multinomial(count, replacement, generator=generator)
+        drawn = x.packed.flatten(0, -2).multinomial(count, replacement, **options)
         return x.like(drawn.view(*x.packed.shape[:-1], count))
     wide = torch.float32 if x.device.type == "mps" else torch.float64
     weights = x.like(x.packed.detach().to(wide))
@@ -178,10 +178,10 @@ def multinomial(
     x.run.require(total.packed > 0, "the weights add up to zero")
     if not replacement:
         holds(count <= n, "there are too few categories")
-        waits = torch.empty_like(weights.packed).exponential_(generator=generator)
+        waits = torch.empty_like(weights.packed).exponential_(**options)
         return weights.like(weights.packed / waits).topk(count, -1).indices
     frame, ends = frame_of([*lead, count]), weights.cumsum(-1)
-    points = torch.rand(packed_shape(frame), generator=generator, dtype=wide, device=x.device)
+    points = torch.rand(packed_shape(frame), dtype=wide, device=x.device, **options)
     return torch.searchsorted(ends, (1 - frame.wrap(points)) * ends[..., -1].unsqueeze(-1))
 
 

@@ -26,7 +26,8 @@ from nestvmap.batching.rules.slicing import sliced
 from nestvmap.batching.rules.views import listed, movedim, transpose
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, make_size, same
-from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 
 
 @rule("flip", keeps_order=True)
@@ -153,6 +154,11 @@ def _repeated_positions(repeats: Tensor, n: Any) -> Tensor:
     return wrap(run, line.grid.coordinate(0, device).index_select(0, rows), (size,), (0,))
 
 
+def _varies(repeats: Any) -> bool:
+    """A compiler cannot read shared counts, so they make a ragged dim as per-example ones do."""
+    return is_batched(repeats) or (isinstance(repeats, Tensor) and current().traced)
+
+
 @rule("repeat_interleave")
 def repeat_interleave(
     input: Any = None, repeats: Any = None, dim: Any = None, *, output_size: Any = None
@@ -167,7 +173,7 @@ def repeat_interleave(
     if not isinstance(repeats, Tensor):
         repeats = as_size(repeats)
         holds(repeats >= 0, "a count is negative")
-    if type(n) is not Size and type(repeats) in (int, Tensor) and type(x) is BatchedNested:
+    if type(x) is BatchedNested and type(n) is not Size and not _varies(repeats):
         out = x.like(x.packed.repeat_interleave(repeats, x.physical(dim)))
     elif isinstance(repeats, Tensor):
         out = take_along(x, dim, _repeated_positions(repeats, n))

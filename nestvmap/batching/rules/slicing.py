@@ -24,6 +24,7 @@ from nestvmap.batching.rules.selection import (
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import LIMIT, Size, branch, larger, smaller
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 
 
@@ -193,6 +194,7 @@ def tensor_split(input: Tensor, *args: Any, dim: int = 0, **named: Any) -> tuple
     if isinstance(where, Tensor):
         if where.dtype != torch.int64 or where.ndim > 1:
             raise Decline("the indices are not a vector of int64")
+        where = batched(where) if current().traced else where
         where = where.unbind() if where.ndim else where
     if isinstance(where, (tuple, list)):
         return tuple(sliced(input, dim, a, b) for a, b in itertools.pairwise([0, *where, None]))
