@@ -80,6 +80,13 @@ def test_ignored_rows_and_impossible_classes_do_not_leak(width):
     check(lambda x, y: (F.cross_entropy(x, y), F.nll_loss(x, y)), xs, ys)
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks the op")
+def test_linear_cross_entropy():
+    weight = torch.randn(5, 3, requires_grad=True)
+    f = lambda x, y: F.linear_cross_entropy(x, weight, y, ignore_index=2, reduction="sum")
+    check(f, batch(LENGTHS, 3), batch(LENGTHS, dtype=torch.int64))
+
+
 @pytest.mark.parametrize("label", [2, -1])
 def test_a_label_beyond_its_own_classes_raises(label):
     with pytest.raises(IndexError, match="out of bounds"):

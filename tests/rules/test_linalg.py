@@ -58,6 +58,7 @@ def test_solves(a, b):
             linalg.solve(a, b),
             linalg.solve_ex(a, b.mT, left=False),
             linalg.solve_triangular(a, b, upper=False),
+            torch.triangular_solve(b, a).solution,
             torch.cholesky_solve(b, linalg.cholesky(a)),
         )
 
@@ -125,6 +126,10 @@ def test_lstsq(rows, driver):
 
 def test_lstsq_with_fewer_rows_than_unknowns():
     check(lambda a, b: linalg.lstsq(a, b).solution, doubles(NON_EMPTY, 3), doubles(NON_EMPTY))
+
+
+def test_vander():
+    check(lambda x: (linalg.vander(x), linalg.vander(x, N=3)), doubles(2, TALL))
 
 
 def test_cross():

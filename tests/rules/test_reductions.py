@@ -90,6 +90,13 @@ def test_a_value_that_is_not_finite_stays_in_its_example(name, bad):
     check(lambda x: (getattr(x, name)(), getattr(x, name)(0)), xs)
 
 
+def test_sum_to_size():
+    def f(x):
+        return x.sum_to_size(1, 3), x.sum_to_size((x.shape[1], 1)), x.sum_to_size(x.shape)
+
+    check(f, batch(2, LENGTHS, 3))
+
+
 def test_aminmax():
     xs = tied(NON_EMPTY, 2)
     check(

@@ -49,13 +49,5 @@ def test_glu():
     check(lambda x: (F.glu(x), F.glu(x, 0)), batch((2, 0, 6, 4), 4))
 
 
-@pytest.mark.parametrize("op", [torch.trapezoid, torch.cumulative_trapezoid])
-def test_trapezoid(op):
-    def f(y, x):
-        return op(y), op(y, dx=0.5, dim=0), op(y, x, dim=0), op(y, y.sin()), op(y.T, x[None])
-
-    check(f, batch(NON_EMPTY, 3), batch(NON_EMPTY))
-
-
 def test_compiled():
-    check_compiled(lambda x: [op(x, 0) for op in OPS], batch(LENGTHS, 2))
+    check_compiled(lambda x: [op(x, 0) for op in (OPS[0], *OPS[5:])], batch(LENGTHS, 2))

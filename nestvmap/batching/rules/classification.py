@@ -118,6 +118,33 @@ def cross_entropy(
     return reduced(-fit.sum(-1), reduction)
 
 
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    ignore_index: int | None = None,
+    options: Any = None,
+    **rest: Any,
+) -> Tensor:
+    if options is not None:
+        raise Decline("the chunked form is asked for, which never holds all the scores")
+    if input.ndim not in (1, 2) or linear_weight.ndim != 2:
+        raise Decline("the operands are not matrices")
+    if ignore_index is not None and target.dtype.is_floating_point:
+        raise Decline("probabilities cannot be ignored")
+    if linear_bias is not None:
+        require_shape(linear_bias, linear_weight.shape[:1])
+    ignored = -100 if ignore_index is None else ignore_index
+    scores = F.linear(input, linear_weight, linear_bias)
+    return F.cross_entropy(scores, target, ignore_index=ignored, **rest)
+
+
+if hasattr(F, "linear_cross_entropy"):
+    decomposition("F.linear_cross_entropy")(linear_cross_entropy)
+
+
 @decomposition("F.multi_margin_loss")
 def multi_margin_loss(
     input: Tensor,

@@ -1,130 +1,31 @@
-"""Linear algebra on the last dims of its operands. The dims before them are batch dims.
+"""Linear algebra.
 
-A signature such as "nn,nk->nk" names those core dims. If all are fixed, the rows of the buffer are
-one more batch dim. If some are ragged, the matrices are padded in a way that leaves the answer
-unchanged: with zeros, and square ones with an identity block. No padding keeps the signs of
-singular vectors and eigenvectors, so those ops need a fixed core.
+A core dim may be ragged where padding leaves the answer unchanged. No padding is sure to keep the
+signs of singular vectors and eigenvectors, so those ops need a fixed core.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nestvmap.batching.layout import Frame, batched, broadcast_size, to_fixed, to_ragged
+from nestvmap.batching.layout import (
+    Frame,
+    as_size,
+    batched,
+    positions,
+    to_fixed,
+)
 from nestvmap.batching.registry import Op, family, rule
-from nestvmap.batching.rules.along import per_row, require_shared
-from nestvmap.batching.rules.blocks import Blocks
+from nestvmap.batching.rules.along import require_shared
+from nestvmap.batching.rules.matrices import on_core, shape_of
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, branch, larger, require_same, same, smaller
+from nestvmap.batching.size import Size, branch, larger, same, smaller
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
-
-
-def _shape(x: Tensor) -> tuple[Any, ...]:
-    return x.dims if type(x) is BatchedNested else tuple(x.shape)
-
-
-def _bind(operands: Sequence[Tensor], cores: Sequence[str]) -> tuple[list[Tensor], dict[str, Any]]:
-    """The size of each letter, and the operands with exactly those sizes."""
-    sizes: dict[str, Any] = {}
-    bound = []
-    for x, core in zip(operands, cores, strict=True):
-        if x.ndim < len(core):
-            raise Decline("an operand has too few dims")
-        for dim, letter in enumerate(core, x.ndim - len(core)):
-            have = _shape(x)[dim]
-            want = sizes.setdefault(letter, have)
-            require_same(have, want)
-            if have is not want and Size in (type(have), type(want)):
-                x = (
-                    to_ragged(batched(x), dim, want)
-                    if type(want) is Size
-                    else to_fixed(batched(x), [dim])
-                )
-        bound.append(x)
-    return bound, sizes
-
-
-def _each(f: Callable[..., Any], *outs: Any) -> Any:
-    """Map over the corresponding tensors of results that are tensors or tuples of them."""
-    if isinstance(outs[0], Tensor):
-        return f(0, *outs)
-    return type(outs[0])([f(i, *parts) for i, parts in enumerate(zip(*outs))])
-
-
-def _over_rows(f: Op, operands: Sequence[Tensor], ranks: Sequence[int]) -> Any:
-    """Call `f` once, with the ragged batch dims merged into a leading one."""
-    leads = [_shape(x)[: x.ndim - rank] for x, rank in zip(operands, ranks)]
-    frame = _batch_frame(operands, leads)
-    placed = [
-        Frame(frame.run, (*frame.dims, *_shape(x)[len(lead) :]), frame.axes).fill(x)
-        if type(x) is BatchedNested or lead or i
-        else x  # a shared matrix is factored once
-        for i, (x, lead) in enumerate(zip(operands, leads))
-    ]
-    skip = 1 + len(frame.dims) - len(frame.axes)
-    return _each(
-        lambda _, t: wrap(frame.run, t, (*frame.dims, *t.shape[skip:]), frame.axes), f(*placed)
-    )
-
-
-def _batch_frame(operands: Sequence[Tensor], leads: Sequence[Sequence[Any]]) -> Frame:
-    run = current()
-    if len(operands) == 1:
-        return Frame(run, leads[0], batched(operands[0]).axes)
-    dims: list[Any] = [1] * max(map(len, leads))
-    for lead in leads:
-        for i, size in enumerate(lead, len(dims) - len(lead)):
-            dims[i] = broadcast_size(dims[i], size)
-    return Frame(run, dims)
-
-
-def _with_diagonal(block: Tensor, n: Tensor, value: Any) -> Tensor:
-    """Put `value` on the diagonal of the padding of square matrices of size `n`."""
-    at = torch.arange(block.shape[-1], device=block.device)
-    return torch.where((at == at[:, None]) & (at >= per_row(n, block)), value, block)
-
-
-def on_core(
-    f: Op, operands: Sequence[Tensor], signature: str, pads: str = "", filler: Op | None = None
-) -> Any:
-    """Apply `f`. Letters in `pads` may be ragged; the result's "r" is the smaller of m and n.
-
-    `filler(block)` gives what the padding of a square matrix gets on its diagonal instead of 1.
-    """
-    given, _, results = signature.partition("->")
-    cores = given.split(",")
-    operands, sizes = _bind(operands, cores)
-    ragged = {letter: size for letter, size in sizes.items() if type(size) is Size}
-    if not ragged:
-        return _over_rows(f, operands, [len(core) for core in cores])
-    leads = [_shape(x)[: x.ndim - len(core)] for x, core in zip(operands, cores)]
-    if not ragged.keys() <= set(pads) or any(type(d) is Size for lead in leads for d in lead):
-        raise Decline("the size of the matrix differs between examples")
-    run, rank = current(), max(map(len, leads))
-    blocks = Blocks(
-        run, list(ragged.values()), sum(n for n in sizes.values() if type(n) is not Size)
-    )
-    columns = []
-    for i, (x, core, lead) in enumerate(zip(operands, cores, leads)):
-        if type(x) is BatchedNested or lead or i:
-            x = batched(x)[(None,) * (rank - len(lead))] if rank > len(lead) else batched(x)
-        column = blocks.pad(x)
-        if core == "nn" and "n" in ragged:
-            lengths = blocks.pad(dense(run, ragged["n"].partition.on(x.device)))
-            column = [
-                _with_diagonal(a, n, filler(a) if filler else 1) for a, n in zip(column, lengths)
-            ]
-        columns.append(column)
-    if "r" in results:
-        sizes["r"] = smaller(sizes["m"], sizes["n"])
-    shapes = [[sizes[letter] for letter in core] for core in results.split(",")]
-    return _each(lambda i, *parts: blocks.cut(parts, shapes[i]), *map(f, *columns))
 
 
 def core(names: str, signature: str, pads: str = "", keywords: str = "") -> None:
@@ -159,15 +60,15 @@ core("orgqr linalg.householder_product", "mn,k", keywords="tau")
 core("ormqr", "ab,c,de", keywords="input2 input3")
 
 
-def _solve(f: Op, a: Tensor, b: Tensor, left: bool, extra: str = "") -> Any:
-    return on_core(f, [a, b], ("nn,nk->nk" if left else "nn,kn->kn") + extra, "nk")
+def _solve(f: Op, a: Tensor, b: Tensor, left: bool) -> Any:
+    return on_core(f, [a, b], "nn,nk->nk" if left else "nn,kn->kn", "nk")
 
 
 def _is_vector(a: Tensor, b: Tensor) -> bool:
     """Torch's test for a right-hand side that is a batch of vectors."""
     if b.ndim == 1 or b.ndim != a.ndim - 1:
         return b.ndim == 1
-    pairs = sorted(zip(_shape(a), _shape(b)), key=lambda pair: Size in map(type, pair))
+    pairs = sorted(zip(shape_of(a), shape_of(b)), key=lambda pair: Size in map(type, pair))
     return all(branch(i, operator.eq, j) for i, j in pairs)  # fixed sizes first: they never split
 
 
@@ -316,9 +217,26 @@ def lstsq(input: Tensor, b: Tensor, rcond: Any = None, *, driver: str | None = N
     return torch.return_types.linalg_lstsq([solution, residuals, rank, values])
 
 
+@rule("triangular_solve")
+def triangular_solve(input: Tensor, A: Tensor, *flags: bool, **options: bool) -> Any:
+    op = lambda b, a: torch.triangular_solve(b, a, *flags, **options)
+    return on_core(op, [batched(input), A], "nk,nn->nk,nn", "nk")
+
+
+@rule("linalg.vander")
+def vander(x: BatchedNested, *, N: Any = None) -> Tensor:
+    columns = x.dims[-1] if N is None else as_size(N)
+    if type(columns) is not Size:
+        packed = torch.linalg.vander(x.packed, N=columns)
+        return wrap(x.run, packed, (*x.dims, columns), x.axes)
+    columns.require_at_least(2, "there is only one column")
+    factors = torch.where(positions(columns, x.device) > 0, x.unsqueeze(-1), 1)
+    return factors.cumprod(-1)
+
+
 @rule("linalg.cross")
 def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
-    if input.ndim != other.ndim or not all(same(_shape(x)[dim], 3) for x in (input, other)):
+    if input.ndim != other.ndim or not all(same(shape_of(x)[dim], 3) for x in (input, other)):
         raise Decline("the operands are not vectors of length 3")
     dim %= input.ndim
     operands = [to_fixed(x, [dim]) if type(x) is BatchedNested else x for x in (input, other)]
@@ -330,5 +248,5 @@ def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
 @rule("cross")
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:  # the first dim of size 3, even if that is an accident of one example
-        dim = next(d for d, size in enumerate(_shape(input)) if branch(size, operator.eq, 3))
+        dim = next(d for d, size in enumerate(shape_of(input)) if branch(size, operator.eq, 3))
     return linalg_cross(input, other, dim=dim)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
-from nestvmap.batching.layout import Lines
-from nestvmap.batching.registry import Op, family, rule
+from nestvmap.batching.layout import Lines, as_size
+from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.rules.along import (
     all_fixed,
     cast,
@@ -24,7 +24,9 @@ from nestvmap.batching.rules.along import (
     widened,
     without,
 )
+from nestvmap.batching.rules.views import listed
 from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
@@ -78,6 +80,22 @@ def mean(
         raise Decline("the mean of integers needs a dtype")
     x = cast(input, dtype and widened(dtype))
     return cast(in_stages(torch.mean, kernels.segment_mean, x, dims, keepdim), dtype)
+
+
+@rule("Tensor.sum_to_size", alias=Alias.MAYBE)
+def sum_to_size(input: BatchedNested, *sizes: Any, size: Any = None) -> BatchedNested:
+    wanted = [as_size(n) for n in listed(sizes, size)]
+    extra = input.ndim - len(wanted)
+    if extra < 0:
+        raise Decline("the size has too many dims")
+    ones = [d for d, n in enumerate(wanted, extra) if type(n) is int and n == 1]
+    for d, n in enumerate(wanted, extra):
+        if d not in ones:
+            require_same(input.dims[d], n)
+    if not is_inexact(input.dtype):
+        raise Decline("the dtype depends on whether anything is summed")
+    x = sum_(input, ones, keepdim=True) if ones else input
+    return sum_(x, list(range(extra))) if extra else x
 
 
 @rule("nansum")

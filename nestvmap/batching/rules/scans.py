@@ -10,18 +10,17 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines, batched
-from nestvmap.batching.registry import Op, decomposition, family, rule
+from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.rules.along import (
     cast,
     doublings,
     is_inexact,
     on_padded,
     per_row,
-    require_elements,
     widened,
 )
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, require_same
+from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested
 
 
@@ -149,39 +148,3 @@ def glu(input: BatchedNested, dim: int = -1) -> Tensor:
         raise Decline("glu needs floats")
     half = n // 2
     return input.narrow(dim, 0, half) * input.narrow(dim, half, half).sigmoid()
-
-
-def _strips(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
-    """Twice the area between each two neighbours along `dim`, which is counted from the right."""
-    if y.dtype == torch.bool or (x is not None and x.dtype == torch.bool):
-        raise Decline("the input is boolean")
-    y = y.movedim(dim, -1)
-    if x is not None:
-        if x.ndim == 1:
-            require_same(x.shape[0], y.shape[-1])
-        else:
-            x = x[(None,) * (y.ndim - x.ndim)].movedim(dim, -1)
-        dx = x[..., 1:] - x[..., :-1]
-    return (y[..., :-1] + y[..., 1:]) * dx
-
-
-def _from_right(y: Tensor, x: Tensor | None, dim: int) -> int:
-    if not y.ndim or (x is not None and not 0 < x.ndim <= y.ndim):
-        raise Decline("the ranks do not fit")
-    return batched(y).wrap_dim(dim) - y.ndim
-
-
-@decomposition("trapezoid trapz")
-def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = 1, dim: int = -1) -> Tensor:
-    dim = _from_right(y, x, dim)
-    if not is_inexact(y.dtype) or (x is not None and x.dtype != y.dtype):
-        require_elements(batched(y), [dim + y.ndim])  # an empty example keeps its dtype
-    return _strips(y, x, dx, dim).sum(-1) / 2.0
-
-
-@decomposition("cumulative_trapezoid")
-def cumulative_trapezoid(
-    y: Tensor, x: Tensor | None = None, *, dx: Any = 1, dim: int = -1
-) -> Tensor:
-    dim = _from_right(y, x, dim)
-    return (_strips(y, x, dx, dim).cumsum(-1) / 2.0).movedim(-1, dim)
