@@ -34,7 +34,7 @@ class Timing(NamedTuple):
     images: int
     loop_ms: float
     vmap_ms: float
-    peak_gb: float  # on a GPU, during the batched stage; on the CPU, of the process so far
+    peak_gb: float  # of the process so far, the loop included
 
 
 def make_examples(count: int, side: int, device: torch.device) -> list[Example]:
@@ -63,6 +63,19 @@ def _milliseconds(call: Callable[[], Any], device: torch.device) -> float:
     call()
     wait()
     return 1000 * (time.perf_counter() - start)
+
+
+def _compare(
+    f: Callable[..., Any],
+    batched: Callable[..., Any],
+    rows: Sequence[tuple[Any, ...]],
+    repeats: int,
+    device: torch.device,
+) -> tuple[float, float]:
+    columns = [list(column) for column in zip(*rows)]
+    calls = (lambda: [f(*row) for row in rows], lambda: batched(*columns))
+    loop, vmap = zip(*([_milliseconds(call, device) for call in calls] for _ in range(repeats)))
+    return min(loop), min(vmap)
 
 
 def _peak_gb(device: torch.device) -> float:
@@ -117,14 +130,15 @@ def measure(
     for stage in stages:
         (f, arguments), brief = work[stage], quick and stage in ("encoder", "pipeline")
         rows = [arguments(example) for example in examples[: chunk_size if brief else None]]
-        columns = [list(column) for column in zip(*rows)]
         batched = nestvmap.vmap(f, chunk_size=chunk_size, fallback="error")
-        loop_ms = vmap_ms = math.inf
-        for _ in range(1 if brief else repeats):
-            loop_ms = min(loop_ms, _milliseconds(lambda f=f, r=rows: [f(*x) for x in r], device))
-            if device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats(device)
-            vmap_ms = min(vmap_ms, _milliseconds(lambda g=batched, c=columns: g(*c), device))
+        # Within the pipeline a stage sees one chunk at a time, and its results are never joined.
+        step = chunk_size if chunk_size and stage != "pipeline" else len(rows)
+        loop_ms = vmap_ms = 0.0
+        for first in range(0, len(rows), step):
+            times = _compare(
+                f, batched, rows[first : first + step], 1 if brief else repeats, device
+            )
+            loop_ms, vmap_ms = loop_ms + times[0], vmap_ms + times[1]
         yield Timing(stage, len(rows), loop_ms, vmap_ms, _peak_gb(device))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import nestvmap
-from nestvmap.batching.rules import windows
+from nestvmap.batching.rules import separate
 
 transformers = pytest.importorskip("transformers")
 torchvision = pytest.importorskip("torchvision")
@@ -61,7 +61,7 @@ def test_each_kind_of_prompt_is_one_pass(segmenter, keys):
 
 
 def test_mixed_prompts_in_chunks_as_for_large_images(segmenter, monkeypatch):
-    monkeypatch.setitem(windows.CALL_COST, "cpu", 0)
+    monkeypatch.setitem(separate.CALL_COST, "cpu", 0)
     batch = [example for row in zip(*map(examples, KINDS[1:])) for example in row]
     assert_matches(segmenter, batch, split="allow", chunk_size=5)
 
@@ -158,6 +158,17 @@ def test_images_are_read_upright_and_on_white(tmp_path):
     pixels = inputs.without_prompts(tmp_path / "a.png").example()["image"]
     assert pixels.shape == (3, 6, 4)
     assert pixels[0].nonzero().tolist() == [[0, 3]]
+
+
+def test_a_prompt_file_from_another_system(tmp_path):
+    Image.new("RGB", (6, 4)).save(tmp_path / "caf\u00e9.png")
+    text = '[{"image": "cafe\u0301.png", "objects": [{"points": [[1, 2.5]], "box": null}]}]\r\n'
+    (tmp_path / "p.json").write_text(text, encoding="utf-16")
+    (job,) = inputs.read_prompts(tmp_path / "p.json")
+    assert {key: t.tolist() for key, t in job.prompts.items()} == {
+        "points": [[[1, 2.5]]],
+        "labels": [[1]],
+    }
 
 
 def entry(*objects, image="a.png"):

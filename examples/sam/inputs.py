@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -57,6 +59,10 @@ def read_prompts(path: Path, folder: Path | None = None) -> list[Job]:
         entries = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise InputError(f"{path}: cannot read this file: {error.strerror}") from error
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        found = repr(rest) if error.pos < len(error.doc) else "the end of the file"
+        raise InputError(f"{path}: this is not valid JSON: {error}, at {found}") from error
     except ValueError as error:
         raise InputError(f"{path}: this is not valid JSON: {error}") from error
     if not isinstance(entries, list) or not entries:
@@ -90,7 +96,10 @@ def _job(entry: Any, folder: Path, where: str) -> Job:
     entry = _fields(entry, ("image", "objects"), where)
     if not isinstance(entry.get("image"), str):
         raise InputError(f'{where}: "image" must be the path of an image')
-    path = folder / Path(entry["image"]).expanduser()
+    # Systems store accented letters in different ways.
+    names = [entry["image"], *(normalize(form, entry["image"]) for form in ("NFC", "NFD"))]
+    paths = [folder / os.path.expanduser(name) for name in names]
+    path = next(filter(os.path.exists, paths), paths[0])
     try:
         size = read_image(path).size
     except InputError as error:
@@ -102,8 +111,8 @@ def _job(entry: Any, folder: Path, where: str) -> Job:
     for number, item in enumerate(objects, 1):
         if item.keys() != objects[0].keys():
             raise InputError(
-                f"{where}, object {number}: its kind of prompt differs from that of object 1. The "
-                "model takes points, boxes or both for all objects alike: add an entry for each kind"
+                f"{where}, object {number}: its kind of prompt differs from that of object 1. All "
+                "objects of an entry have points, a box or both: add an entry for each kind"
             )
     fills = {"points": 0, "labels": NO_CLICK, "boxes": 0}
     return Job(

@@ -57,13 +57,11 @@ class Segmenter:
         return height, width
 
     def prepare(self, image: Tensor) -> Tensor:
-        """Resize, normalise and pad: (3, H, W) -> (3, side, side)."""
+        """Normalise, resize and pad: (3, H, W) -> (3, side, side)."""
         height, width = self.resized(*image.shape[-2:])
-        pixels = F.interpolate(
-            image[None].float(), (height, width), mode="bilinear", antialias=True
-        )
         mean, std = (torch.tensor(v, device=image.device)[:, None, None] for v in (MEAN, STD))
-        pixels = (pixels[0].round() - mean) / std
+        pixels = ((image - mean) / std)[None]
+        pixels = F.interpolate(pixels, (height, width), mode="bilinear", antialias=True)[0]
         if not self.pads:
             return pixels
         square = torch.zeros(3, self.side, self.side, device=image.device)

@@ -53,6 +53,33 @@ def test_gradients_of_each_example():
     check(lambda x: grad(weights, x), batch(STEPS, 3), gradients=False)
 
 
+def test_transforms_around_the_call():
+    layer, xs, scale = LAYERS["gru"](), batch(STEPS, 3), torch.tensor(0.5)
+
+    def f(scale, x):
+        return layer(x * scale)[0].sum()
+
+    def derivatives(loss):
+        return torch.func.grad(torch.func.grad(loss))(scale), torch.func.jvp(
+            loss, (scale,), (scale,)
+        )
+
+    batched = nestvmap.vmap(f, (None, 0), fallback="error")
+    got = derivatives(lambda s: batched(s, xs).sum())
+    torch.testing.assert_close(got, derivatives(lambda s: sum(f(s, x) for x in xs)))
+
+
+@pytest.mark.parametrize("own_weights", [False, True])
+def test_dropout_acts_between_layers(own_weights):
+    layer = nn.GRU(3, 4, 2, dropout=1.0)  # the one rate at which the draws do not matter
+    weights = {key: torch.randn(len(STEPS), *p.shape) for key, p in layer.named_parameters()}
+
+    def f(w, x):
+        return functional_call(layer, w if own_weights else {}, x)
+
+    check(f, weights, batch(STEPS, 3), randomness="different")
+
+
 def test_a_shared_input_with_a_state_for_each_example():
     layer, x = nn.GRU(3, 4), torch.randn(5, 3)
     check(lambda h: layer(x, h), batch(1, 4))

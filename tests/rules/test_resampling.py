@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 
-from nestvmap.batching.rules import windows
+from nestvmap.batching.rules import separate
 
 LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 SHAPES = [
@@ -14,12 +14,12 @@ SHAPES = [
 
 @pytest.fixture(params=["gathered", "separate calls"])
 def either_way(request, monkeypatch):
-    monkeypatch.setitem(windows.CALL_COST, "cpu", 2**60 if request.param == "gathered" else 0)
+    monkeypatch.setitem(separate.CALL_COST, "cpu", 2**60 if request.param == "gathered" else 0)
 
 
 @pytest.fixture
 def gathered(monkeypatch):
-    monkeypatch.setitem(windows.CALL_COST, "cpu", 2**60)
+    monkeypatch.setitem(separate.CALL_COST, "cpu", 2**60)
 
 
 def every_mode(x, **amount):

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import NON_EMPTY, OTHER, batch, check
+from support import NON_EMPTY, OTHER, batch, check, check_compiled
 
 import nestvmap
-from nestvmap.batching.rules import windows
+from nestvmap.batching.rules import separate
 
 SAMPLES = tuple(n + 7 for n in NON_EMPTY)
 
@@ -12,7 +12,7 @@ SAMPLES = tuple(n + 7 for n in NON_EMPTY)
 @pytest.mark.parametrize("call_cost", [0, 2**60])
 @pytest.mark.parametrize("shape", [(SAMPLES,), (2, SAMPLES), (OTHER, SAMPLES), (OTHER, 12), (12,)])
 def test_stft(shape, call_cost, monkeypatch):
-    monkeypatch.setitem(windows.CALL_COST, "cpu", call_cost)
+    monkeypatch.setitem(separate.CALL_COST, "cpu", call_cost)
     window = torch.rand(6, requires_grad=True)
 
     def f(x):
@@ -30,3 +30,8 @@ def test_stft(shape, call_cost, monkeypatch):
 def test_a_signal_too_short_to_reflect_raises():
     with pytest.raises(RuntimeError, match="Padding size"):
         nestvmap.vmap(lambda x: x.stft(8, return_complex=True))(batch((9, 4)))
+
+
+def test_compiled():
+    window = torch.hann_window(8)
+    check_compiled(lambda x: x.stft(8, window=window, return_complex=True).abs(), batch(SAMPLES))

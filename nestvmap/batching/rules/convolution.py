@@ -12,17 +12,17 @@ from torch import Tensor
 
 from nestvmap.batching.layout import agree, as_size, batched
 from nestvmap.batching.registry import Op, family, rule
+from nestvmap.batching.rules.separate import ragged_places, separately
 from nestvmap.batching.rules.windows import (
     Slide,
     Windows,
     any_ragged,
     dims_of,
     in_one_call,
-    is_large,
     patches,
     per_dim,
+    prefers_calls,
     require_filled,
-    separately,
     slide_over,
     widened,
 )
@@ -109,8 +109,8 @@ def convolution(op: Op) -> Op:
         x = batched(input)
         require_same(x.dims[-rank - 1], _times(kernel[1], groups))
         sizes, lead = slide_over(x, slides), (*x.dims[: -rank - 1], kernel[0])
-        if is_large(x, sizes, math.prod(kernel[2:]), CALLS):
-            return separately(call, (x, weight, bias), (*lead, *sizes))
+        if prefers_calls(x, sizes, math.prod(kernel[2:]) / CALLS):
+            return separately(call, (x, weight, bias), ragged_places((*lead, *sizes)))
         windows, values = patches(x, slides, sizes)
         if is_batched(weight) or any_ragged(x.dims[-rank - 1 : -rank]):
             return _add_bias(_contract(windows, values, weight, groups), bias, rank)
@@ -195,8 +195,10 @@ def transposed(op: Op) -> Op:
             for n, s, extra in zip(x.dims[-rank:], slides, extras)
         ]
         require_filled([*x.dims[first:], *sizes])
-        if is_large(x, x.dims[-rank:], math.prod(kernel[2:]), CALLS):
-            return separately(call, (x, weight, bias), (*x.dims[:first], outputs, *sizes))
+        if prefers_calls(x, x.dims[-rank:], math.prod(kernel[2:]) / CALLS):
+            return separately(
+                call, (x, weight, bias), ragged_places((*x.dims[:first], outputs, *sizes))
+            )
         n, places, weight = "n"[:first], "xyz"[:rank], weight.flatten(2)
         if groups == 1:
             columns = torch.einsum(f"{n}c{places},cok->{n}ok{places}", x, weight)

@@ -13,6 +13,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import as_size
 from nestvmap.batching.registry import Op, family
+from nestvmap.batching.rules.separate import ragged_places, separately
 from nestvmap.batching.rules.windows import (
     Axis,
     Slide,
@@ -21,15 +22,15 @@ from nestvmap.batching.rules.windows import (
     any_ragged,
     dims_of,
     in_one_call,
-    is_large,
     per_dim,
+    prefers_calls,
     require_filled,
-    separately,
     slide_over,
     widened,
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.kernels.reference import per_row
 
@@ -62,9 +63,26 @@ def _inner_taps(slide: Slide, axis: Axis) -> Tensor:
     return taps.maximum(first).minimum(first + (axis.n_in - 1 - first) // step * step)
 
 
+def _largest(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The maximum along dim 1 and its index, which is that of the first tie or the last NaN."""
+    rows, count, *fixed = values.shape
+    if current().traced:
+        backwards = count - 1 - values.flip(1).argmax(1, keepdim=True)
+        nan = values.isnan().any(1, keepdim=True)
+        tap = backwards.where(nan, values.argmax(1, keepdim=True))
+        return values.gather(1, tap).squeeze(1), tap.squeeze(1)
+    # Several times faster: torch's pooling kernel, with the windows as the rows of one image.
+    image = values.reshape(1, rows, count, math.prod(fixed)).permute(0, 3, 1, 2)
+    best, place = (
+        t.permute(0, 2, 3, 1).reshape(rows, *fixed)
+        for t in F.max_pool2d(image, (1, count), return_indices=True)
+    )
+    return best, place - per_row(torch.arange(rows, device=place.device) * count, place)
+
+
 def max_pool(op: Op) -> Op:
     rank, always_indices = _rank(op), op.__name__.endswith("indices")
-    pools = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
+    pool = getattr(F, f"max_pool{rank}d")
 
     def apply(
         input: BatchedNested,
@@ -79,12 +97,12 @@ def max_pool(op: Op) -> Op:
         sizes, indices = slide_over(input, slides, ceil_mode), always_indices or return_indices
 
         def call(x: Tensor) -> Any:
-            return pools[rank - 1](x, kernel_size, stride, padding, dilation, ceil_mode, indices)
+            return pool(x, kernel_size, stride, padding, dilation, ceil_mode, indices)
 
         if not any_ragged(sizes):
             return in_one_call(call, input, rank)
-        if is_large(input, sizes, math.prod(slide.width for slide in slides)):
-            return separately(call, [input], (*input.dims[:-rank], *sizes))
+        if prefers_calls(input, sizes, math.prod(slide.width for slide in slides)):
+            return separately(call, [input], ragged_places((*input.dims[:-rank], *sizes)))
         if rank == 1:
             _require_float(input)
         for slide, n in zip(slides, input.dims[-rank:]):
@@ -93,16 +111,13 @@ def max_pool(op: Op) -> Op:
         windows = Windows(input, sizes)
         taps = [_inner_taps(slide, windows.axis(dim)) for dim, slide in enumerate(slides)]
         values = windows.gather(taps)
-        rows, count, *fixed = values.shape
-        # Torch's own kernel decides ties and NaNs: the windows are the rows of one image.
-        image = values.reshape(1, rows, count, math.prod(fixed)).permute(0, 3, 1, 2)
-        best, where = (
-            t.permute(0, 2, 3, 1).reshape(rows, *fixed)
-            for t in F.max_pool2d(image, (1, count), return_indices=True)
-        )
+        best, tap = _largest(values)
         if not indices:
             return windows.wrap(best)
-        return windows.wrap(best), windows.wrap(windows.rows(taps, None).take(where))
+        flat = windows.rows(taps, None).gather(
+            1, tap.reshape(tap.shape[0], math.prod(tap.shape[1:]))
+        )
+        return windows.wrap(best), windows.wrap(flat.view(tap.shape))
 
     return apply
 
@@ -130,8 +145,8 @@ def avg_pool(op: Op) -> Op:
 
         if not any_ragged(sizes):
             return in_one_call(call, input, rank)
-        if is_large(input, sizes, math.prod(slide.width for slide in slides)):
-            return separately(call, [input], (*input.dims[:-rank], *sizes))
+        if prefers_calls(input, sizes, math.prod(slide.width for slide in slides)):
+            return separately(call, [input], ragged_places((*input.dims[:-rank], *sizes)))
         _require_float(input)
         if rank == 3:  # torch does not count the padding here
             require_filled([n - (slide.width - 1) for slide, n in zip(slides, input.dims[-3:])])
@@ -155,7 +170,7 @@ def avg_pool(op: Op) -> Op:
 
 def lp_pool(op: Op) -> Op:
     rank = _rank(op)
-    average = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[rank - 1]
+    average = getattr(F, f"avg_pool{rank}d")
 
     def apply(
         input: Tensor, norm_type: Any, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
@@ -192,8 +207,10 @@ def _pool_adaptively(pool: Op, x: Tensor, sizes: Sequence[Any]) -> Any:
     rank, dims = len(sizes), dims_of(x)
     if type(x) is BatchedNested and not any_ragged([*dims[-rank:], *sizes]):
         return in_one_call(lambda t: pool(t, sizes), x, rank)
-    if is_large(x, dims[-rank:], SPAN_TAPS) or is_large(x, sizes, SPAN_TAPS):
-        return separately(lambda t, *out: pool(t, out), [x, *sizes], (*dims[:-rank], *sizes))
+    if prefers_calls(x, dims[-rank:], SPAN_TAPS) or prefers_calls(x, sizes, SPAN_TAPS):
+        return separately(
+            lambda t, *out: pool(t, out), [x, *sizes], ragged_places((*dims[:-rank], *sizes))
+        )
     _require_float(x)
     return None
 
@@ -203,7 +220,7 @@ def adaptive_average(x: Tensor, output_size: Any, rank: int) -> Tensor:
     if any_ragged(dims_of(x)[-rank:]) and all(type(n) is not Size and n == 1 for n in sizes):
         _require_float(x)
         return x.mean(list(range(-rank, 0)), keepdim=True)
-    pool = (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)[rank - 1]
+    pool = getattr(F, f"adaptive_avg_pool{rank}d")
     if (out := _pool_adaptively(pool, x, sizes)) is not None:
         return out
     windows = Windows(x, sizes)
@@ -220,7 +237,7 @@ def adaptive_avg_pool(op: Op) -> Op:
 def adaptive_max_pool(op: Op) -> Op:
     rank = _rank(op)
     always_indices = op.__name__.endswith("indices") or op is torch.adaptive_max_pool1d
-    pool = (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d)[rank - 1]
+    pool = getattr(F, f"adaptive_max_pool{rank}d")
 
     def apply(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
         sizes, indices = _adaptive_sizes(input, output_size, rank), always_indices or return_indices

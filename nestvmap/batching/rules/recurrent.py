@@ -77,25 +77,31 @@ class Schedule:
             self.row = torch.empty_like(rows).scatter_(0, self.place, rows)
 
 
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for the first sequences. An operand with one more dim has one for each."""
+    n = x.shape[0]
+    out = x @ weight.T if weight.ndim == 2 else (weight[:n] @ x.unsqueeze(2)).squeeze(2)
+    return out if bias is None else out + (bias if bias.ndim == 1 else bias[:n])
+
+
 def _sweep(
     kind: str, seen: Sequence[Tensor], start: Sequence[Tensor], weights: Sequence[Any]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """One direction of one layer with weights for each sequence: the outputs and the last state."""
+    """One direction of one layer: the outputs and the last state."""
     w_hh, b_hh, w_hr = weights
     state, outputs = list(start), []
     for step in seen:
         n = step.shape[0]
         active = [t[:n] for t in state]
-        recalled = (w_hh[:n] @ active[0].unsqueeze(2)).squeeze(2)
-        new = _advance(kind, step, recalled if b_hh is None else recalled + b_hh[:n], active)
+        new = _advance(kind, step, _project(active[0], w_hh, b_hh), active)
         if w_hr is not None:
-            new[0] = (w_hr[:n] @ new[0].unsqueeze(2)).squeeze(2)
+            new[0] = _project(new[0], w_hr)
         state = [torch.cat([a, b[n:]]) for a, b in zip(new, state)]
         outputs.append(new[0])
     return outputs, state
 
 
-def _with_own_weights(
+def _step_by_step(
     kind: str,
     x: BatchedNested,
     schedule: Schedule,
@@ -104,8 +110,9 @@ def _with_own_weights(
     has_biases: bool,
     num_layers: int,
     directions: int,
+    dropout: float,
 ) -> list[Tensor]:
-    """What torch's op returns for the packed sequence, when examples have their own weights."""
+    """What torch's op returns for the packed sequence, from ops that every transform knows."""
     owners = x.grid.outer(1).owners(x.device)[schedule.order]
     each, sizes, lasts = len(params) // (num_layers * directions), schedule.batch_sizes.tolist(), []
     for layer in range(num_layers):
@@ -115,7 +122,7 @@ def _with_own_weights(
             w_ih, w_hh, *rest = params[k * each : (k + 1) * each]
             b_ih, b_hh, w_hr = [*([] if has_biases else [None, None]), *rest, None][:3]
             weights = [
-                w if w is None else to_fixed(batched(w), range(w.ndim)).packed[owners]
+                to_fixed(w, range(w.ndim)).packed[owners] if type(w) is BatchedNested else w
                 for w in (w_hh, b_hh, w_hr)
             ]
             seen = reorder(batched(F.linear(x, w_ih, b_ih)), (0, 1)).packed[schedule.row]
@@ -124,7 +131,7 @@ def _with_own_weights(
             halves.append(torch.cat(outputs[::way]))
             lasts.append(last)
         out = torch.cat(halves, 1)
-        x = x.like(out[schedule.place])
+        x = x.like(F.dropout(out[schedule.place], dropout, layer + 1 < num_layers))
     return [out, *map(torch.stack, zip(*lasts))]
 
 
@@ -164,16 +171,14 @@ def recurrent(op: Op) -> Op:
             x = reorder(to_ragged(x, 1), (0, 1))
             schedule = Schedule(x)
             state = [t.index_select(1, schedule.order) for t in state]
-            if not own_weights:
+            if not own_weights and not _torch.open_transforms():  # torch.func lacks packed RNNs
                 data, first = x.packed.index_select(0, schedule.row), state[0]
                 results = op(
                     data, schedule.batch_sizes, state if kind == "lstm" else first, *options
                 )
-            elif dropout and train:
-                raise Decline("dropout between layers whose weights differ between examples")
             else:
-                layers = (has_biases, num_layers, 1 + bidirectional)
-                results = _with_own_weights(kind, x, schedule, state, params, *layers)
+                layers = (has_biases, num_layers, 1 + bidirectional, dropout if train else 0.0)
+                results = _step_by_step(kind, x, schedule, state, params, *layers)
             out = x.like(results[0].index_select(0, schedule.place))
             out = to_fixed(out, [] if type(steps) is Size else [1])
             lasts = [t.index_select(1, schedule.rank) for t in results[1:]]

@@ -14,15 +14,15 @@ from nestvmap import kernels
 from nestvmap.batching.layout import as_size
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.pooling import SPAN_TAPS, adaptive_average
+from nestvmap.batching.rules.separate import ragged_places, separately
 from nestvmap.batching.rules.windows import (
     Axis,
     Windows,
     any_ragged,
     dims_of,
     in_one_call,
-    is_large,
+    prefers_calls,
     require_filled,
-    separately,
     widened,
 )
 from nestvmap.batching.signals import Decline
@@ -98,7 +98,7 @@ def _antialiased(
         firsts.append((centre - reach + 0.5).long().clamp(min=0))
         counts.append((centre + reach + 0.5).long().minimum(axis.n_in) - firsts[-1])
         windows.run.require(counts[-1] > 0, "an output lies beyond the input")
-    spans, weights = windows.spans(firsts, counts), None
+    spans, parts = windows.spans(firsts, counts), []
     for entry, at, centre, width in zip(spans.entries, spans.coordinates, centres, widths):
         distance = ((at - centre.take(entry) + 0.5) / width.take(entry)).abs()
         if mode == "bilinear":
@@ -107,8 +107,8 @@ def _antialiased(
             part = _cubic(distance.clamp(max=2), -0.5)
         else:
             part = (distance.sinc() * (distance / 3).sinc()).where(distance < 3, 0)
-        weights = part if weights is None else weights * part
-    offsets = spans.partition.offsets(windows.device)
+        parts.append(part)
+    weights, offsets = parts[0] * parts[1], spans.partition.offsets(windows.device)
     total = kernels.segment_sum(spans.values * per_row(weights, spans.values), offsets)
     return total / per_row(kernels.segment_sum(weights, offsets), total)
 
@@ -164,7 +164,7 @@ def interpolate(
         return adaptive_average(input, sizes, rank)
 
     def call(x: Tensor, *amounts: Any) -> Tensor:
-        amount = {"scale_factor" if factors else "size": amounts}
+        amount: dict[str, Any] = {"scale_factor" if factors else "size": amounts}
         return F.interpolate(
             x, **amount, mode=mode, align_corners=align_corners, antialias=antialias
         )
@@ -172,8 +172,8 @@ def interpolate(
     if type(input) is BatchedNested and not any_ragged([*dims[2:], *sizes]):
         return in_one_call(lambda x: call(x, *(factors or sizes)), input, rank)
     cost = taps**rank * (SPAN_TAPS if antialias else 1)
-    if is_large(input, sizes, cost) or (antialias and is_large(input, dims[2:], cost)):
-        return separately(call, [input, *(factors or sizes)], (*dims[:2], *sizes))
+    if prefers_calls(input, sizes, cost) or (antialias and prefers_calls(input, dims[2:], cost)):
+        return separately(call, [input, *(factors or sizes)], ragged_places((*dims[:2], *sizes)))
     if not (input.dtype.is_floating_point or (input.dtype == torch.uint8 and taps == 1)):
         raise Decline("torch interpolates integers in fixed point, or not at all")
     if any(isinstance(factor, Number) for factor in factors):
@@ -187,8 +187,8 @@ def interpolate(
     axes, factors = [windows.axis(dim) for dim in range(rank)], factors or [None] * rank
     dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
     if taps == 1:
-        tables = [_nearest(a, f, mode == "nearest-exact", dtype) for a, f in zip(axes, factors)]
-        return windows.wrap(windows.gather(tables).squeeze(1))
+        nearest = [_nearest(a, f, mode == "nearest-exact", dtype) for a, f in zip(axes, factors)]
+        return windows.wrap(windows.gather(nearest).squeeze(1))
     steps = [_step(axis, factor, corners, dtype) for axis, factor in zip(axes, factors)]
     if antialias:
         if corners:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.windows import Slide, Windows, is_large, require_filled, separately
+from nestvmap.batching.rules.separate import ragged_places, separately
+from nestvmap.batching.rules.windows import Slide, Windows, prefers_calls, require_filled
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
@@ -67,13 +69,15 @@ def stft(
     require_filled([count])
     shortest = {"reflect": pad + 1, "circular": pad}.get(pad_mode, 1)
     length.require_at_least(shortest, "the signal is shorter than its padding")
-    if is_large(input, [count], n_fft, CALLS):
-        sample = call(torch.zeros(n_fft, dtype=input.dtype, device=input.device), center=False)
-        dims = (*input.dims[:-1], sample.shape[0], count, *sample.shape[2:])
-        return separately(call, [input], dims)
+    if prefers_calls(input, [count], n_fft / CALLS):
+        return separately(call, [input], ragged_places((*input.dims[:-1], 1, count)))
     windows = Windows(input, [count])
     frames = _frames(windows, slide, pad_mode if center else "replicate").movedim(1, -1)
     # Each frame is a signal with one frame: (frames, frequencies, 1[, real and imaginary]).
-    spectra = call(frames.flatten(0, -2), center=False).squeeze(2)
+    signals = frames.flatten(0, -2)
+    if input.run.traced:  # two spare ones, as the FFT asks whether there are none or one
+        spectra = call(F.pad(signals, (0, 0, 2, 0)), center=False)[2:].squeeze(2)
+    else:
+        spectra = call(signals, center=False).squeeze(2)
     out = windows.wrap(spectra.unflatten(0, frames.shape[:-1]), (*windows.lead, *spectra.shape[1:]))
     return out if spectra.ndim == 2 else out.transpose(-1, -2)

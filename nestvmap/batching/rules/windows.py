@@ -7,7 +7,6 @@ ragged examples gather all windows at once. Large ones, such as photographs, get
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,16 +15,13 @@ from torch import Tensor
 
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import agree, reorder, to_fixed, to_ragged
+from nestvmap.batching.rules.separate import is_large
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, product
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch, wrap
+from nestvmap.batching.tensor import BatchedNested, map_operands, wrap
 from nestvmap.nested import Partition
 
-# Gathering about this many numbers takes as long as one more call of a torch op.
-CALL_COST = {"cpu": 2**16}
-ACCELERATOR_CALL_COST = 2**22
-INDEX_COST = 6  # building and following one index, in gathered numbers
 OUTSIDE = -(2**48)  # a tap in the padding: it stays negative whatever is added to it
 
 
@@ -74,38 +70,13 @@ def in_one_call(op: Callable[[Tensor], Any], x: BatchedNested, rank: int) -> Any
     )
 
 
-def is_large(x: Tensor, sizes: Sequence[Any], taps: float, calls: float = 1) -> bool:
-    """Whether `calls` calls for each example beat gathering `taps` at each place of `sizes`."""
-    run, lead = current(), dims_of(x)[: -len(sizes)]
-    if run.traced:
-        return False
-    places = product([*(n for n in lead if type(n) is Size), *sizes])
-    mean = places.partition.total / run.count if type(places) is Size else places
-    width = math.prod(n for n in lead if type(n) is not Size)
-    cost = CALL_COST.get(x.device.type, ACCELERATOR_CALL_COST)
-    return mean * taps * (width + INDEX_COST) > calls * cost
+def prefers_calls(x: Tensor, sizes: Sequence[Any], taps: float) -> bool:
+    """Whether a call for each example beats gathering `taps` at each place of `sizes`."""
+    return is_large([*dims_of(x)[: -len(sizes)], *map(_as_ragged, sizes)], x.device, taps)
 
 
-def separately(op: Callable[..., Any], operands: Sequence[Any], dims: Sequence[Any]) -> Any:
-    """One call of `op` for each example. Every tensor that it returns has the shape `dims`."""
-    run = current()
-    axes = [i for i, n in enumerate(dims) if type(n) is Size]
-    order = [*axes, *(i for i in range(len(dims)) if i not in axes)]
-
-    def column(x: Any) -> Sequence[Any]:
-        if type(x) is BatchedNested:
-            return to_batch(x).unbind()
-        return x.partition.tolist() if type(x) is Size else [x] * run.count
-
-    def join(results: Sequence[Tensor]) -> BatchedNested:
-        if not axes:
-            return wrap(run, torch.stack(list(results)), dims)
-        return wrap(
-            run, torch.cat([t.permute(order).flatten(0, len(axes) - 1) for t in results]), dims
-        )
-
-    results = [op(*row) for row in zip(*map(column, operands))]
-    return join(results) if isinstance(results[0], Tensor) else tuple(map(join, zip(*results)))
+def _as_ragged(n: Any) -> Size:
+    return n if type(n) is Size else constant_size(current(), n)
 
 
 class Axis(NamedTuple):
@@ -127,7 +98,7 @@ class Windows:
         self.run, self.device, self.out = current(), x.device, tuple(out)
         first = x.ndim - len(out)
         self.lead, spatial = dims_of(x)[:first], range(first, x.ndim)
-        self.sizes = [self._size(n) for n in dims_of(x)[first:]]
+        self.sizes = [_as_ragged(n) for n in dims_of(x)[first:]]
         self.outer: tuple[int, ...] = ()
         if type(x) is BatchedNested:
             self.outer = tuple(a for a in x.axes if a < first)
@@ -139,10 +110,7 @@ class Windows:
         else:
             self.source = x.flatten(first).movedim(-1, 0)
             self.starts = torch.zeros(self.run.count, dtype=torch.int64, device=x.device)
-        self.grid = grid_of(self.run, [*(self.lead[a] for a in self.outer), *map(self._size, out)])
-
-    def _size(self, n: Any) -> Size:
-        return n if type(n) is Size else constant_size(self.run, n)
+        self.grid = grid_of(self.run, [*(self.lead[a] for a in self.outer), *map(_as_ragged, out)])
 
     def inverse(self) -> Windows:
         """The indices for going the other way: windows over the output, one for each input."""

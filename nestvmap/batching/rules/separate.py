@@ -1,0 +1,72 @@
+"""One call for each example, for when examples are so large that indexing them costs more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.batching.grid import grid_of
+from nestvmap.batching.size import Number, Size, make_size
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, to_batch, wrap
+
+# Gathering about this many numbers takes as long as one more call of a torch op.
+CALL_COST = {"cpu": 2**16}
+ACCELERATOR_CALL_COST = 2**22
+INDEX_COST = 6  # building and following one index, in gathered numbers
+
+
+def call_cost(device: torch.device) -> int:
+    return CALL_COST.get(device.type, ACCELERATOR_CALL_COST)
+
+
+def is_large(dims: Sequence[Any], device: torch.device, repeats: float = 1) -> bool:
+    """Whether a call for each example beats gathering a tensor of this shape `repeats` times."""
+    run = current()
+    if run.traced:
+        return False
+    ragged = [n for n in dims if type(n) is Size]
+    width = math.prod(n for n in dims if type(n) is not Size)
+    mean = grid_of(run, ragged).total / run.count if ragged else 1
+    return mean * repeats * (width + INDEX_COST) > call_cost(device)
+
+
+def ragged_places(dims: Iterable[Any]) -> list[int]:
+    return [i for i, n in enumerate(dims) if type(n) is Size]
+
+
+def examples_of(x: Any) -> Sequence[Any]:
+    """Any argument as each example sees it."""
+    if type(x) is BatchedNested:
+        return to_batch(x).unbind()
+    return x.values.tolist() if isinstance(x, Number) else [x] * current().count
+
+
+def joined(results: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
+    """One tensor for each example as a batch, in which these dims are ragged."""
+    run, dims = current(), list[Any](results[0].shape)
+    if not ragged:
+        return wrap(run, torch.stack(list(results)), dims)
+    for d in ragged:
+        dims[d] = make_size(run, torch.tensor([t.shape[d] for t in results], device=run.host))
+    order = [*ragged, *(d for d in range(len(dims)) if d not in ragged)]
+    pieces = [t.permute(order) for t in results]
+    if torch.is_grad_enabled():  # a copy into a slice would have a gradient as large as the batch
+        return wrap(run, torch.cat([t.flatten(0, len(ragged) - 1) for t in pieces]), dims)
+    rows = [t.shape[: len(ragged)].numel() for t in pieces]
+    packed = pieces[0].new_empty(sum(rows), *pieces[0].shape[len(ragged) :])
+    for part, piece in zip(packed.split_with_sizes(rows), pieces):
+        part.view(piece.shape).copy_(piece)
+    return wrap(run, packed, dims)
+
+
+def separately(op: Callable[..., Any], operands: Sequence[Any], ragged: Sequence[int]) -> Any:
+    """`op` on each example. These dims are ragged in every tensor that it returns."""
+    results = [op(*row) for row in zip(*map(examples_of, operands))]
+    if isinstance(results[0], Tensor):
+        return joined(results, ragged)
+    return tuple(joined(column, ragged) for column in zip(*results))

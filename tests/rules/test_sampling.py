@@ -1,0 +1,40 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import LENGTHS, NON_EMPTY, OTHER, batch, check
+
+from nestvmap.batching.rules import separate
+
+
+def every_option(x, grid):
+    return [
+        F.grid_sample(x, grid, padding_mode=padding, align_corners=corners)
+        for padding in ("zeros", "border")
+        for corners in (False, True)
+    ]
+
+
+@pytest.mark.parametrize("call_cost", [0, 2**60])
+@pytest.mark.parametrize(
+    ("image", "grid"),
+    [
+        ((1, 3, 4, 5), (1, 1, LENGTHS, 2)),
+        ((2, 3, NON_EMPTY, OTHER), (2, 3, 4, 2)),
+        ((OTHER, 3, 4, NON_EMPTY), (OTHER, OTHER, 2, 2)),
+    ],
+)
+def test_grid_sample(image, grid, call_cost, monkeypatch):
+    monkeypatch.setitem(separate.CALL_COST, "cpu", call_cost)
+    check(every_option, batch(*image), batch(*grid))
+
+
+def test_a_shared_image():
+    image = torch.randn(1, 2, 4, 5, requires_grad=True)
+    check(lambda grid: every_option(image, grid), batch(1, LENGTHS, 1, 2))
+
+
+@pytest.mark.parametrize("corners", [False, True])
+def test_points_on_pixel_centres_get_torchs_gradient(corners):
+    xs = batch(1, 2, (3, 7, 11, 13, 6), (5, 9, 3, 14, 10))
+    grids = [F.affine_grid(torch.eye(2, 3)[None], list(x.shape), corners) for x in xs]
+    check(every_option, xs, grids)
