@@ -25,7 +25,9 @@ def copy_rows(out: Tensor, index: Tensor, source: Tensor) -> None:
     """`out[index] = source`. torch copies element by element, so make the elements wide."""
     if source.numel() >= ALONE and out.is_cpu and out.is_contiguous() and source.is_contiguous():
         size, width = out.element_size(), source.numel() // source.shape[0]
-        if width * size % 16 == 0 and source.storage_offset() * size % 16 == 0:
+        if all(
+            n % 16 == 0 for n in (width * size, source.storage_offset() * size, source.data_ptr())
+        ):
             out, source = (x.view(-1, width).view(torch.complex128) for x in (out, source))
     out.index_copy_(0, index, source)
 

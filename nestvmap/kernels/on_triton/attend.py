@@ -174,8 +174,8 @@ def _tiles(q: Tensor, v: Tensor, bias: Tensor | None, backward: bool) -> dict[st
     if q.dtype == torch.float32:
         own, step, warps = 32 if width <= 64 else 16, 16, 4 if width <= 64 else 8
     else:
-        own, step = 64 if width <= 256 else 32, 32 if bias is None and width <= 256 else 16
-        warps = 4 if width <= (128 if bias is None else 64) else 8
+        own = 64 if width <= (256 if bias is None else 64) else 32
+        step, warps = 32 if bias is None and width <= 256 else 16, 4 if width <= 128 else 8
     return {"OWN": own, "STEP": step, "D": d, "DV": dv, "num_warps": warps, "num_stages": 2}
 
 

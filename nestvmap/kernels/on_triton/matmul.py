@@ -82,7 +82,7 @@ def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Any:
     if k == 1:
         return launch_flat(_scale, out, total, x.contiguous(), w.contiguous(), offsets, count, n)
     if n == 1:
-        rows = min(2048 // tile(k, 128), 256)
+        rows = min(1024 // tile(k, 128), 256)
         args = strided(x), strided(w[..., 0]), offsets, count, total, heads, k
         grid.launch(_row_dots, cdiv(total, rows) * heads, out, *args, ROWS=rows, K=tile(k, 128))
         return out
