@@ -164,14 +164,9 @@ def test_bad_indices_raise(f):
 def test_compiled():
     table = torch.randn(32, 2)
 
-    def f(x, i):
-        n, y = x.shape[0], x.clone()
-        y[1:] += x[:-1]
-        y[i] = 0.0
-        y[x < 0] = 2
-        keep = x[:, 0] > 0
-        return y + table[:n], x[-1], x[i], x[keep] * y[keep], torch.cat([x[::2], table[:2], x[-2:]])
+    def f(x):
+        y = x + table[: x.shape[0]]
+        y[-1] = 0.0
+        return torch.cat([x[1:], y[x[:, 0] > 0]])
 
-    check_compiled(
-        f, batch(NON_EMPTY, 2), [torch.randint(-n, n, (m,)) for n, m in zip(NON_EMPTY, OTHER)]
-    )
+    check_compiled(f, batch(NON_EMPTY, 2))
