@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch._dynamo.utils import get_current_node
 from torch._dynamo.variables import (
     BuiltinVariable,
     TensorVariable,
+    TorchInGraphFunctionVariable,
     UserDefinedObjectVariable,
     VariableTracker,
 )
@@ -47,73 +50,86 @@ def sizes_from_values() -> Iterator[None]:
         shapes.settings, shapes.pending_fresh_unbacked_symbols[:] = settings, pending
 
 
-_UNARY_SLOTS = {
-    "nb_absolute_impl": "abs",
-    "nb_positive_impl": "positive",
-    "nb_index_impl": "__index__",
-    "nb_int_impl": "__int__",
-    "nb_float_impl": "__float__",
-}
+def close_gaps(mode: type, tensor: type, number: type, is_op: Callable[[Any], bool]) -> None:
+    """Make Dynamo do what Python does where it would bypass a mode or an object's own methods.
+
+    Only code that runs under a `mode`, or that holds a `tensor` or a `number`, is affected.
+    """
+    _close_mode_gaps(mode, is_op)
+    _close_tensor_gaps(tensor)
+    _close_number_gaps(number)
+
+
+def _wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorator that replaces a method by `function(the old method, *its arguments)`."""
+
+    def replace(function: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: function(stock, *args, **kwargs))
+
+    return replace
+
+
+def _close_mode_gaps(mode: type, is_op: Callable[[Any], bool]) -> None:
+    def under_mode(tx: Any) -> bool:
+        state = tx.symbolic_torch_function_state
+        stack = state.mode_stack if state.torch_function_mode_enabled else ()
+        return any(entry.python_type() is mode for entry in stack)
+
+    @_wrap(TensorVariable, "method___setitem__")
+    def set_item(stock: Any, self: Any, tx: Any, key: Any, value: Any) -> Any:
+        if not under_mode(tx):
+            return stock(self, tx, key, value)
+        op = VariableTracker.build(tx, Tensor.__setitem__)
+        return dispatch_torch_function(tx, op, [self, key, value], {})
+
+    @_wrap(TorchInGraphFunctionVariable, "torch_function_override_enabled")
+    def factories_too(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+        return stock(self, tx, args, kwargs) or (under_mode(tx) and is_op(self.get_function()))
+
+
+def _close_tensor_gaps(tensor: type) -> None:
+    @_wrap(TensorVariable, "unpack_var_sequence")
+    def unpack(stock: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.class_type is not tensor:
+            return stock(self, tx, *args, **kwargs)
+        return self.call_method(tx, "unbind", [], {}).unpack_var_sequence(tx)
+
+    def unary(name: str, stock: Any, self: Any, tx: Any) -> Any:
+        return self.call_method(tx, name, [], {}) if self.class_type is tensor else stock(self, tx)
+
+    for slot, name in {
+        "nb_absolute_impl": "abs", "nb_positive_impl": "positive", "nb_index_impl": "__index__",
+        "nb_int_impl": "__int__", "nb_float_impl": "__float__",
+    }.items():  # fmt: skip
+        if hasattr(TensorVariable, slot):  # not in torch 2.11
+            _wrap(TensorVariable, slot)(functools.partial(unary, name))
 
 
 def _smaller(a: Any, b: Any) -> Any:
-    return b if b < a else a
+    return b if a > b else a
 
 
 def _larger(a: Any, b: Any) -> Any:
-    return b if b > a else a
+    return b if a < b else a
 
 
-def close_gaps(mode: type, tensor: type, number: type) -> None:
-    """Make Dynamo do what Python does in a few places. Only these classes are affected.
+def _close_number_gaps(number: type) -> None:
+    mirrored = {operator.lt: "__gt__", operator.le: "__ge__", operator.gt: "__lt__",
+                operator.ge: "__le__"}  # fmt: skip
 
-    It lets `x[i] = y` bypass a mode, unpacks a tensor subclass or takes its `abs` without asking it,
-    ignores an object's `__class__` when `isinstance` gets a tuple, and has no `min` or `max` of objects.
-    """
-    set_item, unpack = TensorVariable.method___setitem__, TensorVariable.unpack_var_sequence
-    is_instance, min_max = BuiltinVariable.call_isinstance, BuiltinVariable._call_min_max_binary
+    def is_number(arg: Any) -> bool:  # `isinstance` would make a lazy variable add its guards
+        return type(arg) is UserDefinedObjectVariable and issubclass(type(arg.value), number)
 
-    def is_number(arg: Any) -> bool:
-        return isinstance(arg, UserDefinedObjectVariable) and issubclass(type(arg.value), number)
-
-    def set_item_through_mode(self: Any, tx: Any, key: Any, value: Any) -> Any:
-        state = tx.symbolic_torch_function_state
-        if state.torch_function_mode_enabled and any(
-            entry.python_type() is mode for entry in state.mode_stack
-        ):
-            op = VariableTracker.build(tx, Tensor.__setitem__)
-            return dispatch_torch_function(tx, op, [self, key, value], {})
-        return set_item(self, tx, key, value)
-
-    def unpack_by_unbind(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.class_type is tensor:
-            return self.call_method(tx, "unbind", [], {}).unpack_var_sequence(tx)
-        return unpack(self, tx, *args, **kwargs)
-
-    def call_isinstance(self: Any, tx: Any, arg: Any, kinds: Any) -> Any:
-        if is_number(arg):
-            return VariableTracker.build(tx, isinstance(arg.value, kinds.as_python_constant()))
-        return is_instance(self, tx, arg, kinds)
-
-    def call_min_max(self: Any, tx: Any, a: Any, b: Any) -> Any:
-        if is_number(a) or is_number(b):
-            op = VariableTracker.build(tx, _smaller if self.fn is min else _larger)
-            return op.call_function(tx, [a, b], {})
-        return min_max(self, tx, a, b)
-
-    def through_method(slot: Any, name: str) -> Any:
-        def unary(self: Any, tx: Any) -> Any:
-            return (
-                self.call_method(tx, name, [], {}) if self.class_type is tensor else slot(self, tx)
-            )
-
-        return unary
-
-    for slot, name in _UNARY_SLOTS.items():
-        if hasattr(TensorVariable, slot):  # from torch 2.14
-            setattr(TensorVariable, slot, through_method(getattr(TensorVariable, slot), name))
-    BuiltinVariable._call_min_max_binary = call_min_max  # type: ignore[method-assign]
-    TensorVariable.method___setitem__ = set_item_through_mode  # type: ignore[method-assign]
-    TensorVariable.unpack_var_sequence = unpack_by_unbind  # type: ignore[method-assign]
-    BuiltinVariable.call_isinstance = call_isinstance  # type: ignore[method-assign, assignment]
-    BuiltinVariable.call_function_handler_cache.clear()
+    @_wrap(BuiltinVariable, "call_function")
+    def builtin(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if len(args) == 2 and not kwargs and any(map(is_number, args)):
+            a, b = args
+            if self.fn is isinstance:  # with a tuple, Dynamo ignores `__class__`
+                return VariableTracker.build(tx, isinstance(a.value, b.as_python_constant()))
+            if self.fn is min or self.fn is max:
+                op = VariableTracker.build(tx, _smaller if self.fn is min else _larger)
+                return op.call_function(tx, [a, b], {})
+            if self.fn in mirrored and not is_number(a):
+                return b.call_method(tx, mirrored[self.fn], [a], {})
+        return stock(self, tx, args, kwargs)

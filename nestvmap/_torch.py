@@ -192,6 +192,7 @@ def compile_eagerly_when(condition: Callable[[], Any]) -> bool:
 
 # For the container.
 
+alias_without_base = torch.ops.aten._unsafe_view
 flatten_dense_tensors = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
 nested_view_from_buffer = torch._nested_view_from_buffer
 # The public nested_tensor_from_jagged is this, plus a logged warning about torch.fx.

@@ -91,7 +91,7 @@ class Run(Pass):
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
         traits = TRAITS.get(op) or traits_of(op)
-        if self.memories:
+        if self.widened:
             args, kwargs = map_operands(lambda x: alias.latest(self, x), (args, kwargs))
         found = operands(args, [])
         if kwargs:
@@ -118,6 +118,8 @@ class Run(Pass):
         if not traits.simple or "out" in kwargs or "inplace" in kwargs:
             if traits.autograd:
                 self.abort(Rerun(f"{name_of(op)} works on one example's autograd graph"))
+            if traits.exposes:
+                alias.expose(self, found[0])
             draws = traits.draws(args, kwargs)
             varies = (draws and self._allow_draw(op, kwargs, found)) or varies
             if targets := traits.targets(args, kwargs):

@@ -26,8 +26,11 @@ pytree = _torch.pytree
 def _as_example(run: Any, x: Any) -> BatchedNested:
     if not isinstance(x, Tensor):
         run.abort(Rerun("a torch.func transform got something other than a tensor", may_fail=True))
-    x = batched(alias.latest(run, x))
-    return x.like(x.packed)  # a snapshot, whose layout later writes cannot change
+    x = alias.latest(run, x)
+    form = batched(x)
+    form = form.like(form.packed)  # a snapshot, whose layout later writes cannot change
+    alias.attach(form, x, None)
+    return form
 
 
 def _packed(run: Any, x: BatchedNested) -> Tensor:
@@ -49,8 +52,11 @@ def _own_memory(run: Any, packed: Tensor) -> Tensor:
     return packed.contiguous()
 
 
-def _with_values(run: Any, form: BatchedNested, packed: Tensor) -> BatchedNested:
-    return form.like(packed)
+def _with_values(run: Any, form: BatchedNested, packed: Tensor, same: bool) -> BatchedNested:
+    x = form.like(packed)
+    if same:  # in the loop, a tensor keeps its memory on its way into and out of a transform
+        alias.attach(x, form, None)
+    return x
 
 
 def _move_level(run: Any, level: Any) -> Any:
@@ -85,10 +91,12 @@ class _Tree:
         ]
         self.packed = [scope.apply(_packed, x) if scope.varies(x) else x for x in self.forms]
 
-    def holding(self, buffers: Any) -> Any:
-        """The same tree with other values."""
+    def holding(self, buffers: Any, same: bool = False) -> Any:
+        """The same tree with other buffers: derivatives, or the `same` values at another level."""
         leaves = [
-            self.scope.apply(_with_values, form, packed) if self.scope.varies(form) else packed
+            self.scope.apply(_with_values, form, packed, same)
+            if self.scope.varies(form)
+            else packed
             for form, packed in zip(self.forms, buffers)
         ]
         return pytree.tree_unflatten(leaves, self.spec)
@@ -116,7 +124,7 @@ class _Inside:
         scope.paused = False
         outside = scope.apply(_move_level, "here")
         try:
-            out, aux = self.func(self.primals.holding(buffers)), []
+            out, aux = self.func(self.primals.holding(buffers, same=True)), []
             if self.has_aux:
                 if not (isinstance(out, tuple) and len(out) == 2):
                     scope.apply(unbatched, "with has_aux, the function must return a pair")
@@ -162,7 +170,7 @@ def grad_and_value(
     grads, loss = inside.primals.holding(grads), inside.out.holding(losses)
     return (
         grads[0] if isinstance(argnums, int) else grads,
-        (loss, inside.aux.holding(aux)) if has_aux else loss,
+        (loss, inside.aux.holding(aux, same=True)) if has_aux else loss,
     )
 
 
@@ -179,8 +187,8 @@ def vjp(
         (grads,) = _unseen(scope, pull, inside.out.pack(cotangents), retain_graph, create_graph)
         return inside.primals.holding(grads)
 
-    out = inside.out.holding(out)
-    return (out, pullback, inside.aux.holding(aux)) if has_aux else (out, pullback)
+    out = inside.out.holding(out, same=True)
+    return (out, pullback, inside.aux.holding(aux, same=True)) if has_aux else (out, pullback)
 
 
 def jvp(
@@ -204,5 +212,5 @@ def jvp(
     out, pushed, aux = _unseen(
         scope, stock, inside.run, (points,), (directions,), None, strict=strict, has_aux=True
     )
-    out, pushed = inside.out.holding(out), inside.out.holding(pushed)
-    return (out, pushed, inside.aux.holding(aux)) if has_aux else (out, pushed)
+    out, pushed = inside.out.holding(out, same=True), inside.out.holding(pushed)
+    return (out, pushed, inside.aux.holding(aux, same=True)) if has_aux else (out, pushed)

@@ -69,7 +69,7 @@ def write_op(
     storage = _torch.storage_of(value.packed)
     copy = any(isinstance(x, Tensor) and _torch.storage_of(x) is storage for x in read)
     alias.write(target, value.like(value.packed.to(target.dtype, copy=copy)))
-    return None if traits.name == "__setitem__" else target
+    return None if traits.name == "__setitem__" else alias.as_held(target)
 
 
 def _new_value(

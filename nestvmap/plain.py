@@ -85,7 +85,7 @@ class Loop(TorchFunctionMode):
 
     def example(self, call: Callable[[list[Any]], Any], mapped: Sequence[Mapped], i: int) -> Any:
         """`call` on example `i` of the mapped arguments."""
-        self._suspects, writes = [], len(self.overwritten)
+        self._suspects, writes, grad_mode = [], len(self.overwritten), torch.is_grad_enabled()
         while True:
             self._mapped = [m.writable(i) if self._writes else m.examples[i] for m in mapped]
             self._draws, self._failure, self._signal, self._cleared = (), None, None, 0
@@ -106,6 +106,7 @@ class Loop(TorchFunctionMode):
                 return out
             if isinstance(ended, Stop):
                 raise ended.error
+            torch.set_grad_enabled(grad_mode)
             self.undo(writes)
 
     def undo(self, keep: int = 0) -> None:
@@ -113,7 +114,7 @@ class Loop(TorchFunctionMode):
         while len(self.overwritten) > keep:
             target, before = self.overwritten.pop()
             with torch.no_grad():
-                if target.shape == before.shape:
+                if target.shape == before.shape and not target.equal(before):
                     target.copy_(before)
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -140,14 +141,15 @@ class Loop(TorchFunctionMode):
             self._end(Stop(randomness.forbidden(op)))
         if draws and self.policy == "same":
             self.rewind.note(self.device, kwargs)
-        for target in traits.targets(args, kwargs):
+        for target in args[:1] if traits.exposes else traits.targets(args, kwargs):
             storage = _torch.storage_of(target)
             if storage is None or alias.is_new(self._token, target):
                 continue
             mapped = [x for x in _torch.pytree.tree_leaves(self._mapped) if isinstance(x, Tensor)]
             if all(storage is not _torch.storage_of(x) for x in mapped):
-                self._question(op, target, storage)
-            elif target.requires_grad and not self._writes:
+                if not traits.exposes:
+                    self._question(op, target, storage)
+            elif target.requires_grad and not (self._writes or traits.exposes):
                 self._writes = True
                 self._end(Rerun("a write to an input"))
             elif id(target) not in self._saved:

@@ -121,7 +121,7 @@ class Call:
         self.recorder.passes += 1
         self.rewind()
         run = Run(len(group.indices), self.device, self.randomness, self.recorder, self.rewind)
-        THREAD.run = run
+        THREAD.run, grad_mode = run, torch.is_grad_enabled()
         try:
             values = [_enter(run, column, group.indices) for column in group.columns]
             try:
@@ -142,7 +142,9 @@ class Call:
         finally:
             THREAD.run = None
             ended = run.signal
-            if ended is not None:  # frames hold buffers; only a FallbackError needs the cause
+            if ended is not None:
+                torch.set_grad_enabled(grad_mode)  # the function never got to restore it
+                # Frames hold buffers, and only a FallbackError needs the cause.
                 ended.__traceback__ = ended.__context__ = None
                 ended.__cause__ = ended.__cause__ if self.recorder.fallback == "error" else None
             self.shared |= run.shared

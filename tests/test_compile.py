@@ -270,11 +270,17 @@ def test_compiled_module_inside(fullgraph):
     assert_close(compiled(nestvmap.vmap(f))[0](nestvmap.jagged(xs)), want)
 
 
-def test_dropout_draws_for_each_example():
-    f = lambda x: F.dropout(torch.ones(64), 0.5) + x.sum() * 0
+def test_shared_random_ops_draw_for_each_example():
+    def f(x):
+        ones = torch.ones(64)
+        return (
+            F.dropout(ones), torch.randn(2), torch.rand_like(ones), torch.randperm(64),
+            torch.normal(0.0, 1.0, (2,)), torch.empty(2).uniform_(), torch.randint(99, (9,)),
+        )  # fmt: skip
+
     g = compiled(nestvmap.vmap(f, randomness="different"))[0]
-    out = g(nestvmap.jagged(batch(NON_EMPTY, 8)))
-    assert len(out.unique(dim=0)) == len(NON_EMPTY)
+    for out in g(nestvmap.jagged(batch(NON_EMPTY, 8))):
+        assert len(out.unique(dim=0)) == len(NON_EMPTY)
 
 
 def test_bert_in_one_graph():

@@ -47,7 +47,8 @@ BATCHED = [
     "y = x * 1; y.unsqueeze_(0); y.transpose_(1, 2); y",
     "y = x > 0; y &= x < 1; y ^= y[0].clone(); y",
     "y = x * 1; y.detach().mul_(2); y",
-    "y = x * 1; y.data[0] = 2; y",
+    "y = x * 1; order = [1, 0]; v = y.permute(order); order.reverse(); y.mul_(2); v",
+    "a = b = torch.zeros(3); b += x[0]; (a, a is b, x.contiguous() is x)",
     "y = x * 1; torch.no_grad()(lambda: y.add_(x))(); y",
 ]
 UNCERTAIN = [
@@ -59,6 +60,12 @@ UNCERTAIN = [
     "y = x * 1; y.data = y * 2; y",
     "y = x.detach() * 1; torch._foreach_add_([y], 1); y",
     "x.t_(); x.t_(); x",
+    "y = x.exp(); y.data.clamp_(0, 1); y",
+    "z = torch.zeros(3); seen = z.numpy(); z += x[0].detach(); torch.tensor(seen)",
+    "z = torch.zeros(30); v = z[:n]; z.numpy()[:] = 1; v",
+    "x.detach().numpy()[:] += 1; y = torch.FloatTensor(2).zero_(); x * 1",
+    "y = x.detach() * 1; torch.func.jvp(lambda w: w.mul_(2), (y,), (y * 0,)); y",
+    "y = x * 1; out, _ = torch.func.vjp(lambda w: w[1:], y); y.mul_(2); out",
 ]
 
 

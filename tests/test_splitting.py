@@ -90,6 +90,26 @@ def test_an_error_that_only_some_examples_catch():
     loosely(f, batch(LENGTHS))
 
 
+def test_an_abandoned_pass_leaves_the_grad_mode_alone():
+    def f(x):
+        torch.set_grad_enabled(False)
+        n = len(x)
+        torch.set_grad_enabled(True)
+        return x * n
+
+    check(f, batch(NON_EMPTY), split="allow")
+
+
+def test_a_size_as_a_key_under_a_handler():
+    def f(x):
+        try:
+            return {3: 1}[x.shape[0]]
+        except (KeyError, TypeError):
+            return -1
+
+    loosely(f, batch(NON_EMPTY))
+
+
 def test_what_needs_a_real_number_or_tensor():
     table = {n: float(n) for n in LENGTHS}
     loosely(lambda x: x * table[x.shape[0]], batch(LENGTHS))

@@ -52,7 +52,7 @@ class Link:
     take: Callable[[Tensor], Any]  # the view op, from the parent
     grad_mode: bool
     detaches: bool = False
-    overlaps: bool = False
+    opaque: bool = False  # a write through it does more than set the elements that it shows
 
 
 def mark_new(token: object, result: Any, arguments: list[Any]) -> None:
@@ -67,12 +67,23 @@ def is_new(token: object, plain: Tensor) -> bool:
     return getattr(_torch.storage_of(plain), "nestvmap_origin", None) is token
 
 
+def expose(run: Pass, plain: Tensor) -> None:
+    """Note that NumPy or the like now shares a tensor made in the pass, and may write to it."""
+    if is_new(run.token, plain):
+        storage = _torch.storage_of(plain)
+        run.cache["exposed", id(storage)] = storage
+        if id(storage) in run.memories:
+            memory_of(run, plain)
+
+
 def memory_of(run: Pass, x: Tensor) -> Memory:
     if type(x) is BatchedNested:
         if x.memory is None:
             x.memory = Memory()
         return x.memory
     storage = _torch.storage_of(x)
+    if ("exposed", id(storage)) in run.cache:
+        run.abort(Rerun("a tensor shares its memory with code outside torch"))
     if id(storage) not in run.memories:
         run.memories[id(storage)] = Memory(storage)
     return run.memories[id(storage)]
@@ -94,11 +105,17 @@ def latest(run: Pass, x: Any) -> Any:
             with torch.set_grad_enabled(x.link.grad_mode):
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
-    elif run.memories and isinstance(x, Tensor):
+    elif run.widened and isinstance(x, Tensor):
         memory = run.memories.get(id(_torch.storage_of(x)))
         if memory is not None and memory.base is not None:
             return latest(run, _twin(run, memory, x))
     return x
+
+
+def as_held(x: BatchedNested) -> Tensor:
+    """The object that the user's code has for `x`: for a twin, the plain tensor."""
+    pairs = x.memory.twins.values() if x.memory is not None else ()
+    return next((plain for plain, twin in pairs if twin is x), x)
 
 
 def widen(run: Pass, plain: Tensor) -> BatchedNested:
@@ -116,7 +133,7 @@ def widen(run: Pass, plain: Tensor) -> BatchedNested:
             run.abort(Rerun("a write to a leaf that requires grad", may_fail=True))
         root = batched(base)
         root.memory, root.seen, root.row_major = memory, memory.version, base.is_contiguous()
-        memory.base, memory.twins[id(base)] = base, (base, root)
+        memory.base, memory.twins[id(base)], run.widened = base, (base, root), True
     return latest(run, plain)
 
 
@@ -138,7 +155,7 @@ def _twin(run: Pass, memory: Memory, plain: Tensor) -> BatchedNested:
         index_count, root = base.numel(), memory.twins[id(base)][1]
         twin = take(latest(run, root))
         overlaps = index.unique().numel() < index.numel() if not run.traced else 0 in index.stride()
-        attach(twin, root, Link(root, take, True, overlaps=overlaps))
+        attach(twin, root, Link(root, take, True, opaque=overlaps))
         twin.row_major = plain.is_contiguous()
         memory.twins[id(plain)] = plain, twin
     return memory.twins[id(plain)][1]
@@ -152,8 +169,8 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
         parent = root.link.parent
         root = latest(run, parent) if type(parent) is BatchedNested else widen(run, parent)
     memory = root.memory
-    if any(link.overlaps for link in links):
-        run.abort(Rerun("a write through a view whose elements may overlap", may_fail=True))
+    if any(link.opaque for link in links):
+        run.abort(Rerun("a write through `.data` or an overlapping view", may_fail=True))
     if memory is not None and memory.storage is not None and memory.base is None:
         run.abort(Rerun("a write to what may be a view of a shared tensor", may_fail=True))
     detached = any(link.detaches or not link.grad_mode for link in links)

@@ -11,10 +11,13 @@ from nestvmap import _torch
 from nestvmap.batching import alias
 from nestvmap.batching.registry import Alias, Op, Rule, resolve
 from nestvmap.batching.signals import Rerun
+from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, map_operands, operands, wrap
+from nestvmap.batching.tensor import BatchedNested, map_operands, wrap
 
 DETACHES = frozenset(resolve("detach Tensor.data"))
+(DATA,) = resolve("Tensor.data")
+SCALARS = frozenset((int, type(None), Size))
 OVERLAPS = frozenset(resolve("expand expand_as broadcast_to unfold"))
 
 
@@ -85,12 +88,14 @@ def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int |
             return wrap(run, x.packed, x.dims, x.axes)
         return x.clone() if x.numel() == 1 else x
 
-    if len(operands(call, [])) > 1:
-        call = map_operands(frozen, call)
+    if call[1] or not SCALARS.issuperset(map(type, call[0][1:])):
+        call = map_operands(frozen, call)  # this copies lists too
 
     def take(source: Tensor) -> Any:
         args, kwargs = map_operands(lambda x: source if x is parent else x, call)
         out = run.batch(op, args, kwargs)[0]
         return out if place is None else out[place]
 
-    return alias.Link(parent, take, torch.is_grad_enabled(), op in DETACHES, op in OVERLAPS)
+    grad_mode = torch.is_grad_enabled()
+    unversioned = grad_mode and op == DATA  # a write would also change what autograd has saved
+    return alias.Link(parent, take, grad_mode, op in DETACHES, op in OVERLAPS or unversioned)

@@ -20,7 +20,7 @@ from torch import Tensor
 from nestvmap import _torch
 from nestvmap.batching import algebra
 from nestvmap.batching.signals import Decline, Rerun
-from nestvmap.batching.state import Pass, outlived
+from nestvmap.batching.state import Pass, current, outlived
 from nestvmap.nested import Partition
 
 LIMIT = 2**61  # past this, int64 could wrap where Python's int would not
@@ -28,6 +28,7 @@ COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, 
 BITWISE = (operator.and_, operator.or_, operator.xor)
 DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 ARITHMETIC = (operator.add, operator.sub, operator.mul, *DIVISIONS, operator.pow, *BITWISE)
+KNOW_SYMBOLS = ("torch", "einops", "nestvmap")  # these expect hashing a SymInt to fail
 SHIFTS = (operator.lshift, operator.rshift)
 
 
@@ -145,7 +146,10 @@ class Number:
             first = ", ".join(map(repr, self.values[:6].tolist()))
         return f"<{first}{', ...' if self.run.count > 6 else ''}>"
 
-    __hash__ = None  # type: ignore[assignment]  # as for a SymInt, which libraries expect
+    def __hash__(self) -> int:
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in KNOW_SYMBOLS:
+            raise TypeError("unhashable type: non-nested SymInt")
+        self.run.abort(Rerun("a size is used as a key"))  # a cache would keep it past the call
 
 
 class Size(Number, torch.SymInt):  # type: ignore[misc]
@@ -200,6 +204,11 @@ class Flag(Number, torch.SymBool):  # type: ignore[misc]
 
     def __index__(self) -> int:
         return int(bool(self))
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Unlike a size, only this gets a flag through the parser where a bool is expected."""
+        return current().compute(op, args, kwargs or {})
 
 
 class Expired:

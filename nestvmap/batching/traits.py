@@ -40,6 +40,8 @@ NEEDS_REAL = frozenset(
     __deepcopy__ apply_ map_ map2_ share_memory_ is_shared dim_order is_pinned
     """)
 )
+# They let other code read and write the memory unseen.
+EXPOSES = frozenset(resolve("numpy __array__ __dlpack__ untyped_storage Tensor.storage"))
 # In-place ops that change the shape or the history, and no value.
 RESHAPE_IN_PLACE = frozenset(
     resolve("squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ detach_")
@@ -122,14 +124,19 @@ class Traits:
         )
         self.metadata = op in METADATA
         self.needs_real = op in NEEDS_REAL or name in ("__set__", "__delete__")
-        self.autograd = op in AUTOGRAD
+        self.autograd, self.exposes = op in AUTOGRAD, op in EXPOSES
         seeded = any(torch.Tag.nondeterministic_seeded in o.tags for o in _torch.overloads(op))
         self._draws = _DRAWS.get(op, (lambda read: True) if seeded else None)
         self._writes = _WRITES.get(op)
         self._schemas = [s for s in _torch.schemas(op) if s.is_mutable]
         self.loops_in_torch = _torch.vmap_would_loop(op)
         self.simple = not (
-            self.in_place or self.autograd or self._draws or self._writes or self._schemas
+            self.in_place
+            or self.autograd
+            or self.exposes
+            or self._draws
+            or self._writes
+            or self._schemas
         )
 
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

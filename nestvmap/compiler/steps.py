@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from nestvmap import _dynamo, _torch, hooks, outputs
 from nestvmap.batching import alias
 from nestvmap.batching.layout import agree
 from nestvmap.batching.randomness import Rewind
-from nestvmap.batching.registry import Op, name_of
+from nestvmap.batching.registry import RULES, Op, name_of
 from nestvmap.batching.signals import Rerun, Signal, Stop
 from nestvmap.batching.size import Number, Size, make_number, make_size
 from nestvmap.batching.state import THREAD
@@ -97,6 +98,12 @@ class _Thread(threading.local):
 _THIS = _Thread()
 
 
+def is_op(function: Op) -> bool:
+    """Whether a call of a torch function would reach the mode in eager mode, and matter to it."""
+    builtin = isinstance(function, types.BuiltinFunctionType)
+    return function in RULES or (builtin and bool(_torch.overloads(function)))
+
+
 @torch.compiler.assume_constant_result
 def prepare() -> None:
     hooks.add()
@@ -133,7 +140,7 @@ def begin(first: Tensor, count: int, randomness: str) -> Tensor:
 
 
 @torch.compiler.allow_in_graph
-def step(token: Tensor, number: int, is_op: bool, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
+def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
     """Run a torch op, or else a function that takes the pass first."""
     session, function = _THIS.session, _FUNCTIONS[number]
     if session is None or session.token is not token:
@@ -146,7 +153,7 @@ def step(token: Tensor, number: int, is_op: bool, args: Any, kwargs: Any) -> tup
     with _active(run), _dynamo.sizes_from_values():
         try:
             args, kwargs = session.load(args), session.load(kwargs)
-            out = run.dispatch(function, args, kwargs) if is_op else function(run, *args)
+            out = run.dispatch(function, args, kwargs) if of_torch else function(run, *args)
             described = session.describe(out, tensors)
         except Signal as signal:
             failure = str(signal.error if isinstance(signal, Stop) else signal)
@@ -156,8 +163,7 @@ def step(token: Tensor, number: int, is_op: bool, args: Any, kwargs: Any) -> tup
             failure = f"{name_of(function)} raised {type(error).__name__}: {error}"
     if failure is not None and _dynamo.current_node() is None:
         raise NestvmapError(f"vmap could not be compiled: {failure}")
-    widened = any(memory.base is not None for memory in run.memories.values())
-    _THIS.outcome = failure, described, widened
+    _THIS.outcome = failure, described, run.widened
     session.token = token.clone()
     if function is end:
         _THIS.session = None

@@ -35,6 +35,8 @@ class Tracer(TorchFunctionMode):
         return isinstance(x, (TracedTensor, TracedNumber))
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is Tensor.__iter__:
+            return iter(self.dispatch(Tensor.unbind, args, kwargs))
         number, simple = steps.number_of(op)
         found: list[Any] = []
         self._name((args, kwargs), found, specialise=False)
@@ -144,7 +146,7 @@ class Tracer(TorchFunctionMode):
         return self.inputs[-1][0]
 
 
-_dynamo.close_gaps(Tracer, TracedTensor, TracedNumber)
+_dynamo.close_gaps(Tracer, TracedTensor, TracedNumber, steps.is_op)
 
 
 def trace(batched: Any, args: Any, kwargs: dict[str, Any]) -> Any:

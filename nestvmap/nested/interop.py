@@ -82,7 +82,7 @@ def from_strided_layout(nested: Tensor) -> Parts:
     fixed = [d for d in by_stride if d not in axes]
     shape = torch.Size([total, *sizes[0, fixed].tolist()])
     buffer = _permute(nested, [*axes, *fixed]).contiguous().values()
-    packed = buffer[: shape.numel()].view(shape)
+    packed = _torch.alias_without_base(buffer[: shape.numel()], shape)  # or Dynamo refuses it
     packed = packed.permute(0, *[1 + fixed.index(d) for d in sorted(fixed)])
     return layout.assemble(packed, partitions, axes)
 

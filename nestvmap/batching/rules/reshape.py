@@ -143,10 +143,11 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> BatchedNested:
     return reshaped(x, (*x.dims[:dim], *parts, *x.dims[dim + 1 :]))
 
 
-def _contiguous_alias(input: Tensor, memory_format: Any = torch.contiguous_format) -> Alias:
-    return Alias.RESHAPE if memory_format == torch.contiguous_format else Alias.MAYBE
+def _contiguous_alias(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> Alias:
+    done = input.row_major and memory_format == torch.contiguous_format
+    return Alias.SELF if done else Alias.MAYBE
 
 
 @rule("contiguous", alias=_contiguous_alias)
 def contiguous(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> Tensor:
-    return input.like(input.packed)
+    return input  # the packed layout is not the loop's anyway
