@@ -38,6 +38,11 @@ def _table(rows: dict[str, Policy]) -> dict[Op, Policy]:
     return {op: policy for names, policy in rows.items() for op in resolve(names)}
 
 
+def _present(module: Any, names: str) -> str:
+    """Those of these ops that this version of torch has."""
+    return " ".join(name for name in names.split() if hasattr(module, name.partition(".")[2]))
+
+
 def _cpu_pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Cast:
     widened = mode == "replicate" or (mode == "reflect" and len(pad) < 6)
     return Cast.FLOAT32 if widened else Cast.NONE
@@ -77,6 +82,12 @@ def _gpu_interpolate(*args: Any, mode: str = "nearest", **kwargs: Any) -> Cast:
     return Cast.NONE if mode == "area" else Cast.FLOAT32
 
 
+def _gpu_rms_norm(input: Tensor, *args: Any, **kwargs: Any) -> Cast:
+    """Versions of torch differ, so ask this one."""
+    sample = torch.empty(0, 1, dtype=torch.float16, device=input.device)
+    return Cast.FLOAT32 if torch.rms_norm(sample, (1,)).dtype == torch.float32 else Cast.NONE
+
+
 def _gpu_inner(input: Tensor, other: Tensor) -> Cast:
     return Cast.WIDEST if input.ndim and other.ndim else Cast.NONE
 
@@ -94,6 +105,7 @@ _COMMON: dict[str, Policy] = {
     F.soft_margin_loss F.triplet_margin_loss prod
     """: Cast.FLOAT32,
     "F.multi_head_attention_forward": Cast.INNER,
+    _present(torch.nn.functional, "F.linear_cross_entropy"): Cast.IRREGULAR,
     """
     lstm gru rnn_tanh rnn_relu cov corrcoef matrix_power linalg.matrix_power linalg.pinv
     """: Cast.IRREGULAR,
@@ -113,6 +125,7 @@ _CPU = _table(
         linalg.tensorinv linalg.tensorsolve fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2
         fft.ifftn fft.ihfft fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn
         """: Cast.FLOAT32,
+        _present(torch, "torch.cholesky torch.qr"): Cast.FLOAT32,
         "cat stack index_copy": Cast.WIDEST,
         "torch.einsum": Cast.INNER,
         "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": Cast.IRREGULAR,
@@ -133,7 +146,7 @@ _GPU = _table(
         """
         acos asin cosh erfinv exp expm1 log log10 log1p log2 reciprocal rsqrt sinh tan pow
         Tensor.__pow__ F.softplus F.layer_norm torch.layer_norm F.group_norm torch.group_norm
-        F.rms_norm torch.rms_norm cosine_similarity dist pdist renorm logsumexp softmax F.softmax
+        cosine_similarity dist pdist renorm logsumexp softmax F.softmax
         log_softmax F.log_softmax cumprod cumsum sum norm linalg.vector_norm linalg.matrix_norm
         arccos arcsin special.expm1 special.log1p special.erfinv special.logsumexp special.softmax
         special.log_softmax Tensor.__rpow__ Tensor.__rtruediv__ square F.softmin F.normalize
@@ -144,9 +157,10 @@ _GPU = _table(
         addcdiv addcmul atan2 arctan2 bilinear cross dot vdot F.grid_sample index_put tensordot
         scatter_add
         """: Cast.WIDEST,
-        "F.binary_cross_entropy": Cast.IRREGULAR,
+        "F.binary_cross_entropy sum_to_size": Cast.IRREGULAR,
         "F.interpolate": _gpu_interpolate,
         "inner": _gpu_inner,
+        "F.rms_norm torch.rms_norm": _gpu_rms_norm,
     }
 )
 TABLES = {"cpu": _CPU, "cuda": _GPU, "xpu": _GPU}

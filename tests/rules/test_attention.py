@@ -80,8 +80,12 @@ def test_ragged_widths():
     check(f, batch(2, 3, OTHER), batch(2, NON_EMPTY, OTHER), batch(2, NON_EMPTY, OBJECTS))
 
 
-def test_scale_differs_between_examples():
-    check(lambda x: attend(x, x, x, scale=1 / x.shape[1]), batch(2, NON_EMPTY, 4))
+def test_options_that_differ_between_examples():
+    def f(x):
+        n = x.shape[1]
+        return attend(x, x, x, scale=1 / n), attend(x, x, x, is_causal=n > 3)
+
+    check(f, batch(2, NON_EMPTY, 4))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

@@ -48,13 +48,13 @@ def test_by_channel(dims):
     def f(x, own):
         return [
             out
-            for weight in (w, own, None)
+            for weight, bias in ((w, b), (own, b), (w, own), (None, None))
             for out in (
-                F.group_norm(x, 2, weight, b),
-                F.instance_norm(x, weight=weight, bias=b),
-                F.instance_norm(x, mean, var, weight, b, use_input_stats=False),
-                F.batch_norm(x, None, None, weight, b, training=True),
-                F.batch_norm(x, mean, var, weight, b),
+                F.group_norm(x, 2, weight, bias),
+                F.instance_norm(x, weight=weight, bias=bias),
+                F.instance_norm(x, mean, var, weight, bias, use_input_stats=False),
+                F.batch_norm(x, None, None, weight, bias, training=True),
+                F.batch_norm(x, mean, var, weight, bias),
             )
         ]
 
