@@ -23,7 +23,7 @@ SEED = os.environ.get("NESTVMAP_SEED", "0")
 # How many batches each op gets in each form.
 TRIALS = {torch.float32: 1}
 if LONG:
-    TRIALS = {torch.float32: 5, torch.int64: 1, torch.bool: 1, torch.bfloat16: 1, torch.cdouble: 1}
+    TRIALS = {torch.float32: 5, torch.int64: 1, torch.bool: 1, torch.half: 1, torch.cdouble: 1}
 LARGEST = 5000  # elements in an operand
 
 # The loop is no oracle for these: they expose raw memory, or their kernels trust the sizes,
@@ -31,9 +31,11 @@ LARGEST = 5000  # elements in an operand
 RAW_MEMORY = ("empty", "new_empty", "as_strided", "resize", "sparse", "to_sparse", "jiterator")
 UNCHECKED = (
     "lu_solve", "lu_unpack", "linalg.lu_solve", "linalg.ldl_solve", "native_batch_norm",
-    "nn.functional.ctc_loss", "nn.functional.pad.circular", "torch.ops",
+    "nn.functional.ctc_loss", "nn.functional.embedding_bag", "nn.functional.pad.circular",
+    "torch.ops",
 )  # fmt: skip
-KEEP_INTEGERS = ("nn.functional.embedding_bag",)
+# For an empty example these return uninitialised memory, or an operand that was not broadcast.
+NEVER_EMPTY = ("addmv", "nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss")
 
 
 def is_comparable(op):
@@ -62,7 +64,7 @@ def ragged(op, tensors, rng):
     }
     if size is None:
         return {}
-    lengths = [size - 1, size, rng.choice([0, 1, (size + 1) // 2])]
+    lengths = [size - 1, size, rng.choice([int(op.name in NEVER_EMPTY), 1, (size + 1) // 2])]
     return {i: [cut(tensors[i], dims[i], n) for n in lengths] for i in dims if dims[i]}
 
 
@@ -72,7 +74,7 @@ def dense(op, tensors, rng):
     def variant(t, k):
         if t.is_floating_point() or t.is_complex():
             return t * (1 - k / 8)
-        return t if op.name in KEEP_INTEGERS else t.roll(k)
+        return t.roll(k)
 
     chosen = rng.sample(list(tensors), rng.randint(min(len(tensors), 1), len(tensors)))
     return {i: torch.stack([variant(tensors[i], k) for k in range(3)]) for i in sorted(chosen)}
@@ -99,11 +101,20 @@ class Case:
         return [tree_leaves(self(*(prepare(x.clone()) for x in row))) for row in rows]
 
     def is_valid(self):
-        """Whether the loop runs, draws nothing, and gives results that can form a batch."""
-        state = torch.get_rng_state()
+        """Whether the loop runs, neither draws nor writes, and has results that form a batch."""
+        state, sample = torch.get_rng_state(), self.sample
+        operands = tree_leaves((sample.input, sample.args, sample.kwargs))
+        before = [(t, t._version, t.clone()) for t in operands if is_strided(t)]
+
+        def watched(x):
+            before.append((x, x._version, x.clone()))
+            return x
+
         try:
-            results = self.loop(lambda x: x)
+            results = self.loop(watched)
         except Exception:
+            return False
+        if any(t._version != version or changed(t, copy) for t, version, copy in before):
             return False
         if not all(is_strided(t) for row in results for t in row):
             return False
@@ -111,13 +122,22 @@ class Case:
         return len(kinds) == 1 and bool(results[0]) and state.equal(torch.get_rng_state())
 
     def is_differentiable(self):
-        inexact = lambda x: x.is_floating_point() or x.is_complex()
+        """Whether the loop has gradients that can be stacked."""
+        leaves = []
+
+        def leaf(x):
+            leaves.append(x.requires_grad_(x.is_floating_point() or x.is_complex()))
+            return x
+
         try:
-            results = self.loop(lambda x: x.requires_grad_(inexact(x)))
-            sum(t.real.sum() for t in tree_leaves(results) if t.requires_grad).backward()
+            sum(t.real.sum() for t in tree_leaves(self.loop(leaf)) if t.requires_grad).backward()
         except Exception:
             return False
-        return True
+        return all(x.grad is None or is_strided(x.grad) for x in leaves)
+
+
+def changed(t, copy):
+    return bool(((t != copy) & ~copy.isnan()).any())
 
 
 def is_strided(x):
@@ -133,6 +153,8 @@ def cases(op, form, dtype):
     samples = op.sample_inputs("cpu", dtype, set_seed=False)
     samples = list(itertools.islice(samples, 300 if LONG else 30))
     for sample in rng.choices(samples, k=30 if LONG else 10) if samples else ():
+        if dtype == torch.half:  # small values, so that rounding hides no mistake and fakes none
+            sample = sample.transform(lambda t: t / 8 if getattr(t, "dtype", 0) == dtype else t)
         leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
         tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
         if all(is_strided(t) and t.numel() <= LARGEST for t in tensors.values()):

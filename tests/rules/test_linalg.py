@@ -109,6 +109,13 @@ def test_the_rank_threshold_follows_each_examples_own_size():
     check(solve, xs, gradients=False, fallback="allow")
 
 
+def test_per_example_tolerances():
+    def f(x, tolerance):
+        return linalg.pinv(x, rtol=tolerance), linalg.matrix_rank(x, tolerance)
+
+    check(f, doubles(NON_EMPTY, 3), torch.rand(7, dtype=torch.float64), gradients=False)
+
+
 def test_qr_of_tall_matrices():
     check(linalg.qr, doubles(2, TALL, 3))
     check(lambda x: linalg.qr(x, "r"), doubles(TALL, 3), gradients=False)

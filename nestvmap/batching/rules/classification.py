@@ -16,8 +16,9 @@ from nestvmap.batching.rules.losses import reduced, reduction_of, require_shape
 from nestvmap.batching.rules.reductions import sum_
 from nestvmap.batching.rules.scans import log_softmax
 from nestvmap.batching.rules.views import movedim
-from nestvmap.batching.signals import Decline
+from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
 
 
@@ -129,7 +130,8 @@ def linear_cross_entropy(
     **rest: Any,
 ) -> Tensor:
     if options is not None:
-        raise Decline("the chunked form is asked for, which never holds all the scores")
+        # Not a Decline: under torch's own vmap the chunked op computes no gradients.
+        current().abort(Rerun("linear_cross_entropy is asked to work in chunks"))
     if input.ndim not in (1, 2) or linear_weight.ndim != 2:
         raise Decline("the operands are not matrices")
     if ignore_index is not None and target.dtype.is_floating_point:
@@ -232,8 +234,9 @@ def ctc_loss(
     blocks = Blocks(x.run, [n for n in (x.dims[0], labels.dims[1]) if type(n) is Size])
 
     def call(scores: Tensor, *rest: Tensor) -> Tensor:
-        flat = (t.flatten(0, 1) for t in rest)
-        losses = F.ctc_loss(scores.movedim(1, 0).flatten(1, 2), *flat, blank, "none", zero_infinity)
+        labels, steps, counts = (t.flatten(0, 1) for t in rest)
+        joined = scores.movedim(1, 0).flatten(1, 2)
+        losses = F.ctc_loss(joined, labels, steps, counts, blank, "none", zero_infinity)
         return losses.view(scores.shape[0], scores.shape[2])
 
     losses: Tensor = blocks.cut(list(map(call, *map(blocks.pad, (x, labels, steps, counts)))), ())

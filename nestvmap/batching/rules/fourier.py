@@ -38,8 +38,10 @@ def _transform(x: Any, norm: str | None) -> Any:
         blocks = [rows for _, rows, _ in by_length(lines, everything, ~everything)]
         rows = torch.cat([block.flatten() for block in blocks])
         parts = packed.index_select(0, rows).split([block.numel() for block in blocks])
-        out = [torch.fft.fft(p.unflatten(0, b.shape), None, 1, norm) for p, b in zip(parts, blocks)]
-        return lines.along(packed.index_copy(0, rows, torch.cat([t.flatten(0, 1) for t in out])))
+        done = [
+            torch.fft.fft(p.unflatten(0, b.shape), None, 1, norm) for p, b in zip(parts, blocks)
+        ]
+        return lines.along(packed.index_copy(0, rows, torch.cat([t.flatten(0, 1) for t in done])))
     n, at = partition.on(device)[partition.owners(device)], partition.positions(device)
     angle = (at * at % (2 * n)).double() * math.pi / n
     chirp = torch.polar(torch.ones_like(angle), -angle)[:, None]

@@ -23,9 +23,11 @@ from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.rules.along import require_shared
 from nestvmap.batching.rules.matrices import on_core, shape_of
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, branch, larger, same, smaller
+from nestvmap.batching.size import Number, Size, branch, larger, same, smaller
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
+
+RESULTS: Any = torch.return_types  # its stubs lack the linalg types
 
 
 def core(names: str, signature: str, pads: str = "", keywords: str = "") -> None:
@@ -90,7 +92,7 @@ def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = Fa
     op = lambda a, b: torch.linalg.solve_ex(a, b, left=left, check_errors=check_errors).result
     out = _solve(op, A, B.unsqueeze(-1) if vector else B, left)
     info = torch.linalg.inv_ex(A.detach()).info  # it has only A's batch dims
-    return torch.return_types.linalg_solve_ex([out.squeeze(-1) if vector else out, info])
+    return RESULTS.linalg_solve_ex([out.squeeze(-1) if vector else out, info])
 
 
 @rule("linalg.solve_triangular")
@@ -135,22 +137,30 @@ def qr(A: BatchedNested, mode: str = "reduced") -> Any:
     pads = "" if mode == "complete" else "m"
     if mode == "r":
         r = on_core(lambda a: torch.linalg.qr(a, mode).R, [A], "mn->nn", pads)
-        return torch.return_types.linalg_qr([_nothing(A, A.dtype), r])
+        return RESULTS.linalg_qr([_nothing(A, A.dtype), r])
     return on_core(lambda a: torch.linalg.qr(a, mode), [A], "mn->mn,nn", pads)
 
 
-def _thresholded(op: Op, a: BatchedNested, results: str, options: dict[str, Any]) -> Tensor:
+def _thresholded(op: Op, input: Tensor, results: str, options: dict[str, Any]) -> Tensor:
     """For ops that drop singular values, by default those below a size-dependent threshold."""
+    a, atol = batched(input), options.get("atol")
+    size = larger(*a.dims[-2:])
+    if type(size) is Size and options.get("rtol") is None:
+        if isinstance(atol, (Tensor, Number)):
+            raise Decline("the default rtol depends on an atol that is not a plain number")
+        if not (atol or 0) > 0:
+            lengths = size.partition.on(a.device).to(a.dtype.to_real())
+            options["rtol"] = dense(a.run, lengths * torch.finfo(a.dtype).eps)
+    tensors = {key: options.pop(key) for key in list(options) if isinstance(options[key], Tensor)}
     require_shared(*options.values())
-    if any(isinstance(option, Tensor) for option in options.values()):
-        raise Decline("a tolerance is a tensor")
-    size, atol = larger(*a.dims[-2:]), options.pop("atol", None) or 0.0
-    if type(size) is not Size or options.get("rtol") is not None or atol > 0:
-        return on_core(lambda t: op(t, atol=atol, **options), [a], f"mn->{results}", "mn")
-    options.pop("rtol", None)
-    rtol = size.partition.on(a.device).to(a.dtype.to_real()) * torch.finfo(a.dtype).eps
-    call = lambda t, rtol: op(t, rtol=rtol, **options)
-    return on_core(call, [a, dense(a.run, rtol)], f"mn,->{results}", "mn")
+    if any(t.ndim > a.ndim - 2 for t in tensors.values()):
+        raise Decline("a tolerance has more dims than the batch")
+    if tensors:  # torch takes the two tolerances as tensors or as numbers, but not mixed
+        for key in {"atol", "rtol"} & options.keys():
+            if (number := options.pop(key)) is not None:
+                tensors[key] = torch.full((), number, dtype=a.dtype.to_real(), device=a.device)
+    call = lambda t, *given: op(t, **dict(zip(tensors, given)), **options)
+    return on_core(call, [a, *tensors.values()], f"mn{',' * len(tensors)}->{results}", "mn")
 
 
 @rule("linalg.pinv")
@@ -214,17 +224,19 @@ def lstsq(input: Tensor, b: Tensor, rcond: Any = None, *, driver: str | None = N
         # Padding raises the default threshold, which is harmless only if nothing fell below it.
         a.run.require((rank == smaller(m, n)).packed, "a matrix has dependent columns")
     solution = solution.squeeze(-1) if vector else solution
-    return torch.return_types.linalg_lstsq([solution, residuals, rank, values])
+    return RESULTS.linalg_lstsq([solution, residuals, rank, values])
 
 
 @rule("triangular_solve")
-def triangular_solve(input: Tensor, A: Tensor, *flags: bool, **options: bool) -> Any:
+def triangular_solve(input: Tensor, A: Tensor, *flags: Any, **options: Any) -> Any:
     op = lambda b, a: torch.triangular_solve(b, a, *flags, **options)
     return on_core(op, [batched(input), A], "nk,nn->nk,nn", "nk")
 
 
 @rule("linalg.vander")
 def vander(x: BatchedNested, *, N: Any = None) -> Tensor:
+    if not x.ndim:
+        x = batched(x.unsqueeze(0))
     columns = x.dims[-1] if N is None else as_size(N)
     if type(columns) is not Size:
         packed = torch.linalg.vander(x.packed, N=columns)

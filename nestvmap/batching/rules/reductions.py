@@ -197,10 +197,10 @@ amax, amin = extreme(torch.amax), extreme(torch.amin)
 def aminmax(input: BatchedNested, *, dim: Any = None, keepdim: bool = False) -> Any:
     dims = dims_of(input, dim)
     if dim is None:
-        return torch.return_types.aminmax(
-            [selected(top, input, dims, keepdim) for top in (False, True)]
-        )
-    return torch.return_types.aminmax([f(input, dims, keepdim) for f in (amin, amax)])
+        low, high = (selected(largest, input, dims, keepdim) for largest in (False, True))
+    else:
+        low, high = amin(input, dims, keepdim), amax(input, dims, keepdim)
+    return torch.return_types.aminmax((low, high))
 
 
 def located(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> list[BatchedNested]:

@@ -136,7 +136,7 @@ def sort(
         return along_fixed(op, input, dim)
     lines = Lines(input, [dim])
     order = ranking(lines, descending, bool(stable))
-    return torch.return_types.sort([lines.along(in_order(lines, order)), lines.along(order)])
+    return torch.return_types.sort((lines.along(in_order(lines, order)), lines.along(order)))
 
 
 @rule("argsort")
@@ -203,7 +203,8 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
         index = ranking(lines, largest).index_select(0, rows)
     values = lines.packed.gather(0, per_row(starts, index) + index)
     parts = [wrap(x.run, agree(t, grid), dims, lines.x.axes) for t in (values, index)]
-    return torch.return_types.topk([to_fixed(p, [] if size is k else [dim]) for p in parts])
+    values, index = (to_fixed(part, [] if size is k else [dim]) for part in parts)
+    return torch.return_types.topk((values, index))
 
 
 def at_rank(lines: Lines, order: Tensor, rank: Tensor) -> Tensor:

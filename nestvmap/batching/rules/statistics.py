@@ -47,6 +47,8 @@ def _moments(x: BatchedNested, dims: list[int], correction: float) -> tuple[Any,
         centred = centred - to_rows(lines, kernels.segment_mean(centred, lines.offsets))
     squares = kernels.segment_sum(squared_magnitude(centred), lines.offsets)
     count = lengths_of(lines).to(wide)
+    if correction > 1:  # there torch's gradient does not follow its values
+        x.run.require((count == 0) | (count >= correction), "the correction exceeds a length")
     return lines, squares / (count - correction).clamp_min(0).where(count > 0, 0), mean
 
 
@@ -116,7 +118,7 @@ def cov(
         centred = x - x.sum(1, keepdim=True) / x.shape[1]
         weighted, freedom = centred, larger(x.shape[1] - correction, 0)
     else:
-        w = 1 if fweights is None else _checked_weights(fweights, x, False)
+        w: Any = 1 if fweights is None else _checked_weights(fweights, x, False)
         w = w if aweights is None else w * _checked_weights(aweights, x, True)
         total = w.sum()
         _require(total != 0, "the weights sum to zero")
