@@ -176,7 +176,9 @@ def _tiles(q: Tensor, v: Tensor, bias: Tensor | None, backward: bool) -> dict[st
     else:
         own = 64 if width <= (256 if bias is None else 64) else 32
         step, warps = 32 if bias is None and width <= 256 else 16, 4 if width <= 128 else 8
-    return {"OWN": own, "STEP": step, "D": d, "DV": dv, "num_warps": warps, "num_stages": 2}
+    # Without a stated limit the assembler spills a few registers to fit one more block.
+    options = {"num_warps": warps, "num_stages": 2, "maxnreg": 255}
+    return {"OWN": own, "STEP": step, "D": d, "DV": dv, **options}
 
 
 def _arguments(
