@@ -105,7 +105,7 @@ _COMMON: dict[str, Policy] = {
     F.soft_margin_loss F.triplet_margin_loss prod
     """: Cast.FLOAT32,
     "F.multi_head_attention_forward": Cast.INNER,
-    _present(torch.nn.functional, "F.linear_cross_entropy"): Cast.IRREGULAR,
+    _present(torch.nn.functional, "F.linear_cross_entropy"): Cast.INNER,
     """
     lstm gru rnn_tanh rnn_relu cov corrcoef matrix_power linalg.matrix_power linalg.pinv
     """: Cast.IRREGULAR,
