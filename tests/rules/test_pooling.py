@@ -32,7 +32,7 @@ def test_sliding(shape, rank):
             mean(x, 3, 2, 1, ceil_mode=True),
             mean(x, 2, ceil_mode=True),
             mean(x, 3, stride=3, padding=1, ceil_mode=True, count_include_pad=False),
-            mean(x, 2, 1, 1, **({"divisor_override": 5} if rank > 1 else {})),
+            mean(x, 2, 1, 1, **({"divisor_override": -5} if rank > 1 else {})),
             norm(x, 2, 2, ceil_mode=True),
         )
 

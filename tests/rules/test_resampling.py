@@ -38,6 +38,7 @@ def test_modes(shape, either_way):
         return every_mode(x, size=4), every_mode(x, size=own), every_mode(x, scale_factor=2.7)
 
     check(f, batch(*shape), batch(OTHER, NON_EMPTY))
+    check(f, batch(*shape), batch(OTHER, NON_EMPTY), gradients=False)
 
 
 def test_shrinking_by_a_factor(either_way):
@@ -94,4 +95,5 @@ def test_dtypes_and_a_nan_neighbour(gathered):
     check(lambda x: F.interpolate(x, 3, mode="bilinear"), halves)
     xs = batch(1, 2, NON_EMPTY, OTHER)
     xs[2].fill_(torch.nan)
-    check(lambda x: every_mode(x, size=5), xs)
+    for gradients in (False, True):
+        check(lambda x: every_mode(x, size=5), xs, gradients=gradients)

@@ -135,9 +135,10 @@ def avg_pool(op: Op) -> Op:
         divisor_override: int | None = None,
     ) -> Tensor:
         slides = _slides(rank, kernel_size, stride, padding, 1)
-        sizes, extra = slide_over(input, slides, ceil_mode), []
-        if divisor_override is not None:
-            extra = per_dim(divisor_override, 1 if rank > 1 else 0)
+        sizes = slide_over(input, slides, ceil_mode)
+        extra = [] if divisor_override is None else [divisor_override]
+        if extra and (type(divisor_override) is not int or not divisor_override):
+            raise Decline("the divisor is invalid or differs between examples")
         steps = [slide.stride for slide in slides]
 
         def call(x: Tensor) -> Tensor:

@@ -23,7 +23,6 @@ from nestvmap.batching.rules.windows import (
     in_one_call,
     prefers_calls,
     require_filled,
-    widened,
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, Size
@@ -196,6 +195,4 @@ def interpolate(
         require_filled([sizes[1] - 1])  # torch's CPU kernel misreads the rows of a single column
         return windows.wrap(_antialiased(windows, axes, steps, mode).to(input.dtype))
     tables, shares = zip(*(_smooth(a, s, corners, taps == 4) for a, s in zip(axes, steps)))
-    values, weights = widened(windows.gather(tables)), windows.combine(torch.mul, shares)
-    weights = weights.view(*weights.shape, *[1] * (values.ndim - 2))
-    return windows.wrap((values * weights).sum(1).to(input.dtype))
+    return windows.wrap(windows.blend(tables, shares))

@@ -17,7 +17,7 @@ from nestvmap.batching.tensor import BatchedNested, to_batch, wrap
 # Gathering about this many numbers takes as long as one more call of a torch op.
 CALL_COST = {"cpu": 2**16}
 ACCELERATOR_CALL_COST = 2**22
-INDEX_COST = 6  # building and following one index, in gathered numbers
+INDEX_COST = 32  # building and following one index, in gathered numbers
 
 
 def call_cost(device: torch.device) -> int:

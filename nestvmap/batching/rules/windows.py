@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap import _torch
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import agree, reorder, to_fixed, to_ragged
 from nestvmap.batching.rules.separate import is_large
@@ -133,18 +135,21 @@ class Windows:
         self, op: Callable[..., Tensor], tables: Sequence[Tensor], start: Any = None
     ) -> Tensor:
         """(output rows, all taps): `op` over one tap from each dim's table, in row-major order."""
-        result = None if start is None else start.unsqueeze(1)
-        for depth, table in enumerate(tables, len(self.outer)):
+
+        def spread(table: Tensor, index: Tensor) -> Tensor:
+            return table.gather(1, index.expand(table.shape[0], -1))
+
+        # Transposed, so that the long dim is the innermost while tables broadcast.
+        result = None if start is None else start.unsqueeze(0)
+        for depth, table in enumerate((table.T for table in tables), len(self.outer)):
             grid = self.grid.outer(depth + 1)
             if depth:
-                table = table.index_select(0, grid.project((depth,), self.device))
+                table = spread(table, grid.project((depth,), self.device))
             if result is not None:
-                result = result.index_select(
-                    0, grid.segments(depth, self.device).owners(self.device)
-                )
-                table = op(result.unsqueeze(2), table.unsqueeze(1)).flatten(1)
+                result = spread(result, grid.segments(depth, self.device).owners(self.device))
+                table = op(result.unsqueeze(1), table).flatten(0, 1)
             result = table
-        return table
+        return table.T[None].contiguous()[0]  # torch copies a transposed matrix more slowly
 
     def rows(self, taps: Sequence[Tensor], start: Tensor | None) -> Tensor:
         """Tables of coordinates as rows, counted from each image's `start`."""
@@ -167,6 +172,20 @@ class Windows:
         rows = self.padded_rows(taps) if padded else self.rows(taps, self.starts)
         values = source.contiguous().index_select(0, rows.flatten())
         return values.view(*rows.shape, *source.shape[1:]).to(self.source.dtype)
+
+    def blend(self, taps: Sequence[Tensor], shares: Sequence[Tensor]) -> Tensor:
+        """(output rows, *the fixed leading dims): the sum of the taps, weighted by their shares."""
+        source, weights = widened(self.source), self.combine(torch.mul, shares)
+        derivative = (
+            source.requires_grad or _torch.forward_mode_active() or _torch.open_transforms()
+        )
+        if derivative or self.run.traced or not source.numel():
+            weights = weights.view(*weights.shape, *[1] * (source.ndim - 1))
+            return (widened(self.gather(taps)) * weights).sum(1).to(self.source.dtype)
+        # One pass, but this op has neither a second nor a forward derivative.
+        rows, table = self.rows(taps, self.starts), source.reshape(source.shape[0], -1).contiguous()
+        total = F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
+        return total.view(rows.shape[0], *source.shape[1:]).to(self.source.dtype)
 
     def spans(self, firsts: Sequence[Tensor], counts: Sequence[Tensor]) -> Spans:
         """Windows whose widths vary: `counts` coordinates from `firsts`, both tables of one tap."""
