@@ -150,7 +150,7 @@ def cases(op, form, dtype):
         return
     rng = random.Random(f"{SEED} {op.full_name} {form.__name__} {dtype}")
     torch.default_generator.manual_seed(rng.getrandbits(32))
-    samples = op.sample_inputs("cpu", dtype, set_seed=False)
+    samples = op.sample_inputs_func(op, "cpu", dtype, False)  # its wrapper is slow under pytest
     samples = list(itertools.islice(samples, 300 if LONG else 30))
     for sample in rng.choices(samples, k=30 if LONG else 10) if samples else ():
         if dtype == torch.half:  # small values, so that rounding hides no mistake and fakes none
