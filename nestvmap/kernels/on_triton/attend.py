@@ -171,14 +171,14 @@ def _tiles(q: Tensor, v: Tensor, bias: Tensor | None, backward: bool) -> dict[st
     """
     d, dv = (tile(x.shape[2], _MAX_HEAD_DIM, 16) for x in (q, v))
     width = max(d, dv) * (2 if backward else 1)
+    options = {"D": d, "DV": dv, "num_stages": 2}
     if q.dtype == torch.float32:
         own, step, warps = 32 if width <= 64 else 16, 16, 4 if width <= 64 else 8
     else:
-        own = 64 if width <= (256 if bias is None else 64) else 32
-        step, warps = 32 if bias is None and width <= 256 else 16, 4 if width <= 128 else 8
-    # Without a stated limit the assembler spills a few registers to fit one more block.
-    options = {"num_warps": warps, "num_stages": 2, "maxnreg": 255}
-    return {"OWN": own, "STEP": step, "D": d, "DV": dv, **options}
+        own, warps = 64 if width <= (256 if bias is None else 64) else 32, 4 if width <= 128 else 8
+        step = 32 if bias is None and width <= (64 if backward else 256) else 16
+        options["maxnreg"] = 255  # or the assembler spills a few registers to fit one more block
+    return {"OWN": own, "STEP": step, "num_warps": warps, **options}
 
 
 def _arguments(
