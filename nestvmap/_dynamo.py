@@ -17,6 +17,7 @@ from torch._dynamo.variables import (
     TensorVariable,
     TorchInGraphFunctionVariable,
     UserDefinedObjectVariable,
+    UserFunctionVariable,
     VariableTracker,
 )
 from torch._dynamo.variables.torch_function import dispatch_torch_function
@@ -87,6 +88,16 @@ def _close_mode_gaps(mode: type, is_op: Callable[[Any], bool]) -> None:
     def factories_too(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> bool:
         return stock(self, tx, args, kwargs) or (under_mode(tx) and is_op(self.get_function()))
 
+    @_wrap(UserFunctionVariable, "call_function")
+    def not_inlined(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if (
+            is_op(getattr(self, "fn", None))
+            and type(self) is UserFunctionVariable
+            and under_mode(tx)
+        ):
+            return dispatch_torch_function(tx, self, args, kwargs)
+        return stock(self, tx, args, kwargs)
+
 
 def _close_tensor_gaps(tensor: type) -> None:
     @_wrap(TensorVariable, "unpack_var_sequence")
@@ -115,8 +126,10 @@ def _larger(a: Any, b: Any) -> Any:
 
 
 def _close_number_gaps(number: type) -> None:
-    mirrored = {operator.lt: "__gt__", operator.le: "__ge__", operator.gt: "__lt__",
-                operator.ge: "__le__"}  # fmt: skip
+    reflected = {operator.lt: "__gt__", operator.le: "__ge__", operator.gt: "__lt__",
+                 operator.ge: "__le__", operator.truediv: "__rtruediv__",
+                 operator.floordiv: "__rfloordiv__", operator.mod: "__rmod__",
+                 operator.pow: "__rpow__"}  # fmt: skip
 
     def is_number(arg: Any) -> bool:  # `isinstance` would make a lazy variable add its guards
         return type(arg) is UserDefinedObjectVariable and issubclass(type(arg.value), number)
@@ -130,6 +143,6 @@ def _close_number_gaps(number: type) -> None:
             if self.fn is min or self.fn is max:
                 op = VariableTracker.build(tx, _smaller if self.fn is min else _larger)
                 return op.call_function(tx, [a, b], {})
-            if self.fn in mirrored and not is_number(a):
-                return b.call_method(tx, mirrored[self.fn], [a], {})
+            if self.fn in reflected and not is_number(a):
+                return b.call_method(tx, reflected[self.fn], [a], {})
         return stock(self, tx, args, kwargs)

@@ -31,6 +31,7 @@ functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 functorch_level: Callable[[], int | None] = _functorch.maybe_current_level
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function = torch._C.DisableTorchFunction
+ORDINARY = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 remove_batch_dim = _functorch._remove_batch_dim
@@ -78,7 +79,7 @@ def storage_of(tensor: Tensor) -> Any:
     """One object for all tensors over the same memory, or None for a tensor with no storage."""
     try:
         return (unwrapped(tensor) if _is_wrapped(tensor) else tensor).untyped_storage()
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # the latter from an uninitialised parameter
         return None
 
 
@@ -193,6 +194,7 @@ def compile_eagerly_when(condition: Callable[[], Any]) -> bool:
 # For the container.
 
 alias_without_base = torch.ops.aten._unsafe_view
+no_functorch = torch._C._DisableFuncTorch
 flatten_dense_tensors = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
 nested_view_from_buffer = torch._nested_view_from_buffer
 # The public nested_tensor_from_jagged is this, plus a logged warning about torch.fx.
@@ -229,3 +231,8 @@ def nested_sizes(nested: Tensor) -> Tensor:
 
 def nested_strides(nested: Tensor) -> Tensor:
     return nested._nested_tensor_strides()
+
+
+def is_nested(tensor: Tensor) -> bool:
+    """`tensor.is_nested`, which torch.func's wrappers hide."""
+    return (tensor if torch.compiler.is_dynamo_compiling() else unwrapped(tensor)).is_nested

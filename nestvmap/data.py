@@ -168,7 +168,7 @@ class TokenBudgetSampler(Sampler[list[int]]):
         for i, n in enumerate(self._lengths):
             if not 0 <= n <= max_tokens:
                 raise ValueError(f"lengths[{i}] is {n}, not in 0 to `max_tokens`, {max_tokens}.")
-        self._max_tokens, self._shuffle, self._seed = max_tokens, shuffle, seed
+        self._max_tokens, self._shuffle, self._seed = max_tokens, shuffle, int(seed)
         self._drop_last, self._rank, self._world_size = drop_last, rank, world_size
         self._epoch = 0
         self._batches: list[list[int]] | None = None

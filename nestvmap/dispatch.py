@@ -20,6 +20,7 @@ from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.errors import FallbackError
 from nestvmap.mutation import write_op
 from nestvmap.report import Event, Recorder, user_line
+from nestvmap.tape import Tape
 
 # NumPy's spellings, which torch's argument parser accepts too.
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -54,16 +55,18 @@ class Run(Pass):
         self.recorder, self.rewind = recorder, rewind
         self.mode = Mode(self)
         self.ops = 0
+        self.drew, self.tape = False, Tape()
         self.shared: set[int] = set()  # the storages of the plain tensors that were read
         self.event: Event | None = None
         # The autograd context at the start. A change means that the function opened its own.
-        self.level = _torch.functorch_level()
+        self.level = self.first_level = _torch.functorch_level()
+        self.grad_mode = torch.is_grad_enabled()
         self.hook = _torch.saved_tensor_hook()
-        self.watches_functions = _torch.forward_grad_enabled() or torch.is_grad_enabled()
+        self.watches_functions = _torch.forward_grad_enabled() or self.grad_mode
 
     def close(self) -> None:
         super().close()
-        del self.mode
+        del self.mode, self.tape
 
     def abort(self, signal: Signal) -> NoReturn:
         signal.line = user_line()
@@ -96,7 +99,7 @@ class Run(Pass):
         found = operands(args, [])
         if kwargs:
             operands(kwargs.values(), found)
-        varies = False
+        varies = foreign = False
         for x in found:
             if type(x) is BatchedNested:
                 if x.run is not self:
@@ -108,28 +111,45 @@ class Run(Pass):
                 varies = True
             else:
                 self.shared.add(id(_torch.storage_of(x)))
+                foreign = foreign or type(x) not in _torch.ORDINARY
         if traits.metadata:
             return op(found[0].packed) if varies else op(*args, **kwargs)
         if not self.depth:
             self.check_context(varies)
-        if traits.needs_real and varies:
+        if varies and foreign:  # it may override the op, and would see all examples as one
+            self.abort(Rerun(f"{name_of(op)} is given a tensor subclass"))
+        if varies and traits.needs_real:
             self.abort(Rerun(f"{name_of(op)} needs a real tensor"))
-        draws = False
         if not traits.simple or "out" in kwargs or "inplace" in kwargs:
-            if traits.autograd:
-                self.abort(Rerun(f"{name_of(op)} works on one example's autograd graph"))
-            if traits.exposes:
-                alias.expose(self, found[0])
-            draws = traits.draws(args, kwargs)
-            varies = (draws and self._allow_draw(op, kwargs, found)) or varies
-            if targets := traits.targets(args, kwargs):
-                return write_op(self, op, traits, (args, kwargs), targets, varies, draws)
+            return self._with_effects(op, traits, (args, kwargs), found, varies)
+        return self._pure(op, (args, kwargs), found, varies)
+
+    def _pure(
+        self, op: Op, call: fallback.Call, found: list[Any], varies: bool, draws: bool = False
+    ) -> Any:
         if not varies:
-            out = op(*args, **kwargs)
+            out = op(*call[0], **call[1])
             alias.mark_new(self.token, out, found)
             return out
-        out, rule = self.batch(op, args, kwargs, draws)
-        return settle_memory(self, op, rule, (args, kwargs), found, out)
+        out, rule = self.batch(op, call[0], call[1], draws)
+        return settle_memory(self, op, rule, call, found, out)
+
+    def _with_effects(
+        self, op: Op, traits: Traits, call: fallback.Call, found: list[Any], varies: bool
+    ) -> Any:
+        if traits.autograd:
+            self.abort(Rerun(f"{name_of(op)} works on one example's autograd graph"))
+        if traits.exposes:
+            alias.expose(self, found[0])
+        draws = traits.draws(*call)
+        varies = (draws and self._allow_draw(op, call[1], found)) or varies
+        if targets := traits.targets(*call):
+            out = write_op(self, op, traits, call, targets, varies, draws)
+        else:
+            out = self._pure(op, call, found, varies, draws)
+        if draws and self.randomness == "same" and not self.rewind.repeats(op, out):
+            self.abort(Stop(randomness.ragged_draw(op)))
+        return out
 
     def check_context(self, varies: bool) -> None:
         """Leave the batch where autograd would otherwise see it as one example."""
@@ -141,11 +161,14 @@ class Run(Pass):
             self.abort(Rerun("an autograd.Function has its own backward for one example"))
         if _torch.saved_tensor_hook() is not self.hook:
             self.abort(Rerun("checkpointing or a saved-tensor hook runs after the call"))
+        if not self.grad_mode and self.level == self.first_level and torch.is_grad_enabled():
+            self.abort(Rerun("the function turns gradients on, and the call has them off"))
         if varies and _torch.functorch_level() != self.level:
             self.abort(Rerun("this torch.func transform is not batched inside vmap"))
 
     def _allow_draw(self, op: Op, kwargs: dict[str, Any], found: list[Any]) -> bool:
         """Apply `randomness`. Returns whether each example draws for itself."""
+        self.drew = True
         if self.randomness == "error":
             self.abort(Stop(randomness.forbidden(op)))
         if self.randomness == "different":
@@ -172,8 +195,20 @@ class Run(Pass):
         draws: bool = False,
         pure: Op | None = None,
     ) -> tuple[Any, Rule | None]:
-        if not self.depth:
-            self.ops += 1
+        if self.depth:
+            return self._batch(op, args, kwargs, draws, pure)
+        self.ops += 1
+        if not draws or self.randomness != "different" or self.traced:
+            return self._batch(op, args, kwargs, draws, pure)
+        if (before := self.tape.replay(self, op)) is not None:
+            return before, None
+        out, rule = self._batch(op, args, kwargs, draws, pure)
+        self.tape.record(op, out, reusable=self.level == self.first_level)
+        return out, rule
+
+    def _batch(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], draws: bool, pure: Op | None
+    ) -> tuple[Any, Rule | None]:
         rule = None if draws and self.randomness == "same" else RULES.get(op)
         failure: Exception | None = None
         self.depth += 1

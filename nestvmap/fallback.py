@@ -95,8 +95,10 @@ def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool) -> Any:
             if isinstance(piece, Tensor) and _torch.storage_of(piece) in made:
                 aliased[id(x)] = x
     if errors:
-        if not results and len({type(error) for error in errors}) == 1:
-            raise errors[0]  # every example raises here, so the user's handlers may see it
+        everywhere = not results and len(set(map(type, errors))) == 1
+        del errors[everywhere:]  # their tracebacks hold this frame
+        if everywhere:
+            raise errors.pop()  # every example raises here, so the user's handlers may see it
         run.abort(Rerun(f"{name_of(op)} raises for some examples", may_fail=True))
     out = _rebind(run, op, [results[i] for i in range(run.count)])
     out = keep_ragged(out, found)

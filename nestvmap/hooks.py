@@ -81,7 +81,7 @@ def _ragged_aware(stock: Callable[..., Any]) -> Callable[..., Any]:
         if lists is not None and _ragged(
             args, in_dims, lists and not _torch.is_torchs_own_mapping(func)
         ):
-            batched = SHARED.ragged_vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
+            batched = SHARED.ragged_vmap(func, in_dims, out_dims, randomness, chunk_size, lists)
             return batched(*args, **kwargs)
         scope = _scope()
         if scope is not None and any(map(scope.varies, _torch.pytree.tree_leaves(args))):
@@ -138,9 +138,9 @@ def install(lists: bool = False) -> Installation:
     With `lists`, a mapped list is a batch too, where torch takes it for a container. The effect is
     on the whole process; as a context manager, on this thread until the block ends.
     """
-    from nestvmap.transform import vmap  # which needs this module's hooks
+    from nestvmap.transform import stock_vmap  # which needs this module's hooks
 
-    SHARED.ragged_vmap = vmap
+    SHARED.ragged_vmap = stock_vmap
     add()
     installation = Installation(bool(lists))
     _set_installs(lambda installs: (*installs[-255:], installation))

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import trees
+from nestvmap import _torch, trees
 from nestvmap.batching.size import LIMIT
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.errors import RaggedShapeError
+from nestvmap.errors import NestvmapError, RaggedShapeError
 from nestvmap.nested import Jagged, from_nested, pack
 
-NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+NUMBERS = {int: torch.int64, float: torch.float64}  # no bool, as `flag is True` must work
 PACKABLE = {Tensor, torch.nn.Parameter}  # packing would lose any other subclass
 
 
@@ -30,7 +30,8 @@ class Mapped:
             name,
             dim,
         )  # `dim` is where the caller had the batch
-        self.nested = isinstance(value, Tensor) and value.is_nested
+        self.nested = isinstance(value, Tensor) and _torch.is_nested(value)
+        self._jagged: Jagged | None = None
         self.ragged = self.nested or not isinstance(value, Tensor)
         self.count = value.size(0) if isinstance(value, Tensor) else len(value)
 
@@ -38,6 +39,17 @@ class Mapped:
     def examples(self) -> Sequence[Any]:
         """The caller's own objects, or views of the caller's memory."""
         return self.value if isinstance(self.value, list) else self.value.unbind()
+
+    @property
+    def batch(self) -> Any:
+        if self.nested and self._jagged is None:
+            if torch.compiler.is_dynamo_compiling():
+                return from_nested(self.value)
+            if _torch.unwrapped(self.value) is not self.value:
+                raise nested_under_transform(f"`{self.name}`")
+            with _torch.no_functorch():
+                self._jagged = from_nested(self.value)
+        return self._jagged if self.nested else self.value
 
     def writable(self, i: int) -> Any:
         """Example `i` as a view that autograd lets an op write to, which `unbind`'s are not.
@@ -47,6 +59,13 @@ class Mapped:
         return self.examples[i] if self.nested else self.value[i]
 
 
+def nested_under_transform(what: str) -> NestvmapError:
+    return NestvmapError(
+        f"vmap: {what} is a torch.nested tensor that a torch.func transform is tracking, which "
+        "torch does not support. Convert with nestvmap.jagged(nested) outside the transform."
+    )
+
+
 def parameter_names(f: Callable[..., Any]) -> Sequence[str]:
     function = getattr(f, "forward", f)
     code = getattr(function, "__code__", None)
@@ -54,7 +73,7 @@ def parameter_names(f: Callable[..., Any]) -> Sequence[str]:
 
 
 def find_mapped(
-    names: Sequence[str], in_dims: Any, args: tuple[Any, ...]
+    names: Sequence[str], in_dims: Any, args: tuple[Any, ...], lists: bool = True
 ) -> tuple[list[Mapped], trees.Build]:
     """The mapped arguments, and how to rebuild `args` around their replacements."""
     if isinstance(in_dims, (tuple, list)):
@@ -67,7 +86,7 @@ def find_mapped(
         in_dims = [in_dims] * len(args)
     found: list[Mapped] = []
     parts = [
-        _visit(arg, in_dims[i], names[i] if i < len(names) else f"args[{i}]", found)
+        _visit(arg, in_dims[i], names[i] if i < len(names) else f"args[{i}]", found, lists)
         for i, arg in enumerate(args)
     ]
     if not found:
@@ -75,10 +94,12 @@ def find_mapped(
     return found, lambda values: [part(values) for part in parts]
 
 
-def _visit(value: Any, dim: Any, name: str, found: list[Mapped]) -> trees.Build:
+def _visit(value: Any, dim: Any, name: str, found: list[Mapped], lists: bool) -> trees.Build:
     if dim is None:
         return lambda values: value
-    if isinstance(dim, int) and isinstance(value, (Tensor, Jagged, list)):
+    if isinstance(dim, int) and isinstance(
+        value, (Tensor, Jagged, list) if lists else (Tensor, Jagged)
+    ):
         if isinstance(value, Tensor) and not value.is_nested:
             if not -value.ndim <= dim < value.ndim:
                 raise ValueError(
@@ -91,7 +112,7 @@ def _visit(value: Any, dim: Any, name: str, found: list[Mapped]) -> trees.Build:
                 f"vmap: in_dim is {dim} for `{name}`, but a ragged batch maps only over dim 0."
             )
         return trees.take(found, Mapped(value, name, dim))
-    node = trees.open_node(value)
+    node = None if isinstance(value, list) and isinstance(dim, dict) else trees.open_node(value)
     if node is None and not isinstance(dim, int):
         raise trees.mismatch(dim, name, "in_dims")
     if node is None:
@@ -103,7 +124,7 @@ def _visit(value: Any, dim: Any, name: str, found: list[Mapped]) -> trees.Build:
     return trees.join(
         node,
         [
-            _visit(x, d, f"{name}[{key!r}]", found)
+            _visit(x, d, f"{name}[{key!r}]", found, lists)
             for key, x, d in zip(node.keys, node.children, dims)
         ],
     )
@@ -181,7 +202,7 @@ def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Gr
         else:
             if type(value) is BatchedNested:
                 raise outlived("tensor")
-            batch = from_nested(value) if argument.nested else value
+            batch = argument.batch
             batch = batch if indices is None else batch[torch.tensor(indices, device="cpu")]
             parts.append(trees.take(columns, Column(batch, argument)))
     return Group(mapped[0].count, indices, columns, lambda values: [part(values) for part in parts])

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import trees
+from nestvmap import _torch, trees
 from nestvmap.batching import alias
 from nestvmap.batching.size import Number, Real
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.inputs import Mapped
+from nestvmap.inputs import Mapped, nested_under_transform
 from nestvmap.nested import Jagged, Partition, pack
 
 _NUMERIC = (Tensor, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -41,7 +41,7 @@ class Results:
 def flatten(out: Any, out_dims: Any, indices: Sequence[int]) -> Results:
     leaves: list[Leaf] = []
     forms: dict[str, Any] = {}
-    if isinstance(out_dims, tuple) and len(out_dims) == 1 and isinstance(out, Tensor):
+    if isinstance(out_dims, tuple) and len(out_dims) == 1 and isinstance(out, _NUMERIC):
         out_dims = out_dims[0]  # as torch allows
     return Results(indices, leaves, forms, _visit(out, out_dims, "result", leaves, forms))
 
@@ -57,6 +57,8 @@ def _visit(
         forms[name] = (
             f"a {'tuple' if type(value) is torch.Size else type(value).__name__} of {len(node.keys)}"
         )
+        if not isinstance(value, (dict, tuple, list)):
+            forms[f"the static part of {name}"] = node.form
         dims = trees.dims_for(node, dim, name, "out_dims")
         return trees.join(
             node,
@@ -87,11 +89,14 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
             raise _not_shared(name)
         return value
     if type(value) is BatchedNested:  # a `Jagged` marks its buffer, which may be the caller's
-        return to_batch(value.like(value.packed[:]) if value.axes and value.memory else value)
+        packed = value.packed[:] if value.axes and value.memory else value.packed
+        repeats = any(type(stride) is int and stride == 0 for stride in packed.stride())
+        return to_batch(value.like(packed.contiguous() if repeats else packed))
     if isinstance(value, Number):
         dtype = torch.get_default_dtype() if type(value) is Real else None
         return value.values.to(run.device, dtype, copy=True)
     value = _as_tensor(value, run.device)
+    run.shared.add(id(_torch.storage_of(value)))
     return value.expand(run.count, *value.shape).clone()
 
 
@@ -118,7 +123,8 @@ def stack(examples: Sequence[Results], device: torch.device) -> Results:
         if any(t.layout != torch.strided for t in tensors):
             leaves.append(Leaf(torch.stack(tensors), first.dim, first.name))
         else:
-            leaves.append(Leaf(pack(tensors, first.name), first.dim, first.name))
+            with _recording(tensors):
+                leaves.append(Leaf(pack(tensors, first.name), first.dim, first.name))
     indices = [example.indices[0] for example in examples]
     return Results(indices, leaves, examples[0].forms, examples[0].build)
 
@@ -138,9 +144,40 @@ def merge(groups: list[Results]) -> Results:
             continue
         kinds = [(len(batch.shape) - 1, batch.dtype) for batch in batches]
         _check_alike(first.name, groups, kinds, lambda i: batches[i][0])  # noqa: B023
-        whole = _cat(batches)
-        leaves.append(Leaf(whole if order is None else whole[order], first.dim, first.name))
+        with _recording([b.values() if isinstance(b, Jagged) else b for b in batches]):
+            whole = _cat(batches)
+            leaves.append(Leaf(whole if order is None else whole[order], first.dim, first.name))
     return Results(range(len(indices)), leaves, groups[0].forms, groups[0].build)
+
+
+def _recording(tensors: list[Tensor]) -> Any:
+    """Keep the history of results for which the function turned gradients on."""
+    return torch.set_grad_enabled(torch.is_grad_enabled() or any(t.grad_fn for t in tensors))
+
+
+def keep_ragged(results: Results, mapped: Sequence[Mapped]) -> None:
+    """After a run on plain tensors, declare ragged the dims that have an input's one length.
+
+    As in the fallback, a dim counts if no input has a fixed dim of that size, or it is in place.
+    """
+    shapes = [m.batch._dims for m in mapped if m.nested or isinstance(m.value, Jagged)]
+    fixed = {d for dims in shapes for d in dims if not isinstance(d, Partition)}
+    places = {
+        (len(dims), i, d.min)
+        for dims in shapes
+        for i, d in enumerate(dims)
+        if isinstance(d, Partition) and d.min == d.max
+    }
+    lengths = {n for _, _, n in places} - fixed
+    for leaf in results.leaves:
+        if leaf.dim == 0 and type(leaf.value) is Tensor:
+            shape = leaf.value.shape[1:]
+            ragged = [
+                i + 1 for i, n in enumerate(shape) if n in lengths or (len(shape), i, n) in places
+            ]
+            if ragged:
+                with _recording([leaf.value]):
+                    leaf.value = pack(leaf.value.unbind(), leaf.name, ragged)
 
 
 def _cat(batches: list[Any]) -> Any:
@@ -200,11 +237,11 @@ def _agreed(column: list[Leaf]) -> Leaf:
 
 def finish(results: Results, mapped: Sequence[Mapped]) -> Any:
     """The results as the caller gets them: nested tensors if the ragged inputs were."""
-    layouts = [argument.value.layout for argument in mapped if argument.nested]
-    return results.build([_placed(x, layouts[0] if layouts else None) for x in results.leaves])
+    nested = [argument for argument in mapped if argument.nested]
+    return results.build([_placed(leaf, nested) for leaf in results.leaves])
 
 
-def _placed(leaf: Leaf, layout: torch.layout | None) -> Any:
+def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
     value, dim = leaf.value, leaf.dim
     if dim is None:
         return value
@@ -214,12 +251,24 @@ def _placed(leaf: Leaf, layout: torch.layout | None) -> Any:
                 f"vmap: out_dim is {dim} for `{leaf.name}`, which is ragged (shape {value.shape}). "
                 "A ragged result has its batch in dim 0."
             )
-        if layout is None:
-            return value
-        return value.to_nested(layout if len(value.ragged_dims) == 1 else torch.strided)
+        return _as_nested(value, nested, leaf.name) if nested else value
     if not -value.ndim <= dim < value.ndim:
         raise IndexError(
             f"vmap: out_dim is {dim} for `{leaf.name}`, but with the batch it has only "
             f"{value.ndim} dims."
         )
     return value.movedim(0, dim) if dim else value
+
+
+def _as_nested(batch: Jagged, inputs: list[Mapped], name: str) -> Tensor:
+    packed, dims, axes, rows = batch._parts
+    layout = inputs[0].value.layout if len(axes) == 1 else torch.strided
+    if torch.compiler.is_dynamo_compiling():
+        return batch.to_nested(layout)
+    if _torch.unwrapped(packed) is not packed:
+        raise nested_under_transform(f"`{name}`")
+    for given in (argument.batch._rows for argument in inputs if layout == torch.jagged):
+        if given.equals(rows):  # torch.nested combines tensors only if they share their offsets
+            dims = tuple(given if isinstance(d, Partition) else d for d in dims)
+            return Jagged(packed, dims, axes, given).to_nested(layout)
+    return batch.to_nested(layout)

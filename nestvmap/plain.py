@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nestvmap import _torch
+from nestvmap import _torch, trees
 from nestvmap.batching import alias, randomness
-from nestvmap.batching.registry import Op, name_of
+from nestvmap.batching.registry import Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Signal, Stop
 from nestvmap.batching.tensor import operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.errors import MutationError, RaggedShapeError
 from nestvmap.inputs import Mapped
+from nestvmap.tape import Draw, Tape
 
+ACCUMULATES = frozenset(resolve("Tensor.backward autograd.backward"))
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|broadcast|numel|length", re.IGNORECASE)
 
 
@@ -55,6 +57,15 @@ def _shared_write(op: Op, target: Tensor) -> MutationError:
     )
 
 
+def _copied(tree: Any) -> Any:
+    node = trees.open_node(tree)
+    return (
+        tree
+        if node is None or type(tree) is torch.Size
+        else node.make([_copied(part) for part in node.children])
+    )
+
+
 def _describe(mapped: Sequence[Mapped], i: int) -> str:
     shapes = [
         f"`{argument.name}{_torch.pytree.keystr(path)}` has shape {tuple(leaf.shape)}"
@@ -73,27 +84,37 @@ class Loop(TorchFunctionMode):
         self.device, self.policy, self.rewind = device, policy, rewind
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._saved: set[int] = set()
-        self._first_draws: dict[tuple[Any, ...], Any] = {}
         self._writes = False  # whether the function is known to write to its inputs
+        self._repeatable = True  # whether the example can still start again unnoticed
+        self._tape: Tape | None = None
         self._token = object()
         self._mapped: Any = ()
-        self._draws: tuple[Any, ...] = ()
         self._signal: Signal | None = None
         self._suspects: list[Any] = []  # storages of unknown origin that the example writes to
         self._cleared = 0
         self._failure: tuple[int, Op, list[Any]] | None = None
 
-    def example(self, call: Callable[[list[Any]], Any], mapped: Sequence[Mapped], i: int) -> Any:
-        """`call` on example `i` of the mapped arguments."""
+    def example(
+        self,
+        call: Callable[[list[Any]], Any],
+        mapped: Sequence[Mapped],
+        i: int,
+        draws: Sequence[Draw],
+    ) -> Any:
+        """`call` on example `i` of the mapped arguments, which has already made these draws."""
         self._suspects, writes, grad_mode = [], len(self.overwritten), torch.is_grad_enabled()
         while True:
             self._mapped = [m.writable(i) if self._writes else m.examples[i] for m in mapped]
-            self._draws, self._failure, self._signal, self._cleared = (), None, None, 0
+            self._tape = Tape((i,), draws) if draws else None
+            # The function gets containers of its own, as in a pass.
+            given = [x if isinstance(x, Tensor) else _copied(x) for x in self._mapped]
+            self._failure, self._signal, self._cleared = None, None, 0
+            self._repeatable = True
             self._saved.clear()
             self.rewind()
             try:
                 with self:
-                    out = call(self._mapped)
+                    out = call(given)
             except Signal as signal:
                 if signal is not self._signal:
                     raise
@@ -113,48 +134,51 @@ class Loop(TorchFunctionMode):
         """Take back the writes to mapped inputs, but for the first `keep`."""
         while len(self.overwritten) > keep:
             target, before = self.overwritten.pop()
-            with torch.no_grad():
-                if target.shape == before.shape and not target.equal(before):
+            recorded = target.grad_fn is not None and torch.is_grad_enabled()
+            if target.shape == before.shape and (recorded or not target.equal(before)):
+                with torch.set_grad_enabled(recorded):  # this takes back the history too
                     target.copy_(before)
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits = TRAITS.get(op) or traits_of(op)
         draws = (kwargs or not traits.simple) and self._check(op, traits, args, kwargs or {})
         try:
-            out = op(*args, **kwargs) if kwargs else op(*args)
+            if draws and self._tape is not None and (out := self._tape.replay_plain()) is not None:
+                out = next((t.copy_(out) for t in traits.targets(args, kwargs or {})), out)
+            else:
+                out = op(*args, **kwargs) if kwargs else op(*args)
         except Exception as error:
             shapes = [tuple(t.shape) for t in operands((args, kwargs), []) if not t.is_nested]
             self._failure = id(error), op, shapes
             raise
         if isinstance(out, (Tensor, tuple, list)):
             alias.mark_new(self._token, out, operands((args, kwargs) if kwargs else args, []))
-        if draws and self.policy == "same":
-            self._draws = (hash(self._draws), op)
-            shapes = [t.shape for t in operands((out,), [])]
-            if self._first_draws.setdefault(self._draws, shapes) != shapes:
-                self._end(Stop(randomness.ragged_draw(op)))
+        if draws and self.policy == "same" and not self.rewind.repeats(op, out):
+            self._end(Stop(randomness.ragged_draw(op)))
         return out
 
     def _check(self, op: Op, traits: Traits, args: Any, kwargs: dict[str, Any]) -> bool:
+        self._repeatable &= op not in ACCUMULATES
         draws = traits.draws(args, kwargs)
         if draws and self.policy == "error":
             self._end(Stop(randomness.forbidden(op)))
         if draws and self.policy == "same":
             self.rewind.note(self.device, kwargs)
         for target in args[:1] if traits.exposes else traits.targets(args, kwargs):
-            storage = _torch.storage_of(target)
-            if storage is None or alias.is_new(self._token, target):
+            storage = alias.memory_key(target)
+            if alias.is_new(self._token, target):
                 continue
-            mapped = [x for x in _torch.pytree.tree_leaves(self._mapped) if isinstance(x, Tensor)]
-            if all(storage is not _torch.storage_of(x) for x in mapped):
-                if not traits.exposes:
-                    self._question(op, target, storage)
-            elif target.requires_grad and not (self._writes or traits.exposes):
+            leaves = _torch.pytree.tree_leaves(self._mapped)
+            own = [x for x in leaves if isinstance(x, Tensor) and alias.memory_key(x) is storage]
+            if not own and not traits.exposes:
+                self._question(op, target, storage)
+            recorded = any(t.requires_grad for t in operands((args, kwargs), []))
+            if own and recorded and self._repeatable and not (self._writes or traits.exposes):
                 self._writes = True
                 self._end(Rerun("a write to an input"))
-            elif id(target) not in self._saved:
-                self._saved.add(id(target))
-                self.overwritten.append((target, target.detach().clone()))
+            if id(storage) not in self._saved:
+                self._saved.add(id(storage))
+                self.overwritten += [(x, x.clone()) for x in own]
         return draws
 
     def _question(self, op: Op, target: Tensor, storage: Any) -> None:
@@ -163,13 +187,13 @@ class Loop(TorchFunctionMode):
         `from_numpy` and the legacy constructors bypass the mode. So start the example again, and
         see whether the same storage comes up.
         """
-        if any(storage is suspect for suspect in self._suspects):
+        if not self._repeatable or any(storage is suspect for suspect in self._suspects):
             self._end(Stop(_shared_write(op, target)))
         if self._cleared == len(self._suspects):
             self._suspects.append(storage)
             self._end(Rerun("a write to a tensor of unknown origin"))
         self._cleared += 1
-        alias.mark_new(self._token, target, [])
+        storage.nestvmap_origin = self._token
 
     def _end(self, signal: Signal) -> NoReturn:
         self._signal = signal

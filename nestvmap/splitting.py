@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nestvmap import _torch, outputs, trees, writeback
 from nestvmap.batching import alias
-from nestvmap.batching.randomness import Rewind
+from nestvmap.batching.randomness import Rewind, generator_state
 from nestvmap.batching.signals import Rerun, Signal, Split, Stop
 from nestvmap.batching.size import make_number
 from nestvmap.batching.state import THREAD
@@ -23,6 +23,7 @@ from nestvmap.inputs import Column, Group, Mapped, Unlike, make_group
 from nestvmap.nested import Jagged
 from nestvmap.plain import Loop
 from nestvmap.report import Line, Recorder, user_line
+from nestvmap.tape import Draw, Tape
 
 # The budget for splitting, in ops so that a call always goes the same way.
 OP_COST = 8  # a batched op costs about as much as this many small plain ones
@@ -50,6 +51,7 @@ class Call:
         self.results: list[outputs.Results] = []
         self.writes: list[writeback.Write] = []
         self.shared: set[int] = set()
+        self.looped = False
         self.groups = 1
         self.wasted = 0  # ops in abandoned passes
         self.loop_ops = 0  # ops that the loop is known to run
@@ -66,7 +68,10 @@ class Call:
                     chunk = range(start, min(start + step, size))
                     self._solve(group if step >= size else group.take(chunk))
             self._check_order()
-            out = outputs.finish(outputs.merge(self.results), self.mapped)
+            merged = outputs.merge(self.results)
+            if self.looped:
+                outputs.keep_ragged(merged, self.mapped)
+            out = outputs.finish(merged, self.mapped)
         except BaseException:
             self.loop.undo()
             raise
@@ -90,23 +95,25 @@ class Call:
 
     def _solve(self, whole: Group) -> None:
         self.groups, self.wasted, self.loop_ops = 1, 0, 0
-        pending: list[tuple[Group, int]] = [(whole, 0)]
+        pending: list[tuple[Group, int, list[Draw]]] = [(whole, 0, [])]
         while pending:
-            group, reached = pending.pop()
+            group, reached, draws = pending.pop()
+            tape = Tape(group.indices, draws)
             start = time.perf_counter()
-            signal, ops = self._batched(group)
+            signal, ops = self._batched(group, tape)
             self.loop_ops += max(ops - reached, 0) * len(group.indices)
             if isinstance(signal, Split):
                 parts = _classes(signal.answers)
                 event = self.recorder.divided(signal.what, len(parts), signal.line)
                 event.seconds += time.perf_counter() - start
                 self.groups, self.wasted = self.groups + len(parts) - 1, self.wasted + ops
-                pending += [(group.take(part), ops) for part in parts if self._worth(len(part))]
+                pending += [(group.take(p), ops, tape.draws) for p in parts if self._worth(len(p))]
                 rest = [group.indices[i] for p in parts if not self._worth(len(p)) for i in p]
                 if rest:
-                    self._plain(sorted(rest), "the batch splits into too many groups", signal.line)
+                    reason = "the batch splits into too many groups"
+                    self._plain(sorted(rest), reason, signal.line, tape.draws)
             elif isinstance(signal, Rerun):
-                self._plain(group.indices, signal.reason, signal.line, signal)
+                self._plain(group.indices, signal.reason, signal.line, tape.draws, signal)
             elif isinstance(signal, Stop):
                 raise signal.error
 
@@ -116,14 +123,15 @@ class Call:
             return True
         return size >= OP_COST and self.wasted * OP_COST <= WASTE * self.loop_ops + 100
 
-    def _batched(self, group: Group) -> tuple[Signal | None, int]:
+    def _batched(self, group: Group, tape: Tape) -> tuple[Signal | None, int]:
         """One pass. Returns what ended it early, if anything, and how many ops it ran."""
         self.recorder.passes += 1
         self.rewind()
         run = Run(len(group.indices), self.device, self.randomness, self.recorder, self.rewind)
-        THREAD.run, grad_mode = run, torch.is_grad_enabled()
+        THREAD.run, run.tape = run, tape
         try:
             values = [_enter(run, column, group.indices) for column in group.columns]
+            state = generator_state()
             try:
                 with run.mode:
                     out = self._call(group.build(values))
@@ -135,6 +143,8 @@ class Call:
                     run.signal = Rerun(f"batched, it raised {type(error).__name__}: {text}", True)
                     run.signal.line, run.signal.__cause__ = user_line(error.__traceback__), error
             if run.signal is None:
+                if state is not None and not (run.drew or state.equal(torch.get_rng_state())):
+                    run.abort(Rerun("something drew random numbers out of vmap's sight"))
                 self._leave(run, group, values, out)
         except Signal as signal:
             if signal is not run.signal and run.signal is None:
@@ -143,7 +153,7 @@ class Call:
             THREAD.run = None
             ended = run.signal
             if ended is not None:
-                torch.set_grad_enabled(grad_mode)  # the function never got to restore it
+                torch.set_grad_enabled(run.grad_mode)  # the function never got to restore it
                 # Frames hold buffers, and only a FallbackError needs the cause.
                 ended.__traceback__ = ended.__context__ = None
                 ended.__cause__ = ended.__cause__ if self.recorder.fallback == "error" else None
@@ -166,7 +176,12 @@ class Call:
         self.writes += writes
 
     def _plain(
-        self, indices: Sequence[int], reason: str, line: Line, signal: Rerun | None = None
+        self,
+        indices: Sequence[int],
+        reason: str,
+        line: Line,
+        draws: Sequence[Draw] = (),
+        signal: Rerun | None = None,
     ) -> None:
         def report() -> Any:
             try:
@@ -175,9 +190,10 @@ class Call:
                 raise error from (signal and signal.__cause__)
 
         event = None if signal is not None and signal.may_fail else report()
+        self.looped = True
         start, examples = time.perf_counter(), []
         for i in indices:
-            out = self.loop.example(self._call, self.mapped, i)
+            out = self.loop.example(self._call, self.mapped, i, draws)
             examples.append(outputs.flatten(out, self.out_dims, (i,)))
         self.results.append(outputs.stack(examples, self.device))
         (event or report()).seconds += time.perf_counter() - start
@@ -205,6 +221,8 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
     if column.numbers:
         assert isinstance(column.batch, Tensor)
         return make_number(run, column.batch)
+    if type(writeback.buffer_of(column.batch)) not in _torch.ORDINARY:
+        run.abort(Rerun("a mapped argument is a tensor subclass"))
     x, source = from_batch(run, column.batch), column.items
     alias.memory_of(run, x).is_input = True
     if not isinstance(source, Mapped):

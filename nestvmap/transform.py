@@ -49,6 +49,20 @@ def vmap(
     return _entry(Batched(f, in_dims, out_dims, randomness, chunk_size, fallback, split))
 
 
+def stock_vmap(
+    f: Callable[..., Any],
+    in_dims: Any,
+    out_dims: Any,
+    randomness: str,
+    chunk_size: Any,
+    lists: bool,
+) -> Callable[..., Any]:
+    """What torch's own vmap becomes, after `install`, when it is given a ragged batch."""
+    batched = Batched(f, in_dims, out_dims, randomness, chunk_size)
+    batched.lists = lists
+    return _entry(batched)
+
+
 class Batched:
     """A function and how to map it."""
 
@@ -75,11 +89,12 @@ class Batched:
             raise ValueError(f"vmap: chunk_size must be None or positive, not {chunk_size!r}.")
         self.f, self.in_dims, self.out_dims, self.randomness = f, in_dims, out_dims, randomness
         self.chunk_size, self.fallback, self.split = chunk_size, fallback, split
+        self.lists = True  # whether a list is a batch, or a container as in torch
         self.warned: set[Any] = set()
 
     def run(self, args: Any, kwargs: dict[str, Any], recorder: Recorder | None = None) -> Any:
         hooks.add()
-        mapped, build = find_mapped(parameter_names(self.f), self.in_dims, args)
+        mapped, build = find_mapped(parameter_names(self.f), self.in_dims, args, self.lists)
         levels = [level for kind, level in _torch.open_transforms() if kind == "Vmap"]
         if THREAD.call is not None or levels:
             self.refuse_nesting(mapped, THREAD.call, levels)

@@ -21,6 +21,19 @@ class Node(NamedTuple):
     form: Any  # equal for nodes that differ only in their children
 
 
+class _Form:
+    """A pytree node's type and static fields, which need not be hashable."""
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+
+    def __hash__(self) -> int:
+        return hash(self.spec.type)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Form) and self.spec == other.spec
+
+
 def open_node(x: Any) -> Node | None:
     """One level of a container, or None for a leaf. A `Jagged` is a leaf."""
     kind = type(x)
@@ -35,7 +48,7 @@ def open_node(x: Any) -> Node | None:
     if spec.is_leaf():
         return None
     names = tuple(x.keys()) if isinstance(x, dict) else tuple(range(len(children)))
-    return Node(names, children, spec.unflatten, (kind, names))
+    return Node(names, children, spec.unflatten, _Form(spec))
 
 
 def join(node: Node, parts: list[Build]) -> Build:
@@ -62,7 +75,8 @@ def dims_for(node: Node, dims: Any, name: str, option: str) -> Sequence[Any]:
 
 
 def mismatch(dims: Any, name: str, option: str) -> ValueError:
+    hint = " A list of examples is one batch, and takes 0." if option == "in_dims" else ""
     return ValueError(
         f"vmap: {option} has {dims!r} for `{name}`. It must be an int, None, or a container of "
-        "those with the same structure."
+        f"those with the same structure.{hint}"
     )

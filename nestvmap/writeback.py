@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from nestvmap.nested import Jagged
 class Write:
     targets: Sequence[Tensor]  # the caller's tensors
     values: Sequence[Tensor]
+    rows: Any = ...  # the part of each target that is written
 
     def may_be_refused(self) -> bool:
         """Whether torch may object, which depends on how the function wrote or the view was made."""
@@ -31,7 +33,7 @@ class Write:
 
     def commit(self) -> None:
         for target, value in zip(self.targets, self.values):
-            target.copy_(value)
+            target[self.rows] = value
 
 
 def buffer_of(batch: Tensor | Jagged) -> Tensor:
@@ -41,11 +43,16 @@ def buffer_of(batch: Tensor | Jagged) -> Tensor:
 def plan(column: Column, indices: Sequence[int], new: Tensor | Jagged) -> Write:
     """How to give the examples at `indices` their new values."""
     source = column.items
-    if isinstance(source, Mapped):
-        if len(indices) == source.count and not source.nested:
-            return Write([buffer_of(source.value)], [buffer_of(new)])
-        return Write([source.writable(i) for i in indices], new.unbind())
-    return Write([source[i] for i in indices], new.unbind())
+    if not isinstance(source, Mapped) or source.nested:
+        items = source.examples if isinstance(source, Mapped) else source
+        return Write([items[i] for i in indices], new.unbind())
+    buffer = buffer_of(source.value)
+    rows: Any = ...
+    if len(indices) < source.count:
+        rows = torch.tensor(indices, device="cpu")
+        if isinstance(source.value, Jagged):
+            rows = source.value._with(torch.arange(len(buffer), device="cpu"))[rows].values()
+    return Write([buffer], [buffer_of(new)], rows)
 
 
 def order_matters(written: Iterable[Tensor], mapped: Sequence[Mapped], shared: set[int]) -> bool:

@@ -50,4 +50,5 @@ def check_compiled(f, *args, in_dims=0, backend="aot_eager", **options):
         alike = len({x.shape for x in argument}) == 1
         return torch.stack(argument) if alike else nestvmap.jagged(argument)
 
-    assert_same_as_loop(lambda *given: compiled(*map(pack, given, dims)), f, args, in_dims)
+    with torch._functorch.config.patch(donated_buffer=False):  # the oracle retains the graph
+        assert_same_as_loop(lambda *given: compiled(*map(pack, given, dims)), f, args, in_dims)

@@ -157,6 +157,23 @@ def test_transforms_outside_with_respect_to_a_jagged():
     assert_close(jvp(batched, (w, j), (w, j)), jvp(loop, (w, xs), (w, xs)))
 
 
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_transforms_outside_with_nested_inputs(layout):
+    w, xs = torch.randn(2, 3), batch(NON_EMPTY, 3)
+    nested, (batched, loop) = torch.nested.nested_tensor(xs, layout=layout), both_ways(xs)
+    assert_close(grad(lambda w: batched(w, nested))(w), grad(loop)(w))
+    with pytest.raises(nestvmap.NestvmapError, match=r"nestvmap\.jagged\(nested\)"):
+        grad(lambda w: nestvmap.vmap(lambda x: x @ w.T)(nested).values().sum())(w)
+
+
+def test_gradients_turned_on_inside():
+    w, xs = torch.randn(2, 3), [x.requires_grad_() for x in batch(NON_EMPTY, 3)]
+    f = torch.enable_grad()(lambda x: loss(w, x))
+    with torch.no_grad():
+        out = nestvmap.vmap(f, fallback="allow", chunk_size=3)(xs)
+    assert_close(torch.autograd.grad(out.sum(), xs), torch.autograd.grad(sum(map(f, xs)), xs))
+
+
 def test_grad_around_grad_inside_with_a_split():
     w, xs = torch.randn(2, 3), batch(NON_EMPTY, 3)
     f = lambda w, x: grad(lambda w: loss(w, x) * (2 if x.shape[0] > 3 else 1))(w).square().sum()

@@ -58,6 +58,13 @@ def test_lists_and_uninstall():
     assert not lists_are_batches()
 
 
+def test_a_list_beside_a_ragged_batch_keeps_torchs_meaning():
+    xs, pair = batch((1, 2)), [torch.tensor([1.0, 2.0]), torch.tensor([10.0, 20.0])]
+    with nestvmap.install():
+        out = torch.vmap(lambda x, pair: pair[0] + pair[1])(nestvmap.jagged(xs), pair)
+    assert out.tolist() == [11, 22]
+
+
 def test_the_context_manager_applies_to_its_own_thread():
     with ThreadPoolExecutor(1) as other:
         with nestvmap.install(lists=True):

@@ -113,6 +113,14 @@ def test_a_write_to_a_dense_input_or_a_dict():
     check(lambda row: row["x"].neg_(), [{"x": x} for x in batch(NON_EMPTY)])
 
 
+@pytest.mark.parametrize("f", [lambda x: x * len(x), lambda x: x * x.stride(0)])
+def test_a_write_gives_an_input_history(f):
+    w, xs = torch.randn((), requires_grad=True), batch(NON_EMPTY)
+    j = nestvmap.jagged(xs)
+    vmap(lambda x: f(x.mul_(w)), split="allow", fallback="allow")(j)
+    assert_close(torch.autograd.grad(j.values().sum(), w)[0], torch.cat(xs).sum())
+
+
 def test_examples_that_share_memory_see_each_others_writes():
     a, b = torch.ones(2), torch.ones(3)
     assert vmap(lambda x: x.add_(1).sum(), fallback="allow")([a, b, a]).tolist() == [4, 6, 6]

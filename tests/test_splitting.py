@@ -110,6 +110,47 @@ def test_a_size_as_a_key_under_a_handler():
     loosely(f, batch(NON_EMPTY))
 
 
+def test_the_same_draw_cannot_have_two_shapes_after_a_split():
+    with pytest.raises(nestvmap.NestvmapError, match="ragged shape"):
+        vmap(lambda x: torch.rand(len(x)), randomness="same", split="allow")(batch(NON_EMPTY))
+
+
+@pytest.mark.parametrize("then_plain", [False, True])
+def test_examples_keep_their_draws_after_a_split(then_plain):
+    def f(x):
+        noisy = torch.nn.functional.dropout(x * 1, inplace=True)
+        coin = torch.empty(()).uniform_()
+        heads = bool(coin < 0.5)
+        if heads and then_plain:
+            x.stride()
+        return noisy, coin, heads
+
+    xs = [x.requires_grad_() for x in batch(NON_EMPTY * 3)]
+    report = explain(f, randomness="different")(xs)
+    noisy, coins, heads = report.result
+    assert report.passes == 3 and heads.equal(coins < 0.5)
+    grads = torch.autograd.grad(noisy.values().sum(), xs)
+    assert_close(torch.cat(grads), (noisy.values() != 0) * 2.0)
+
+
+def test_a_tensor_subclass_sees_one_example_at_a_time():
+    class Centred(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, op, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                out = op(*args, **kwargs or {})
+                return out - out.mean() if op is torch.mul else out
+
+    w = torch.randn(2).as_subclass(Centred)
+    loosely(lambda x: torch.mul(x, w), batch(NON_EMPTY, 2))
+
+
+def test_a_declared_ragged_dim_survives_a_run_on_plain_tensors():
+    f = lambda x: (x * x.stride(0), x.sum(0))
+    rows, total = vmap(f, fallback="allow")(nestvmap.jagged(batch((3,), 2)))
+    assert rows.ragged_dims == (1,) and total.shape == (1, 2)
+
+
 def test_what_needs_a_real_number_or_tensor():
     table = {n: float(n) for n in LENGTHS}
     loosely(lambda x: x * table[x.shape[0]], batch(LENGTHS))

@@ -33,7 +33,7 @@ def test_containers_of_batches_with_their_own_in_dims():
 
 def test_list_of_dicts_with_numbers():
     rows = [
-        {"x": x, "k": i, "rate": i / 4, "on": i > 2, "name": "same", "more": (x * 2, None)}
+        {"x": x, "k": i, "rate": i / 4, "on": True, "name": "same", "more": (x * 2, None)}
         for i, x in enumerate(batch(LENGTHS, 2))
     ]
     check(lambda r: (r["x"] * r["rate"] + r["on"], r["more"][0][: r["k"]], r["k"] + 1), rows)
@@ -55,6 +55,17 @@ def test_items_of_a_tensor_subclass_keep_their_class():
     items = [torch.ones(2), torch.ones(3).as_subclass(Metres), torch.ones(1)]
     out = vmap(lambda x: isinstance(x, Metres), split="allow")(items)
     assert out.tolist() == [False, True, False]
+
+
+def test_bools_and_static_fields_are_grouped():
+    assert vmap(lambda on: on is True, split="allow")([True, False]).tolist() == [True, False]
+    rows = [collections.defaultdict(int, a=1), collections.defaultdict(lambda: 5, a=2)]
+    assert vmap(lambda row: row["z"], split="allow")(rows).tolist() == [0, 5]
+
+
+def test_a_nested_result_combines_with_its_input_after_chunking():
+    nested = torch.nested.nested_tensor(batch(NON_EMPTY, 3), layout=torch.jagged)
+    assert_close((vmap(torch.neg, chunk_size=2)(nested) + nested).values(), nested.values() * 0)
 
 
 def test_ints_and_floats_in_one_list_keep_their_types():
@@ -114,7 +125,9 @@ def test_chunks(chunk_size):
 def test_results_do_not_share_memory_that_the_loops_would_not():
     xs, w = torch.randn(3, 2), torch.randn(2)
     before = xs.clone(), w.clone()
-    for out in vmap(lambda x: (x.clone(), torch.cat([x]), x.repeat(1), w))(xs):
+    for out in vmap(
+        lambda x: (x.clone(), torch.cat([x]), x.repeat(1), w, torch.broadcast_tensors(w, x)[0])
+    )(xs):
         out[0].zero_()
         assert out[1].all()
     assert_close((xs, w), before)

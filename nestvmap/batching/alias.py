@@ -56,15 +56,25 @@ class Link:
 
 
 def mark_new(token: object, result: Any, arguments: list[Any]) -> None:
-    """Note the storages that an op on plain tensors has just made."""
+    """Note the storages that an op on plain tensors has just made. NumPy's cannot be resized."""
     for t in (result,) if isinstance(result, Tensor) else operands((result,), []):
         storage = _torch.storage_of(t)
-        if storage is not None and all(storage is not _torch.storage_of(a) for a in arguments):
-            storage.nestvmap_origin = token
+        if storage is not None and storage.resizable():
+            for argument in arguments:
+                if _torch.storage_of(argument) is storage:
+                    break
+            else:
+                storage.nestvmap_origin = token
+
+
+def memory_key(plain: Tensor) -> Any:
+    """The tensor's storage or, as a sparse one has none, the tensor."""
+    storage = _torch.storage_of(plain)
+    return plain if storage is None else storage
 
 
 def is_new(token: object, plain: Tensor) -> bool:
-    return getattr(_torch.storage_of(plain), "nestvmap_origin", None) is token
+    return getattr(memory_key(plain), "nestvmap_origin", None) is token
 
 
 def expose(run: Pass, plain: Tensor) -> None:

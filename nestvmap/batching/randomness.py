@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from nestvmap import _torch
 from nestvmap.batching.registry import Op, name_of
+from nestvmap.batching.tensor import operands
 from nestvmap.errors import NestvmapError
 
 CHOICES = ("error", "different", "same")
@@ -34,6 +36,8 @@ class Rewind:
 
     def __init__(self) -> None:
         self._states: dict[Any, tuple[torch.Generator, Tensor]] = {}
+        self._history = 0  # a hash of the ops that have drawn since the last rewind
+        self._shapes: dict[int, list[Any]] = {}
 
     def note(self, device: torch.device, kwargs: dict[str, Any]) -> None:
         """Call before an op with these keywords draws."""
@@ -43,6 +47,21 @@ class Rewind:
             if id(generator) not in self._states:
                 self._states[id(generator)] = generator, generator.get_state()
 
+    def repeats(self, op: Op, out: Any) -> bool:
+        """Whether this draw has the shape that it had for the earlier examples."""
+        self._history = hash((self._history, op))
+        shapes = [tuple(t.shape) for t in operands((out,), [])]
+        return self._shapes.setdefault(self._history, shapes) == shapes
+
     def __call__(self) -> None:
+        self._history = 0
         for generator, state in self._states.values():
             generator.set_state(state)
+
+
+def generator_state() -> Tensor | None:
+    """The CPU generator's state, if only this thread can change it.
+
+    A change reveals a draw that no op declared, as in TorchScript or a custom op.
+    """
+    return torch.default_generator.get_state() if threading.active_count() == 1 else None

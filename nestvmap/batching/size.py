@@ -218,6 +218,7 @@ class Expired:
         raise outlived("size")
 
     __index__ = __int__ = __float__ = __bool__ = __neg__ = __abs__ = __round__ = _fail
+    __format__ = _fail
     __torch_function__ = classmethod(_fail)  # type: ignore[arg-type, var-annotated]
 
     def __repr__(self) -> str:

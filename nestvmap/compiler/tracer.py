@@ -151,7 +151,7 @@ _dynamo.close_gaps(Tracer, TracedTensor, TracedNumber, steps.is_op)
 
 def trace(batched: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     steps.prepare()
-    mapped, build = find_mapped((), batched.in_dims, args)
+    mapped, build = find_mapped((), batched.in_dims, args, batched.lists)
     count = batch_size(mapped)
     if hooks.SHARED.tracer is not None or steps.inside_dense_vmap():
         _dynamo.graph_break("it is inside another vmap")

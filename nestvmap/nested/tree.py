@@ -55,7 +55,7 @@ def _unflatten(leaves: Any, structure: Structure) -> Jagged:
             raise RaggedShapeError(
                 f"The values of this Jagged have {structure.total} rows and {rank} dims, and "
                 f"cannot be replaced by a tensor of shape {tuple(leaf.shape)}. "
-                "To compute on each example, use nestvmap.vmap."
+                "To compute on each example, use nestvmap.vmap, or nestvmap.install() for torch's."
             )
         dims = layout.with_fixed([layout.ragged(dims, d) for d in axes], axes, leaf.shape[1:])
     # The constructor would mark the leaf, which is the caller's own and need not be a tensor.

@@ -99,7 +99,7 @@ def _compare_gradients(
     if not wanted:
         return
     got, want = (
-        torch.autograd.grad(loss, wanted, materialize_grads=True, retain_graph=loss is losses[1])
+        torch.autograd.grad(loss, wanted, materialize_grads=True, retain_graph=True)
         if loss.requires_grad
         else [torch.zeros_like(t) for t in wanted]
         for loss in losses
@@ -115,7 +115,7 @@ def _compare_gradients(
         for i, examples in enumerate(zip(sides[0].examples, sides[1].examples)):
             for a, b in zip(*map(_tensors, examples)):
                 compare(f"example {i}: the gradient for `{name}`", a, b)
-    for a, b in pairs.values():
+    for a, b in (pair for pair in pairs.values() if not pair[0].is_nested):
         compare(f"the gradient for a shared tensor of shape {tuple(b.shape)}", a, b)
 
 

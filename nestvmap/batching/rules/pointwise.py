@@ -14,6 +14,14 @@ from nestvmap.batching.size import Number
 from nestvmap.batching.tensor import BatchedNested, map_operands
 
 HALF = (torch.float16, torch.bfloat16)
+# In half precision, torch rounds a scalar operand first, except for these.
+EXACT_SCALAR = frozenset(
+    resolve("""
+    add sub subtract rsub mul multiply div divide true_divide pow Tensor.__add__ Tensor.__radd__
+    Tensor.__sub__ Tensor.__rsub__ Tensor.__mul__ Tensor.__rmul__ Tensor.__truediv__
+    Tensor.__rtruediv__ Tensor.__pow__ Tensor.__rpow__
+    """)
+)
 # The operand that selects and takes no part in type promotion, by position and name.
 MASKS = {
     **dict.fromkeys(resolve("torch.where"), (0, "condition")),
@@ -79,7 +87,7 @@ def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if wanted == torch.bool and len(promoted) == 2:
             common = torch.result_type(*(samples[key] for key in promoted))
         else:
-            common = torch.float32 if wanted in HALF else wanted
+            common = torch.float32 if wanted in HALF and op in EXACT_SCALAR else wanted
         operands |= {key: _cast(a, common, device) for key, a in promoted.items()}
     elif any(isinstance(a, Number) for a in operands.values()):
         raise Decline("an argument differs between examples")
