@@ -91,7 +91,7 @@ def test_inductor_calls_the_kernels_forward_and_backward():
         [x.requires_grad_() for x in case.operands(FIRST, torch.float32)] for case in chosen
     ]
     leaves = [x for each in operands for x in each]
-    compiled = torch.compile(run_all, fullgraph=True)
+    compiled = torch.compile(lambda *args: run_all(*args), fullgraph=True)
     results = []
     for function in (compiled, run_all):
         outs = function(FIRST.x, FIRST.y, FIRST.p, operands)
@@ -132,5 +132,7 @@ def test_inductor_leaves_a_shared_matrix_unexpanded(monkeypatch):
     spy = lambda x, w, offsets: strides.append(w.stride(0)) or original(x, w, offsets)
     monkeypatch.setattr(on_torch, "segment_matmul", spy)
     x, w = torch.randn(FIRST.tx, 1, 4), torch.randn(1, 4, 5)
-    assert_near(torch.compile(shared, fullgraph=True)(x, w, FIRST.x), x @ w[0])
+    # Compiling `shared` itself would let Dynamo trace into it.
+    compiled = torch.compile(lambda *args: shared(*args), fullgraph=True)
+    assert_near(compiled(x, w, FIRST.x), x @ w[0])
     assert strides == [0]
