@@ -1,6 +1,7 @@
 """The kernels trace as opaque ops, with sizes that the compiler cannot see."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,15 +84,20 @@ def test_inductor_calls_the_kernels_forward_and_backward():
     chosen = [SMALL[name] for name in names]
 
     @torch.compiler.allow_in_graph
-    def run_all(x, y, p, operands):
-        batch = Unseen(x, y, p)
+    def run_cases(fields, operands):
+        batch = SimpleNamespace(**fields)
         return [case.kernel(batch, *each) for case, each in zip(chosen, operands)]
+
+    def run_all(x, y, p, operands):
+        b = Unseen(x, y, p)
+        sizes = {"tx": b.tx, "ty": b.ty, "tp": b.tp, "max_x": b.max_x, "max_y": b.max_y}
+        return run_cases({"x": x, "y": y, "p": p, **sizes}, operands)
 
     operands = [
         [x.requires_grad_() for x in case.operands(FIRST, torch.float32)] for case in chosen
     ]
     leaves = [x for each in operands for x in each]
-    compiled = torch.compile(lambda *args: run_all(*args), fullgraph=True)
+    compiled = torch.compile(run_all, fullgraph=True)
     results = []
     for function in (compiled, run_all):
         outs = function(FIRST.x, FIRST.y, FIRST.p, operands)
