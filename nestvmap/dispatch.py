@@ -13,9 +13,9 @@ from nestvmap.batching import alias, autocast, randomness, rules  # noqa: F401
 from nestvmap.batching.registry import RULES, Op, Rule, name_of
 from nestvmap.batching.results import settle_memory
 from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
-from nestvmap.batching.size import Number, Size
+from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass, outlived
-from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands
+from nestvmap.batching.tensor import BATCHED, BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.errors import FallbackError
 from nestvmap.mutation import write_op
@@ -107,7 +107,7 @@ class Run(Pass):
                 if x.memory is not None:
                     alias.latest(self, x)
                 varies = True
-            elif isinstance(x, Number):
+            elif type(x) in NUMBERS:
                 varies = True
             else:
                 self.shared.add(id(_torch.storage_of(x)))
@@ -183,7 +183,7 @@ class Run(Pass):
         traits: Traits = TRAITS.get(op) or traits_of(op)
         if not traits.simple or traits.metadata or traits.needs_real:
             return self.dispatch(op, args, kwargs)
-        if not any(map(is_batched, operands((args, kwargs), []))):
+        if BATCHED.isdisjoint(map(type, operands((args, kwargs), []))):
             return op(*args, **kwargs)
         return self.batch(op, args, kwargs)[0]
 
@@ -195,47 +195,49 @@ class Run(Pass):
         draws: bool = False,
         pure: Op | None = None,
     ) -> tuple[Any, Rule | None]:
-        if self.depth:
-            return self._batch(op, args, kwargs, draws, pure)
-        self.ops += 1
-        if not draws or self.randomness != "different" or self.traced:
-            return self._batch(op, args, kwargs, draws, pure)
-        if (before := self.tape.replay(self, op)) is not None:
+        self.ops += not self.depth
+        taped = draws and self.randomness == "different" and not (self.depth or self.traced)
+        if taped and (before := self.tape.replay(self, op)) is not None:
             return before, None
-        out, rule = self._batch(op, args, kwargs, draws, pure)
-        self.tape.record(op, out, reusable=self.level == self.first_level)
-        return out, rule
-
-    def _batch(
-        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], draws: bool, pure: Op | None
-    ) -> tuple[Any, Rule | None]:
         rule = None if draws and self.randomness == "same" else RULES.get(op)
-        failure: Exception | None = None
         self.depth += 1
         try:
-            if rule is not None:
+            if rule is None:
+                out, rule = self._otherwise(None, op, pure or op, (args, kwargs), draws, None)
+            else:
                 try:
-                    return self._apply(rule, op, args, kwargs), rule
+                    out = self._apply(rule, op, args, kwargs)
                 except Exception as error:
-                    failure = _unless_fatal(error)
-            try:
-                return self._settled(rule, op, pure or op, (args, kwargs))
-            except Exception as error:
-                failure = failure or _unless_fatal(error)
-            if self.depth > 1:  # within a rule: the op that the user called falls back instead
-                raise Decline(f"{name_of(op)}: {_reason(failure)}") from failure
-            if self.traced:
-                self.abort(Rerun(f"{name_of(op)} needs the fallback: {_reason(failure)}"))
-            out = fallback.unbind_compute_rebind(self, pure or op, (args, kwargs), draws)
-            try:
-                self.event = self.recorder.fell_back(name_of(op), _reason(failure), user_line())
-            except FallbackError as error:
-                error.__cause__ = failure
-                self.abort(Stop(error))
-            return out, None
+                    call = args, kwargs
+                    out, rule = self._otherwise(
+                        rule, op, pure or op, call, draws, _unless_fatal(error)
+                    )
         finally:
             self.depth -= 1
-            failure = None  # its traceback holds this frame
+        if taped:
+            self.tape.record(op, out, reusable=self.level == self.first_level)
+        return out, rule
+
+    def _otherwise(
+        self, rule: Rule | None, op: Op, pure: Op, call: fallback.Call, draws: bool, failure: Any
+    ) -> tuple[Any, Rule | None]:
+        """An op without a rule, or whose rule has given up with `failure`."""
+        reason = failure and _reason(failure)
+        try:
+            return self._settled(rule, op, pure, call)
+        except Exception as error:
+            _unless_fatal(error)
+            reason = reason or _reason(error)
+        if self.depth > 1:  # within a rule: the op that the user called falls back instead
+            raise Decline(f"{name_of(op)}: {reason}")
+        if self.traced:
+            self.abort(Rerun(f"{name_of(op)} needs the fallback: {reason}"))
+        out = fallback.unbind_compute_rebind(self, pure, call, draws)
+        try:
+            self.event = self.recorder.fell_back(name_of(op), reason, user_line())
+        except FallbackError as error:
+            self.abort(Stop(error))
+        return out, None
 
     def _apply(self, rule: Rule, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs and not kwargs.keys().isdisjoint(KEYWORDS):

@@ -62,7 +62,10 @@ def _torch_vmap(run: Pass, op: Op, call: Call, columns: Sequence[Any], count: in
         )
         args, kwargs = map_operands(lambda x: x if (c := next(mapped)) is None else c, call)
         out = op(*args, **kwargs)
-        return map_operands(lambda t: _torch.remove_batch_dim(t, level, count, 0), out)
+        out = map_operands(lambda t: _torch.remove_batch_dim(t, level, count, 0), out)
+    if not run.traced and any(t.shape[0] != count for t in operands((out,), [])):
+        raise Decline("torch's batching rule loses the batch")
+    return out
 
 
 def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool) -> Any:

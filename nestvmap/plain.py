@@ -87,6 +87,7 @@ class Loop(TorchFunctionMode):
         self._writes = False  # whether the function is known to write to its inputs
         self._repeatable = True  # whether the example can still start again unnoticed
         self._tape: Tape | None = None
+        self._marks = False
         self._token = object()
         self._mapped: Any = ()
         self._signal: Signal | None = None
@@ -151,20 +152,23 @@ class Loop(TorchFunctionMode):
             shapes = [tuple(t.shape) for t in operands((args, kwargs), []) if not t.is_nested]
             self._failure = id(error), op, shapes
             raise
-        if isinstance(out, (Tensor, tuple, list)):
+        if self._marks and isinstance(out, (Tensor, tuple, list)):
             alias.mark_new(self._token, out, operands((args, kwargs) if kwargs else args, []))
         if draws and self.policy == "same" and not self.rewind.repeats(op, out):
             self._end(Stop(randomness.ragged_draw(op)))
         return out
 
     def _check(self, op: Op, traits: Traits, args: Any, kwargs: dict[str, Any]) -> bool:
+        draws, targets = traits.draws(args, kwargs), traits.targets(args, kwargs)
+        if not self._marks and (draws or targets or traits.autograd or traits.exposes):
+            self._marks = True  # noting what each op makes doubles its cost, so it starts only now
+            self._end(Rerun("an op with effects"))
         self._repeatable &= op not in ACCUMULATES
-        draws = traits.draws(args, kwargs)
         if draws and self.policy == "error":
             self._end(Stop(randomness.forbidden(op)))
         if draws and self.policy == "same":
             self.rewind.note(self.device, kwargs)
-        for target in args[:1] if traits.exposes else traits.targets(args, kwargs):
+        for target in args[:1] if traits.exposes else targets:
             storage = alias.memory_key(target)
             if alias.is_new(self._token, target):
                 continue

@@ -147,13 +147,13 @@ class Frame:
     def __init__(self, run: Pass, dims: Sequence[Any], axes: Sequence[int] | None = None) -> None:
         self.run, self.dims = run, tuple(dims)
         first = tuple(axes or ())  # the rest follow in their own order
-        rest = (i for i, d in enumerate(self.dims) if type(d) is Size and i not in first)
+        rest = [i for i, d in enumerate(self.dims) if type(d) is Size and i not in first]
         self.axes = (*first, *rest)
 
     @staticmethod
     def of(tensors: Sequence[Tensor]) -> Frame:
         """The frame that these per-example or shared tensors broadcast to."""
-        rank = max(t.ndim for t in tensors)
+        rank = max([t.ndim for t in tensors])
         dims: list[Any] = [1] * rank
         axes: tuple[int, ...] = ()
         for t in tensors:
@@ -162,10 +162,9 @@ class Frame:
                 if d is not dims[i]:
                     dims[i] = broadcast_size(dims[i], d)
             if type(t) is BatchedNested and len(t.axes) > len(axes):
-                axes = tuple(a + shift for a in t.axes)
-        axes = tuple(a for a in axes if type(dims[a]) is Size)
-        ragged = sum(type(d) is Size for d in dims)
-        return Frame(current(), dims, axes if len(axes) == ragged else None)
+                axes = tuple([a + shift for a in t.axes]) if shift else t.axes
+        ragged = [i for i, d in enumerate(dims) if type(d) is Size]
+        return Frame(current(), dims, axes if sorted(axes) == ragged else ragged)
 
     @property
     def grid(self) -> Grid:
@@ -187,7 +186,7 @@ class Frame:
         for i, (have, want) in enumerate(zip(x.dims, self.dims[shift:])):
             if have is not want:
                 x = _stretch(x, i, want)
-        packed = spread(x.packed, tuple(self.axes.index(a + shift) for a in x.axes), self.grid)
+        packed = spread(x.packed, tuple([self.axes.index(a + shift) for a in x.axes]), self.grid)
         if not shift and len(x.axes) == len(self.axes):
             return packed
         fixed = [d for i, d in enumerate((1,) * shift + x.dims) if i not in self.axes]

@@ -27,6 +27,7 @@ class Alias(enum.Enum):
     """How, in the loop, an op's result relates to the memory of its first tensor argument."""
 
     FRESH = "new memory"
+    NEW = "new memory, and the rule always allocates, so that nothing needs checking"
     VIEW = "always a view"
     RESHAPE = "a view if the argument is contiguous, otherwise it depends on the strides"
     MAYBE = "may be a view of any argument"

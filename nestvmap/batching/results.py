@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from nestvmap import _torch
 from nestvmap.batching import alias
 from nestvmap.batching.registry import Alias, Op, Rule, resolve
 from nestvmap.batching.signals import Rerun
-from nestvmap.batching.size import Size
+from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, map_operands, wrap
 
+# Looking a member up on an enum is slow.
+FRESH, NEW, VIEW, RESHAPE, MAYBE, SELF = Alias
 DETACHES = frozenset(resolve("detach Tensor.data"))
 (DATA,) = resolve("Tensor.data")
 SCALARS = frozenset((int, type(None), Size))
@@ -26,58 +29,67 @@ def settle_memory(
 ) -> Any:
     """`found` are the operands of `call`, and `out` is what `rule` (None: no rule) made of it."""
     kind: Any = None if rule is None else rule.alias
-    if callable(kind):
+    row_major = rule is not None and rule.keeps_order and _row_major(found)
+    if kind is NEW and type(out) is BatchedNested:
+        out.row_major = row_major
+        return out
+    if kind is not None and type(kind) is not Alias:
         kind = kind(*call[0], **call[1])
-    tensors = [x for x in found if isinstance(x, Tensor)]
-    row_major = rule is not None and rule.keeps_order and all(map(_row_major, tensors))
-    if kind is Alias.RESHAPE:
-        kind = Alias.VIEW if _row_major(tensors[0]) else Alias.MAYBE
-        row_major = kind is Alias.VIEW
-    single = type(out) is BatchedNested
-    place = -1
+    tensors = [x for x in found if type(x) not in NUMBERS]
+    if kind is RESHAPE:
+        row_major = _row_major(tensors[:1])
+        kind = VIEW if row_major else MAYBE
+    if type(out) is BatchedNested:
+        return _settle(run, op, kind, call, tensors, row_major, None, out)
+    places = itertools.count()
+    return map_operands(
+        lambda y: _settle(run, op, kind, call, tensors, row_major, next(places), y), out
+    )
 
-    def settle(y: Any) -> Any:
-        nonlocal place
-        place += 1
-        if type(y) is not BatchedNested:
-            if kind is Alias.FRESH and isinstance(y, Tensor):
-                alias.mark_new(run.token, y, [x for x in tensors if type(x) is not BatchedNested])
-            return y
-        if kind is None and y.memory is not None:  # the fallback has seen what it aliases
-            return y
-        reused = y.memory is not None
-        for x in tensors:
-            if y is x:
-                if kind is Alias.SELF:
-                    return y
-                reused = True
-        if reused:
-            y = wrap(run, y.packed, y.dims, y.axes)
-        y.row_major = row_major
-        if kind is Alias.VIEW:
-            alias.attach(y, tensors[0], _link(run, op, call, tensors[0], None if single else place))
-            return y
-        storage = _torch.storage_of(y.packed)
-        if storage is None:
-            run.abort(Rerun("a sparse tensor"))
-        shares = [x for x in tensors if _torch.storage_of(_buffer(x)) is storage]
-        if kind is Alias.MAYBE:
-            alias.attach(y, tensors[place if len(tensors) > 1 and not single else 0], None)
-        elif shares and kind is None:
-            alias.attach(y, shares[0], None)
-        elif shares:
-            y.packed = y.packed.clone()
+
+def _settle(
+    run: Pass, op: Op, kind: Any, call: Any, tensors: list[Any], row_major: bool, place: Any, y: Any
+) -> Any:
+    """One result; `place` says which, if there are several."""
+    if type(y) is not BatchedNested:
+        if kind is FRESH and type(y) not in NUMBERS:
+            alias.mark_new(run.token, y, [x for x in tensors if type(x) is not BatchedNested])
         return y
+    reused = y.memory is not None
+    if reused and kind is None:  # the fallback has seen what it aliases
+        return y
+    for x in tensors:
+        if y is x:
+            if kind is SELF:
+                return y
+            reused = True
+    if reused:
+        y = wrap(run, y.packed, y.dims, y.axes)
+    y.row_major = row_major
+    if kind is VIEW:
+        alias.attach(y, tensors[0], _link(run, op, call, tensors[0], place))
+    elif kind is MAYBE:
+        alias.attach(y, tensors[place or 0 if len(tensors) > 1 else 0], None)
+    elif (storage := _torch.storage_of(y.packed)) is None:
+        run.abort(Rerun("a sparse tensor"))
+    else:
+        for x in tensors:
+            if _torch.storage_of(x.packed if type(x) is BatchedNested else x) is storage:
+                if kind is None:
+                    alias.attach(y, x, None)
+                else:
+                    y.packed = y.packed.clone()
+                break
+    return y
 
-    return settle(out) if single else map_operands(settle, out)
 
-
-def _buffer(x: Tensor) -> Tensor:
-    return x.packed if type(x) is BatchedNested else x
-
-
-def _row_major(x: Tensor) -> bool:
-    return x.row_major if type(x) is BatchedNested else x.is_contiguous()
+def _row_major(found: list[Any]) -> bool:
+    for x in found:
+        if not (
+            x.row_major if type(x) is BatchedNested else type(x) in NUMBERS or x.is_contiguous()
+        ):
+            return False
+    return True
 
 
 def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int | None) -> Any:

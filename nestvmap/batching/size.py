@@ -226,6 +226,7 @@ class Expired:
 
 
 Dim = int | Size
+NUMBERS = frozenset((Size, Real, Flag))  # testing the type is much faster than `isinstance`
 
 
 def make_size(

@@ -11,7 +11,7 @@ from torch import Tensor
 from nestvmap import _torch
 from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.signals import Rerun
-from nestvmap.batching.size import Number, Size, make_size, product
+from nestvmap.batching.size import NUMBERS, Number, Size, make_size, product
 from nestvmap.batching.state import THREAD, Pass, outlived
 from nestvmap.nested import Jagged, Partition
 
@@ -54,7 +54,8 @@ class BatchedNested(Tensor):
 
     @property
     def grid(self) -> Grid:
-        return grid_of(self.run, [self.dims[a] for a in self.axes])
+        axes, dims = self.axes, self.dims
+        return grid_of(self.run, (dims[axes[0]],) if len(axes) == 1 else [dims[a] for a in axes])
 
     def wrap_dim(self, dim: Any, extra: int = 0) -> int:
         """`dim` counted from the left. Like torch, lets a 0-dim tensor have dims 0 and -1."""
@@ -68,14 +69,17 @@ class BatchedNested(Tensor):
 
     def physical(self, dim: int) -> int:
         """Where the fixed dim `dim` (not negative) is in `packed`."""
-        return dim + 1 - sum(a < dim for a in self.axes)
+        place = dim + 1
+        for a in self.axes:
+            place -= a < dim
+        return place
 
     def like(self, packed: Tensor) -> BatchedNested:
         """Other values with the same ragged dims and rank. The fixed sizes may differ."""
         dims = self.dims
         if self.run.traced or packed.shape != self.packed.shape:
             fixed = iter(packed.shape[1:])
-            dims = tuple(d if type(d) is Size else int(next(fixed)) for d in dims)
+            dims = tuple([d if type(d) is Size else next(fixed) for d in dims])
         return wrap(self.run, packed, dims, self.axes)
 
     @property
@@ -136,11 +140,9 @@ def wrap(
     if run.traced:  # only the batch and the ragged dims stay symbolic
         dims = [d if type(d) is Size else int(d) for d in dims]
     if axes is None:
-        axes = tuple(i for i, d in enumerate(dims) if type(d) is Size)
-    x.__dict__.update(
-        run=run, packed=packed, dims=tuple(dims), axes=axes,
-        dtype=dtype, device=device, ndim=len(dims),
-    )  # fmt: skip
+        axes = tuple([i for i, d in enumerate(dims) if type(d) is Size])
+    x.run, x.packed, x.dims, x.axes = run, packed, tuple(dims), axes
+    x.dtype, x.device, x.ndim = dtype, device, len(dims)
     return x
 
 
@@ -165,20 +167,30 @@ def to_batch(x: BatchedNested) -> Tensor | Jagged:
 
 def is_batched(x: Any) -> bool:
     """Whether `x` is a per-example tensor or number."""
-    return type(x) is BatchedNested or isinstance(x, Number)
+    return type(x) in BATCHED
+
+
+BATCHED = NUMBERS | {BatchedNested}
+_OPERANDS = BATCHED | {Tensor, torch.nn.Parameter}
+_CONSTANTS = frozenset((int, float, bool, str, type(None), type(...), torch.dtype, torch.device))
 
 
 def operands(items: Any, found: list[Any]) -> list[Any]:
     """Collect the tensors and per-example numbers among an op's arguments."""
     for item in items:
-        if isinstance(item, (Tensor, Number)):
+        kind = type(item)
+        if kind in _OPERANDS:
             found.append(item)
+        elif kind in _CONSTANTS:
+            pass
+        elif kind is slice:
+            operands((item.start, item.stop, item.step), found)
+        elif kind is dict:
+            operands(item.values(), found)
         elif isinstance(item, (tuple, list)):
             operands(item, found)
-        elif type(item) is slice:
-            operands((item.start, item.stop, item.step), found)
-        elif type(item) is dict:
-            operands(item.values(), found)
+        elif isinstance(item, Tensor):
+            found.append(item)
     return found
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.registry import Alias, Op, family, resolve, rule
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number
+from nestvmap.batching.size import NUMBERS, Number
 from nestvmap.batching.tensor import BatchedNested, map_operands
 
 HALF = (torch.float16, torch.bfloat16)
@@ -31,20 +31,27 @@ MASKS = {
 
 def pointwise(op: Op) -> Op:
     def apply(*args: Any, **kwargs: Any) -> Any:
-        given = [*args, *kwargs.values()] if kwargs else args
-        x, uniform = None, True
-        for a in given:
+        # The usual case needs no rows moved: per-example operands that are stored alike, and
+        # shared ones that reach only their last, fixed dims.
+        x, reach = None, -1
+        for a in (*args, *kwargs.values()) if kwargs else args:
             if type(a) is BatchedNested:
                 if x is None:
                     x = a
-                elif not _aligned(x, a) or (not x.ndim and x.dtype != a.dtype):
-                    uniform = False
-            elif isinstance(a, (Tensor, Number)):
-                uniform = False
-        if x is None or not uniform:
+                elif not _aligned(x, a):
+                    return _broadcast(op, args, kwargs)
+            elif type(a) in NUMBERS:
+                return _broadcast(op, args, kwargs)
+            elif isinstance(a, Tensor):
+                reach = max(reach, a.ndim)
+        if x is None or (
+            reach >= 0 and not x.ndim > max(x.axes, default=-1) + max(reach, not x.axes)
+        ):
             return _broadcast(op, args, kwargs)
-        out = op(*map(_packed, args), **{key: _packed(a) for key, a in kwargs.items()})
-        return x.like(out) if isinstance(out, Tensor) else map_operands(x.like, out)
+        if kwargs:
+            kwargs = {key: _packed(a) for key, a in kwargs.items()}
+        out = op(*map(_packed, args), **kwargs)
+        return map_operands(x.like, out) if isinstance(out, tuple) else x.like(out)
 
     return apply
 
@@ -56,9 +63,10 @@ def _packed(a: Any) -> Any:
 def _aligned(x: BatchedNested, y: BatchedNested) -> bool:
     if x.axes != y.axes or x.ndim != y.ndim:
         return False
-    return all(x.dims[a] is y.dims[a] for a in x.axes) and (
-        x.run.traced or x.packed.shape == y.packed.shape
-    )
+    for a in x.axes:  # noqa: SIM110
+        if x.dims[a] is not y.dims[a]:
+            return False
+    return True
 
 
 def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,6 +159,7 @@ family(
     special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w special.sinc
     special.spherical_bessel_j0 special.xlog1py special.xlogy special.zeta
     """,
+    alias=Alias.NEW,
     keeps_order=True,
 )
 
