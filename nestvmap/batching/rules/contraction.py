@@ -135,9 +135,22 @@ def contract(a: Term, b: Term, out: Labels) -> Tensor:
         a, b = b, a
     if type(b.x) is not BatchedNested:
         return _with_shared(a, b, out)
+    # A free dim whose sizes all agree costs no raggedness, and a dense product is faster.
+    free = [
+        (k, t.size(k)) for t, other in ((a, b), (b, a)) for k in t.ragged if k not in other.labels
+    ]
+    even = {k: size for k, size in free if size.constant is not None}
+    if even:
+        a, b = (
+            Term(to_fixed(t.x, [i for i, k in enumerate(t.labels) if k in even]), t.labels)
+            for t in (a, b)
+        )
     if set(a.ragged) < set(b.ragged):
         a, b = b, a
-    return _Product(a, b, out).compute()
+    result: Any = _Product(a, b, out).compute()
+    for k, size in even.items():
+        result = to_ragged(result, out.index(k), size)
+    return result
 
 
 def require_multipliable(a: Tensor, b: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -172,6 +173,8 @@ def accumulate(input: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) ->
     """`beta * input + alpha * product`, with the product's shape and dtype."""
     if input.dtype != product.dtype:
         raise Decline("the dtypes differ")
+    if not (product.is_floating_point() or product.is_complex()):
+        beta, alpha = (math.trunc(k) if isinstance(k, float) else k for k in (beta, alpha))
     out: Any = batched(product)
     if is_batched(alpha) or alpha != 1:
         out = out * alpha

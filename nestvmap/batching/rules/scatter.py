@@ -189,6 +189,8 @@ family(index_write, "index_add index_copy index_reduce", keeps_order=True)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     if index.dtype != torch.int64:
         raise Decline("the index is not int64")
+    if not input.ndim:
+        return index_fill(input.unsqueeze(0), dim, index, value).squeeze(0)
     x, dim = batched(input), dim_of(input, dim)
     clear = torch.zeros((), dtype=torch.bool, device=x.device)
     chosen = expand(clear, [x.dims[dim]]).index_put((_vector(index),), ~clear)
