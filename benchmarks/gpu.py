@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import sys
 import time
 import traceback
@@ -24,8 +25,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks import kernels as yardstick
-from benchmarks import workloads
+from benchmarks import hot_ops as yardstick
+from benchmarks import sam, workloads
 from tests.kernels import cases
 
 Step = tuple[str, Callable[[], str]]
@@ -126,7 +127,18 @@ def job_times() -> Iterator[Step]:
     return ((name, partial(time_job, name)) for name in workloads.WORKLOADS)
 
 
-STAGES = {"checks": checks, "kernels": kernel_times, "jobs": job_times}
+def time_sam() -> str:
+    if importlib.util.find_spec("transformers") is None:
+        return "not run: it needs transformers"
+    timings = sam.measure("cuda", "sam", images=16, chunk_size=8)
+    return "  ".join(f"{t.stage} {t.loop_ms / t.vmap_ms:.2f}x the loop" for t in timings)
+
+
+def sam_times() -> Iterator[Step]:
+    yield "Segment Anything", time_sam
+
+
+STAGES = {"checks": checks, "kernels": kernel_times, "jobs": job_times, "sam": sam_times}
 
 
 def main() -> int:

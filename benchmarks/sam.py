@@ -162,6 +162,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # Off the path, as transformers would take this folder's kernels.py for a package of that name.
-    sys.path[:] = [p for p in sys.path if Path(p).resolve() != Path(__file__).resolve().parent]
     main()

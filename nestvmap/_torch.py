@@ -1,8 +1,9 @@
-"""Every use of a private torch name. `tests/test_private_names.py` says when one moves."""
+"""Every use of a private torch name. `tests/test_structure.py` says when one moves."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -236,3 +237,39 @@ def nested_strides(nested: Tensor) -> Tensor:
 def is_nested(tensor: Tensor) -> bool:
     """`tensor.is_nested`, which torch.func's wrappers hide."""
     return (tensor if torch.compiler.is_dynamo_compiling() else unwrapped(tensor)).is_nested
+
+
+# For the kernels.
+
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+no_autocast = torch._C._DisableAutocast
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+is_view = torch.Tensor._is_view
+cpu_flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+# dlsym on this library also searches the OpenMP runtime that it links.
+extension_path: str = torch._C.__file__
+
+
+def varlen_attention_backward() -> torch._ops.OpOverloadPacket:
+    importlib.import_module("torch.nn.attention.varlen")  # defines the op
+    return torch.ops.torch_attn._varlen_attn_backward
+
+
+def only_grad_is_open() -> bool:
+    """Whether the one open torch.func transform is a `grad` or a `vjp`."""
+    top = _functorch.peek_interpreter_stack()
+    return top.level() == 1 and top.key() == _functorch.TransformType.Grad
+
+
+def apply_at_top_level(function: Any, *args: Any) -> Any:
+    """Apply a `SingleLevelFunction`, for the innermost transform alone.
+
+    Torch's general path makes a class for each call, which takes ten times as long.
+    """
+    allowed = _functorch.get_single_level_autograd_function_allowed()
+    _functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return function.apply(*args)
+    finally:
+        _functorch.set_single_level_autograd_function_allowed(allowed)

@@ -69,6 +69,7 @@ def test_private_names_are_only_in_the_leaves():
     ),
 )
 def test_torch_still_has(name):
+    importlib.import_module("torch.nn.attention.varlen")  # defines one of the ops
     found, path = torch, "torch"
     for part in name.split(".")[1:]:
         path += f".{part}"

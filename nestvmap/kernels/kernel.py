@@ -11,7 +11,7 @@ from torch.autograd import Function
 
 from nestvmap import _torch
 from nestvmap.errors import MultiLevelError
-from nestvmap.kernels import _private, backend, reference
+from nestvmap.kernels import backend, reference
 
 Needs = tuple[bool, ...]
 Grads = tuple[Tensor | None, ...]
@@ -60,15 +60,15 @@ class Kernel:
 
         # Only a Function with `setup_context` works under torch.func, and it is slower to call.
         self._plain = self._function(forward=forward)
+        self._one_level = self._function(_torch.SingleLevelFunction, forward=forward)
         self._transformable = self._function(
             forward=lambda *args: self.op(*args), setup_context=self._save, vmap=self._vmap
         )
 
-    def _function(self, **methods: Callable[..., Any]) -> Callable[..., Any]:
+    def _function(self, base: type = Function, **methods: Callable[..., Any]) -> Any:
         methods["backward"] = self._differentiate
         members = {name: staticmethod(method) for name, method in methods.items()}
-        function: Any = type(self.name.title().replace("_", ""), (Function,), members)
-        return function.apply
+        return type(self.name.title().replace("_", ""), (base,), members)
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -76,12 +76,16 @@ class Kernel:
         if _torch.forward_mode_active():  # a Function's jvp cannot itself be differentiated
             return self._reference(*args)
         if _torch.functorch_active():
-            return self._transformable(*args)
+            operands = [operand for operand in args[: self._operands] if operand is not None]
+            beneath = any(_torch.unwrapped(operand).requires_grad for operand in operands)
+            if _torch.only_grad_is_open() and not beneath:
+                return _torch.apply_at_top_level(self._one_level, *args)
+            return self._transformable.apply(*args)
         if torch.is_grad_enabled():
             for operand in args[: self._operands]:
                 # What `torch.func.vjp` saved is still wrapped, which hides `requires_grad`.
-                if operand is not None and _private.unwrap_if_dead(operand).requires_grad:
-                    return self._plain(*args)
+                if operand is not None and _torch.unwrap_if_dead(operand).requires_grad:
+                    return self._plain.apply(*args)
         return self.op(*args)
 
     def _compute(self, *args: Any) -> Any:
@@ -133,13 +137,13 @@ class Kernel:
 
 
 def _without_autocast(function: Callable[..., Any], *args: Any) -> Any:
-    if not _private.any_autocast_enabled():
+    if not _torch.any_autocast():
         return function(*args)
-    with _private.no_autocast():
+    with _torch.no_autocast():
         return function(*args)
 
 
 def _fresh(out: Tensor) -> Tensor:
     """Laid out as the fake result is, and not a view, which autograd would not let change."""
     out = out.contiguous()
-    return out.detach() if _private.is_view(out) else out
+    return out.detach() if _torch.is_view(out) else out

@@ -62,5 +62,18 @@ def test_activations_and_keywords():
     check(f, batch(2, LENGTHS))
 
 
+def test_clamp_between_a_number_and_a_size():
+    def f(x):
+        n = x.shape[0]
+        return x.clamp(0, n - 1), x.clamp(min=-n, max=2), torch.clip(x, -n, n), x.clamp(max=n / 2)
+
+    for dtype in (torch.int32, torch.float32):
+        check(f, [x * 3 for x in batch(LENGTHS, dtype=dtype)])
+
+
+def test_distributions():
+    check(lambda x: torch.distributions.Normal(x, 1.0).log_prob(x * 2), batch((2, 5, 3)))
+
+
 def test_conversions():
     check(lambda x: (x.double(), x.to(torch.int32), torch.ones(2).to(x.double())), batch(LENGTHS))

@@ -139,7 +139,7 @@ family(
     Tensor.__le__ Tensor.__gt__ Tensor.__ge__ Tensor.__and__ Tensor.__rand__ Tensor.__or__
     Tensor.__ror__ Tensor.__xor__ Tensor.__rxor__ Tensor.__lshift__ Tensor.__rlshift__
     Tensor.__rshift__ Tensor.__rrshift__
-    addcdiv addcmul lerp clamp clip clamp_min clamp_max Tensor.where
+    addcdiv addcmul lerp clamp_min clamp_max Tensor.where
 
     relu selu celu hardshrink threshold F.relu F.relu6 F.elu F.selu F.celu F.gelu F.silu F.mish
     F.leaky_relu F.hardtanh F.hardswish F.hardsigmoid F.hardshrink F.softshrink F.tanhshrink
@@ -171,6 +171,21 @@ def where(*args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
         return torch.nonzero(*args, *kwargs.values(), as_tuple=True)
     return _select(*args, **kwargs)
+
+
+def clamping(op: Op) -> Op:
+    """Torch takes two number bounds or two tensors, and a per-example number becomes a tensor."""
+    together = pointwise(op)
+
+    def apply(input: Tensor, min: Any = None, max: Any = None) -> Any:
+        if min is None or max is None or isinstance(min, Number) == isinstance(max, Number):
+            return together(input, min, max)
+        return together(together(batched(input), min, None), None, max)
+
+    return apply
+
+
+family(clamping, "clamp clip", alias=Alias.NEW, keeps_order=True)
 
 
 @rule("masked_fill", keeps_order=True)

@@ -77,7 +77,7 @@ def allclose(*args: Any, **kwargs: Any) -> bool:
     return bool(torch.isclose(*args, **kwargs).all())
 
 
-@rule("numel")
+@rule("numel Tensor.nelement")
 def numel(input: BatchedNested) -> Any:
     return input.numel()
 
@@ -87,7 +87,7 @@ def size(input: BatchedNested, dim: Any = None) -> Any:
     return input.size(dim)
 
 
-@rule("Tensor.dim Tensor.ndim")
+@rule("Tensor.dim Tensor.ndim Tensor.ndimension")
 def dim(input: BatchedNested) -> int:
     return input.ndim
 
@@ -120,3 +120,4 @@ def result_type(*args: Any, **kwargs: Any) -> torch.dtype:
 
 rule("torch.sym_min")(smaller)
 rule("torch.sym_max")(larger)
+rule("torch._is_all_true")(torch.all)  # torch.distributions validates with it

@@ -34,10 +34,21 @@ def _infer(old: Sequence[Any], new: list[Any]) -> list[Any]:
                 del have[match[0]]
             else:
                 need.append(d)
-        size = product(have) // product(need)
-        both_ragged = type(size) is Size and type(product(need)) is Size
-        new[free[0]] = size.constant if both_ragged and size.constant is not None else size
+        new[free[0]] = _quotient(product(have), product(need))
     return new
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """`a // b`, as a fixed size if both are ragged and it is known to be the same throughout."""
+    if type(b) is not Size:
+        return a // b
+    if type(a) is Size and b.run.traced:
+        term, factor = next(iter(b.terms.items()))
+        k = a.terms.get(term, 0) // factor if factor else 0
+        if a.terms == {term: k * factor for term, factor in b.terms.items()}:
+            return k
+    size = a // b
+    return size if size.constant is None else size.constant
 
 
 def _runs(dims: Sequence[Any]) -> list[Any]:

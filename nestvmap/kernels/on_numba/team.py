@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nestvmap.kernels import _private, backend
+from nestvmap import _torch
+from nestvmap.kernels import backend
 from nestvmap.kernels.on_numba.simd import LANES, fetch_add
 
 _Task = ctypes.CFUNCTYPE(None)
-_parallel = getattr(ctypes.CDLL(_private.extension_path), "GOMP_parallel", None)
+_parallel = getattr(ctypes.CDLL(_torch.extension_path), "GOMP_parallel", None)
 if _parallel is not None:
     _parallel.argtypes = (_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     _parallel.restype = None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.kernels import _private
+from nestvmap import _torch
 from nestvmap.kernels.on_torch.buckets import Bucket, Window, buckets
 from nestvmap.kernels.reference import at_least_float
 
@@ -90,7 +90,7 @@ def attention(
         mask = _mask(keys, None if bias is None else bucket.pairs(pair_offsets), bias, stats.dtype)
         a, b, c = _by_head(queries, q), _by_head(keys, k), _by_head(keys, v)
         if flash:
-            mixed, lse = _private.cpu_flash_attention(
+            mixed, lse = _torch.cpu_flash_attention(
                 a, b, c, is_causal=causal, attn_mask=mask, scale=scale
             )
             queries.put(stats[..., 0], lse.transpose(1, 2))
@@ -132,7 +132,7 @@ def attention_backward(
         dense = [_by_head(*pair) for pair in zip((queries, queries, keys, keys), (grad, q, k, v))]
         if flash:
             saved = _by_head(queries, out), queries.take(lse).transpose(1, 2)
-            grads = _private.cpu_flash_attention_backward(
+            grads = _torch.cpu_flash_attention_backward(
                 *dense, *saved, 0.0, causal, attn_mask=mask, scale=scale
             )
         else:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.kernels import _private
+from nestvmap import _torch
 
 # Its query blocks have 128 rows, which shorter examples leave mostly empty.
 _MIN_MEAN_LENGTH = 128
@@ -72,7 +72,7 @@ def backward(
     """`tensors` are grad, q, k, v and out."""
     bounds, lse = offsets.int(), stats.sum(2).T.contiguous()
     no_dropout = offsets.new_zeros(2, dtype=torch.uint64)
-    return _private.varlen_attention_backward()(
+    return _torch.varlen_attention_backward()(
         *map(_aligned, tensors),
         *(lse, bounds, bounds, longest, longest, causal, no_dropout, scale, list(_window(causal))),
     )

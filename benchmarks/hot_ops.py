@@ -1,6 +1,6 @@
 """Each CPU kernel against the loop, padding, torch.nested and, if it is installed, FBGEMM.
 
-    python benchmarks/kernels.py [--rounds N] [--seed N] [--no-rivals] [NAME ...]
+    python benchmarks/hot_ops.py [--rounds N] [--seed N] [--no-rivals] [NAME ...]
 
 Every contender gets its input in its own layout and is checked against the loop. Contenders take
 turns, and the table gives median milliseconds. `benchmarks/gpu.py` runs the same jobs on a GPU.
