@@ -81,13 +81,14 @@ def unbatched(run: Any, reason: str) -> None:
 class _Tree:
     """A pytree of tensors, as per-example tensors and as their packed buffers."""
 
-    def __init__(self, scope: Any, tree: Any, shared: bool = False) -> None:
-        """With `shared`, as for `aux`, a tensor that all examples share stays that way."""
+    def __init__(self, scope: Any, tree: Any, shared: Any = False) -> None:
+        """Where `shared` (one flag, or one for each leaf), a shared tensor stays that way."""
         leaves, self.spec = pytree.tree_flatten(tree)
         self.scope = scope
+        flags = shared if isinstance(shared, list) else [shared] * len(leaves)
         self.forms = [
-            scope.apply(_carried if shared and isinstance(x, Tensor) else _as_example, x)
-            for x in leaves
+            scope.apply(_carried if flag and isinstance(x, Tensor) else _as_example, x)
+            for x, flag in zip(leaves, flags)
         ]
         self.packed = [scope.apply(_packed, x) if scope.varies(x) else x for x in self.forms]
 
@@ -106,16 +107,26 @@ class _Tree:
         leaves, spec = pytree.tree_flatten(tree)
         if spec != self.spec:
             self.scope.apply(unbatched, "tangents do not have the structure of their tensors")
-        return [self.scope.apply(_packed_like, x, form) for x, form in zip(leaves, self.forms)]
+        return [
+            self.scope.apply(_packed_like, x, form) if self.scope.varies(form) else x
+            for x, form in zip(leaves, self.forms)
+        ]
 
 
 class _Inside:
     """The user's function as one of packed buffers. It remembers the form of the results."""
 
-    def __init__(self, scope: Any, func: Callable[[Any], Any], primals: Any, has_aux: bool) -> None:
+    def __init__(
+        self,
+        scope: Any,
+        func: Callable[[Any], Any],
+        primals: Any,
+        has_aux: bool,
+        shared: Any = False,
+    ) -> None:
         scope.apply(_check_context)
         self.scope, self.func, self.has_aux = scope, func, has_aux
-        self.primals = _Tree(scope, primals)
+        self.primals = _Tree(scope, primals, shared)
         self.out: Any = None
         self.aux: Any = None
 
@@ -204,7 +215,11 @@ def jvp(
 ) -> Any:
     if argnums is not None or not isinstance(primals, tuple):
         scope.apply(unbatched, "jacfwd is not batched inside vmap")
-    inside = _Inside(scope, lambda given: func(*given), primals, has_aux)
+    # Forward mode sums nothing, so an operand whose tangent is shared too needs no copies.
+    shared = [not scope.varies(form) for form in _Tree(scope, tangents, shared=True).forms]
+    if len(shared) != len(pytree.tree_leaves(primals)):
+        scope.apply(unbatched, "tangents do not have the structure of their tensors")
+    inside = _Inside(scope, lambda given: func(*given), primals, has_aux, shared)
     points, directions = [
         [scope.apply(_own_memory, x) for x in buffers]
         for buffers in (inside.primals.packed, inside.primals.pack(tangents))

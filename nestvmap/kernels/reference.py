@@ -120,13 +120,42 @@ def from_padded(padded: Tensor, offsets: Tensor, total: int) -> Tensor:
     return _with_spare_row(padded.flatten(0, 1)).index_select(0, rows)
 
 
+def _blocks(offsets: Tensor, total: int) -> tuple[int, Tensor, Tensor]:
+    """Cuts segments into blocks of one size, so that no matrix is repeated for every row.
+
+    Returns that size, each row's place among the blocks' rows, and each block's segment. The size
+    is the mean length, which gives at most three blocks for each segment.
+    """
+    count = offsets.shape[0] - 1
+    size = max(total // count, 1) if type(total) is type(count) is int and count else 1
+    first = offsets[:-1] // size + torch.arange(count, device=offsets.device)
+    owner, position = locate(offsets, total)
+    blocks = torch.arange(total // size + count, device=offsets.device)
+    return size, first[owner] * size + position, torch.searchsorted(first, blocks, right=True) - 1
+
+
+def _in_blocks(rows: Tensor, size: int, places: Tensor, count: int) -> Tensor:
+    """(T, H, K) -> (blocks, H, size, K), with zeros in the gaps."""
+    spread = widen(rows).new_zeros(count * size, *rows.shape[1:]).index_add(0, places, widen(rows))
+    return spread.unflatten(0, (count, size)).transpose(1, 2)
+
+
 def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
-    rows = widen(w)[owners(offsets, x.shape[0])]
-    return (widen(x)[..., None] * rows).sum(2).to(x.dtype)
+    size, places, owner = _blocks(offsets, x.shape[0])
+    product = _times(_in_blocks(x, size, places, owner.shape[0]), widen(w)[owner])
+    return product.transpose(1, 2).flatten(0, 1)[places].to(x.dtype)
 
 
 def segment_outer(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
-    return segment_sum(widen(x)[..., None] * widen(y)[:, :, None], offsets, False).to(x.dtype)
+    size, places, owner = _blocks(offsets, x.shape[0])
+    a, b = (_in_blocks(rows, size, places, owner.shape[0]) for rows in (x, y))
+    return _add_up(_times(a.mT, b), owner, offsets.shape[0] - 1).to(x.dtype)
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point() or a.is_complex():
+        return a @ b
+    return (a[..., None] * b[..., None, :, :]).sum(-2)  # a GPU has no matmul for integers
 
 
 def _pairs(y_offsets: Tensor, pair_offsets: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -180,6 +180,8 @@ def clamping(op: Op) -> Op:
     def apply(input: Tensor, min: Any = None, max: Any = None) -> Any:
         if min is None or max is None or isinstance(min, Number) == isinstance(max, Number):
             return together(input, min, max)
+        if isinstance(min, Tensor) or isinstance(max, Tensor):
+            raise Decline("beside a number, torch reads a tensor bound as one too")
         return together(together(batched(input), min, None), None, max)
 
     return apply
