@@ -129,3 +129,8 @@ def test_compiled():
         return F.cross_entropy(x, y, label_smoothing=0.1), F.cross_entropy(x[:, 0], y[0] * 0)
 
     check_compiled(f, batch(NON_EMPTY, 5), batch(NON_EMPTY, dtype=torch.int64))
+
+
+def test_a_tensor_may_be_the_label_smoothing():
+    f = lambda x: F.cross_entropy(x, x.softmax(1), label_smoothing=torch.tensor(0.1))
+    check(f, batch(3, (2, 5, 1)))

@@ -67,3 +67,11 @@ def test_one_operand_is_a_view():
 def test_what_the_loop_rejects(equation):
     with pytest.raises(RuntimeError):
         nestvmap.vmap(lambda x: torch.einsum(equation, x, x), fallback="allow")(batch(OTHER, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.bool])
+def test_integers_widen_only_where_torch_sums(dtype):
+    f = lambda x: torch.einsum("ij,ij->j", x, x[:1])
+    check(f, batch((2, 3, 5), 2, dtype=dtype), fallback="allow")
+    ones = nestvmap.jagged(batch(1, 2, dtype=dtype))
+    check(lambda x: torch.einsum("ij,kl->jkl", x, x), ones, fallback="allow")

@@ -136,3 +136,12 @@ def test_compiled():
         return x + ramps + x.new_ones(n), torch.eye(n) * x, torch.tensor([n, 2])
 
     check_compiled(f, batch(NON_EMPTY))
+
+
+def test_numpy_integers_make_an_integer_range():
+    np = pytest.importorskip("numpy")
+    check(lambda x: torch.arange(np.int64(1), x.shape[0] + 1, np.int32(2)), batch(LENGTHS))
+
+
+def test_a_tensor_may_be_the_sample_spacing():
+    check(lambda x: torch.fft.fftfreq(x.shape[0], torch.tensor(2.5)), batch((2, 5, 1)))

@@ -161,3 +161,15 @@ def test_compiled():
         )
 
     check_compiled(f, doubles(NON_EMPTY, 3))
+
+
+@pytest.mark.parametrize("shape", [(NON_EMPTY, OTHER), (2, 3, OTHER), (LENGTHS, 3)])
+def test_singular_values_have_second_derivatives(shape):
+    f = lambda x: linalg.svdvals(x).sin().sum()
+    check(torch.func.grad(f), doubles(*shape))
+
+
+@pytest.mark.parametrize("scale", [0, 1e-25, 1e25])
+def test_singular_values_of_any_magnitude(scale):
+    xs = [x * scale for x in batch(NON_EMPTY, OTHER)]
+    check(lambda x: linalg.svdvals(x) / (scale or 1), xs, gradients=bool(scale))

@@ -125,3 +125,9 @@ def test_compiled():
         return *sums, x.max(), x.min(0), x.amax(0), x.argmax(), x.sum(1, keepdim=True)
 
     check_compiled(f, batch(NON_EMPTY, 3))
+
+
+def test_a_tensor_may_be_the_dim_of_max():
+    first = torch.tensor(0)
+    f = lambda x: (x.max(first, True), x.min(dim=first), x.max(first), torch.min(x, other=first))
+    check(f, batch(NON_EMPTY, 3))

@@ -38,3 +38,26 @@ def test_points_on_pixel_centres_get_torchs_gradient(corners):
     xs = batch(1, 2, (3, 7, 11, 13, 6), (5, 9, 3, 14, 10))
     grids = [F.affine_grid(torch.eye(2, 3)[None], list(x.shape), corners) for x in xs]
     check(every_option, xs, grids)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border"])
+def test_nearest_rounds_halves_as_torch_does(padding, corners, dtype):
+    line = torch.arange(-28, 29, dtype=dtype) / 24
+    grid = torch.stack([line, line.flip(0)], -1)[None, None].requires_grad_()
+    f = lambda x: F.grid_sample(x, grid, "nearest", padding, corners)
+    images = batch(1, 2, NON_EMPTY, OTHER, dtype=dtype)
+    check(f, images, fallback="allow")
+    grid = grid.detach() + 1e-3
+    check(f, images)
+
+
+@pytest.mark.filterwarnings("ignore:Since version")
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("places", [(NON_EMPTY, OTHER), (3, OTHER), (2, 1), (OTHER, 1, NON_EMPTY)])
+def test_affine_grid(places, corners):
+    thetas = batch(2, len(places), len(places) + 1)
+    f = lambda x, theta: F.affine_grid(theta, x.shape, corners)
+    check(f, batch(2, 1, *places), thetas)
+    check(f, batch(2, 1, *places), thetas[0].requires_grad_(), in_dims=(0, None))

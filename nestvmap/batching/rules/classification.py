@@ -104,6 +104,7 @@ def cross_entropy(
     require_shared(ignore_index, label_smoothing)
     if not 0 <= label_smoothing <= 1:
         raise Decline("label_smoothing is outside [0, 1]")
+    label_smoothing = float(label_smoothing)  # it may be a tensor
     x, reduction = _classes_last(input, weight), reduction_of(**flags)
     scores = log_softmax(x, -1)
     if not target.dtype.is_floating_point:

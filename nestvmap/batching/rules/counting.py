@@ -27,6 +27,8 @@ from nestvmap.batching.tensor import BatchedNested, dense, wrap
 
 def _items(x: BatchedNested, dim: int | None) -> Lines:
     """One line per example: of its elements, or of its slices along `dim`."""
+    if x.dtype.is_complex:
+        raise Decline("the input is complex")
     if dim is None:
         return Lines(x, range(x.ndim))
     dim = x.wrap_dim(dim)

@@ -16,7 +16,7 @@ from nestvmap.batching import autocast
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.contraction import Labels, Term, contract, dims_of, is_one
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import require_same
+from nestvmap.batching.size import Size, require_same, same
 
 SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -76,6 +76,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     term, *rest = map(_diagonals, tensors, inputs)
     if not rest:
         return term.without([k for k in term.labels if k not in out]).arranged(out)
+    _require_one_dtype([term, *rest], out)
     while rest:
         other = rest.pop(0)
         needed: set[Hashable] = {*out, *(k for t in rest for k in t.labels)}
@@ -83,6 +84,20 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         kept = [k for k in both if k in needed] if rest else out
         term = Term(_step(term, other, kept), kept)
     return term.x
+
+
+def _require_one_dtype(terms: list[Term], out: Labels) -> None:
+    """Torch skips a sum over a size of 1, and whether it sums decides if integers widen."""
+    dtypes = {t.x.dtype for t in terms}
+    if all(d.is_floating_point or d.is_complex or d == torch.int64 for d in dtypes):
+        return
+    for label in {k for t in terms for k in t.labels if k not in out}:
+        sizes = [t.size(label) for t in terms if label in t.labels]
+        if len(sizes) == 2 and same(*sizes) and torch.bool not in dtypes:
+            continue
+        for n in sizes:
+            if type(n) is Size and not n.at_least(2):
+                n.run.require(n.values != 1, "the dtype depends on whether a size is 1")
 
 
 def _step(a: Term, b: Term, out: Labels) -> Tensor:

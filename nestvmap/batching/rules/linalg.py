@@ -10,8 +10,10 @@ import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap import _torch
 from nestvmap.batching.layout import (
     Frame,
     as_size,
@@ -55,7 +57,6 @@ core("matrix_power linalg.matrix_power", "nn->nn", "n")
 core("linalg.inv_ex linalg.cholesky_ex", "nn->nn,", "n")
 core("det logdet linalg.det", "nn->", "n")
 core("slogdet linalg.slogdet", "nn->,", "n")
-core("linalg.svdvals", "mn->r", "mn")
 core("svd linalg.svd linalg.cond linalg.lu linalg.lu_factor linalg.lu_factor_ex geqrf", "mn")
 core("linalg.eig linalg.eigh linalg.eigvals linalg.ldl_factor linalg.ldl_factor_ex", "nn")
 core("orgqr linalg.householder_product", "mn,k", keywords="tau")
@@ -121,6 +122,38 @@ def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
 
     op = lambda a: torch.linalg.eigvalsh(a, UPLO)
     return on_core(op, [input], "nn->n", "n", beyond_the_spectrum)
+
+
+@rule("linalg.svdvals")
+def svdvals(A: BatchedNested, **options: Any) -> Tensor:
+    op = lambda a: torch.linalg.svdvals(a, **options)
+    m, n = A.dims[-2:]
+    differentiated = (A.requires_grad and torch.is_grad_enabled()) or _torch.open_transforms()
+    if A.run.traced or not differentiated or type(smaller(m, n)) is not Size:
+        return on_core(op, [A], "mn->r", "mn")
+
+    def call(block: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        # Padding adds singular values of zero, at which second derivatives are NaN. So make each
+        # matrix tall, and give its spare columns distinct values above its own.
+        r, height = min(block.shape[-2:]), max(block.shape[-2:])
+        upright, turned = (
+            F.pad(t[..., :r], (0, 0, 0, height - t.shape[-2])) for t in (block, block.mT)
+        )
+        tall = upright.where((rows >= columns)[..., None, None], turned)
+        plain, own = tall.detach(), rows.minimum(columns).unsqueeze(-1)
+        top = plain.abs().amax((-2, -1), keepdim=True)
+        top = top.where(top > 0, 1)
+        bound = top[..., 0] * torch.linalg.matrix_norm(plain / top).clamp_min(1).unsqueeze(-1)
+        at = torch.arange(r, device=block.device)
+        spare = (bound * (1 + (at.to(bound.dtype) + 1) / r)).where(at >= own, 0)
+        values = op(torch.cat([tall, spare.diag_embed()], -2))
+        return values.gather(-1, ((at - own) % r).expand(values.shape))
+
+    counts = [
+        batched(k if type(k) is Size else torch.full((), k, device=A.device), A.device)
+        for k in (m, n)
+    ]
+    return on_core(call, [A, *counts], "mn,,->r", "mn")
 
 
 def _nothing(like: Tensor, dtype: torch.dtype) -> BatchedNested:

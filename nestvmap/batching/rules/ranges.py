@@ -21,7 +21,9 @@ from nestvmap.batching.tensor import BatchedNested, is_batched
 def as_number(x: Any) -> Any:
     """An argument that torch reads as a number, as a Python or per-example one."""
     if not isinstance(x, Tensor):
-        return x
+        if type(x).__module__ != "numpy":
+            return x
+        return float(x) if x.dtype.kind == "b" else x.item()
     if x.ndim or x.requires_grad or x.is_complex():
         raise Decline("a tensor is not a real number")
     if type(x) is not BatchedNested:
@@ -164,7 +166,7 @@ def frequencies(op: Op) -> Op:
         bins: Tensor = batched(ramp(0, n // 2 + 1 if one_sided else n, 1, sample.device))
         if not one_sided:
             bins = torch.where(2 * bins >= n, bins - n, bins)
-        return bins.to(sample.dtype) * (1.0 / (n * d))
+        return bins.to(sample.dtype) * (1.0 / (n * as_number(d)))
 
     return apply
 

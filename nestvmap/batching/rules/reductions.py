@@ -232,14 +232,16 @@ def max_or_min(op: Op) -> Op:
     largest = op.__name__ == "max"
     result = getattr(torch.return_types, op.__name__)
 
-    def apply(input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
-        if other is not None or isinstance(dim, Tensor):
-            return (torch.maximum if largest else torch.minimum)(
-                input, dim if other is None else other
-            )
+    def reduce(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
         if dim is not None:
             return result(located(largest, input, dims_of(input, dim), keepdim))
         return selected(largest, input, list(range(input.ndim)), False)
+
+    def apply(input: Any, *args: Any, **named: Any) -> Any:
+        # A tensor that is named `dim`, or comes with `keepdim`, is a dim.
+        if "other" in named or (len(args) == 1 and not named and isinstance(args[0], Tensor)):
+            return (torch.maximum if largest else torch.minimum)(input, *args, **named)
+        return reduce(input, *args, **named)
 
     return apply
 

@@ -1,4 +1,4 @@
-"""Bilinear `grid_sample` of images at ragged points, or of ragged images."""
+"""`grid_sample` of images at ragged points or of ragged images, and the grids for it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nestvmap.batching.layout import agree, batched, reorder, to_fixed, to_ragged
-from nestvmap.batching.registry import rule
+from nestvmap import _torch
+from nestvmap.batching.layout import agree, as_size, batched, reorder, to_fixed, to_ragged
+from nestvmap.batching.registry import decomposition, rule
 from nestvmap.batching.rules.separate import ragged_places, separately
 from nestvmap.batching.rules.windows import dims_of, prefers_calls, require_filled, widened
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, wrap
 
 PLACES = (0, 2, 3)  # of (N, C, H, W)
@@ -36,6 +38,16 @@ def _pixel(at: Tensor, size: Tensor, border: bool, corners: bool) -> Tensor:
     return at.where(at > 0, 0).where(at < size - 1, size - 1) if border else at
 
 
+def _require_clear_nearest(at: Tensor, size: Tensor) -> None:
+    """Decline where the nearest pixel depends on whether a kernel fuses its multiply-add."""
+    plain = (at + 1) * (size / 2) - 0.5
+    if at.dtype == torch.float32 and at.is_cpu:
+        clear = plain.round() == _pixel(at, size, False, False).round()
+    else:
+        clear = (plain % 1 - 0.5).abs() > 2 * torch.finfo(at.dtype).eps * size
+    current().require(clear, "a point lies halfway between two pixels")
+
+
 @rule("F.grid_sample")
 def grid_sample(
     input: Tensor,
@@ -56,8 +68,10 @@ def grid_sample(
     if prefers_calls(input, shape[2:], 16) or prefers_calls(input, dims[2:], 1):
         call = lambda x, at: F.grid_sample(x, at, mode, padding_mode, align_corners)
         return separately(call, [input, grid], ragged_places(shape))
-    if mode != "bilinear" or padding_mode not in ("zeros", "border"):
-        raise Decline("only bilinear sampling with zeros or the border outside is batched")
+    if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border"):
+        raise Decline("bicubic sampling and reflection are not batched")
+    if mode == "nearest" and input.dtype.itemsize < 4:
+        raise Decline("torch's kernels round half-precision coordinates in different ways")
     if not input.dtype.is_floating_point:
         raise Decline("the input is not floating-point")
 
@@ -66,9 +80,13 @@ def grid_sample(
     owners = points.grid.owners(device).unsqueeze(1)
     sizes = torch.cat([image.dims[d].partition.on(device).take(owners) for d in (3, 2)], 1)
     at = widened(agree(points.packed, points.grid))
+    if mode == "nearest" and not align_corners and not image.run.traced:
+        _require_clear_nearest(at.detach(), sizes.to(at.dtype))
     at = _pixel(at, sizes.to(at.dtype), padding_mode == "border", bool(align_corners))
-    # The four neighbours of each point: (points, 4, x and y).
+    # The neighbours of each point: (points, 1 or 4, x and y).
     steps = torch.tensor([[0, 0], [1, 0], [0, 1], [1, 1]], device=device)
+    if mode == "nearest":
+        at, steps = at.round(), steps[:1]
     low, share = at.detach().floor().unsqueeze(1), (at - at.detach().floor()).unsqueeze(1)
     taps = low.clamp(-2, 2**31).long() + steps
     across, down = torch.where(steps == 1, share, 1 - share).unbind(2)
@@ -79,3 +97,23 @@ def grid_sample(
     packed = (values * (across * down).unsqueeze(2)).sum(1).to(input.dtype)
     out = wrap(image.run, packed, (points.dims[0], packed.shape[1], *points.dims[2:]), PLACES)
     return to_fixed(out, [d for d in reversed(PLACES) if d not in ragged_places(shape)])
+
+
+@decomposition("F.affine_grid")
+def affine_grid(theta: Tensor, size: Any, align_corners: Any = None) -> Tensor:
+    if _torch.any_autocast():
+        raise Decline("autocast acts on a product inside torch's op")
+    count, channels, *places = map(as_size, size)
+    rank = len(places)
+    if rank not in (2, 3) or not theta.dtype.is_floating_point:
+        raise Decline("the size is not an image's or a volume's, or theta is not floating-point")
+    for have, want in zip(dims_of(theta), (count, rank, rank + 1), strict=True):
+        require_same(have, want)
+    require_filled([count, channels, *places])
+    lines = []
+    for n in places:
+        line = torch.linspace(-1, 1, n, dtype=theta.dtype, device=theta.device)
+        lines.append(line * (n > 1) if align_corners else line * (n - 1) / n)
+    at = torch.meshgrid(*lines, indexing="ij")
+    points = torch.stack([*reversed(at), torch.ones_like(at[0])], -1)
+    return torch.einsum("...k,nok->n...o", points, theta)

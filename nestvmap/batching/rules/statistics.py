@@ -48,7 +48,7 @@ def _moments(x: BatchedNested, dims: list[int], correction: float) -> tuple[Any,
     squares = kernels.segment_sum(squared_magnitude(centred), lines.offsets)
     count = lengths_of(lines).to(wide)
     if correction > 1:  # there torch's gradient does not follow its values
-        x.run.require((count == 0) | (count >= correction), "the correction exceeds a length")
+        x.run.require((count == 0) | (count > correction), "the correction reaches a length")
     return lines, squares / (count - correction).clamp_min(0).where(count > 0, 0), mean
 
 
