@@ -75,3 +75,8 @@ def test_integers_widen_only_where_torch_sums(dtype):
     check(f, batch((2, 3, 5), 2, dtype=dtype), fallback="allow")
     ones = nestvmap.jagged(batch(1, 2, dtype=dtype))
     check(lambda x: torch.einsum("ij,kl->jkl", x, x), ones, fallback="allow")
+
+
+def test_autocast_leaves_a_sum_over_a_ragged_size_of_one_alone():
+    with torch.autocast("cpu"):
+        check(lambda x: torch.einsum("ij,ij->j", x, x[:1]), batch(NON_EMPTY, 2))

@@ -61,3 +61,9 @@ def test_affine_grid(places, corners):
     f = lambda x, theta: F.affine_grid(theta, x.shape, corners)
     check(f, batch(2, 1, *places), thetas)
     check(f, batch(2, 1, *places), thetas[0].requires_grad_(), in_dims=(0, None))
+
+
+def test_affine_grid_under_autocast():
+    f = lambda x, theta: F.affine_grid(theta, x.shape, False)
+    with torch.autocast("cpu"):
+        check(f, batch(1, 1, NON_EMPTY, OTHER), batch(1, 2, 3), fallback="allow", gradients=False)

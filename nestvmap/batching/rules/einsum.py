@@ -14,7 +14,7 @@ from torch import Tensor
 from nestvmap import _torch
 from nestvmap.batching import autocast
 from nestvmap.batching.registry import Alias, rule
-from nestvmap.batching.rules.contraction import Labels, Term, contract, dims_of, is_one
+from nestvmap.batching.rules.contraction import Labels, Term, contract, dims_of
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same, same
 
@@ -103,7 +103,7 @@ def _require_one_dtype(terms: list[Term], out: Labels) -> None:
 def _step(a: Term, b: Term, out: Labels) -> Tensor:
     """Where autocast leaves einsum alone, it still casts the steps that are matrix products."""
     if _torch.any_autocast() and any(
-        k in b.labels and k not in out and not is_one(a.size(k)) and not is_one(b.size(k))
+        k in b.labels and k not in out and not same(a.size(k), 1) and not same(b.size(k), 1)
         for k in a.labels
     ):
         return autocast.run_rule(contract, torch.bmm, (a, b, out), {})

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap.batching import autocast
 from nestvmap.batching.layout import agree, as_size, batched, reorder, to_fixed, to_ragged
 from nestvmap.batching.registry import decomposition, rule
 from nestvmap.batching.rules.separate import ragged_places, separately
@@ -101,8 +101,6 @@ def grid_sample(
 
 @decomposition("F.affine_grid")
 def affine_grid(theta: Tensor, size: Any, align_corners: Any = None) -> Tensor:
-    if _torch.any_autocast():
-        raise Decline("autocast acts on a product inside torch's op")
     count, channels, *places = map(as_size, size)
     rank = len(places)
     if rank not in (2, 3) or not theta.dtype.is_floating_point:
@@ -117,3 +115,7 @@ def affine_grid(theta: Tensor, size: Any, align_corners: Any = None) -> Tensor:
     at = torch.meshgrid(*lines, indexing="ij")
     points = torch.stack([*reversed(at), torch.ones_like(at[0])], -1)
     return torch.einsum("...k,nok->n...o", points, theta)
+
+
+for _table in autocast.TABLES.values():  # autocast acts on a product inside torch's op
+    _table[F.affine_grid] = autocast.Cast.IRREGULAR
