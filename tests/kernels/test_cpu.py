@@ -152,3 +152,15 @@ def test_small_calls_import_no_compiler_and_large_ones_need_none():
         assert kernels.segment_sum(x, torch.arange(0, len(x) + 1, 4)).eq(4).all()
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_row_dots_through_the_sparse_product(recwarn):
+    lengths = torch.tensor([0, 900, 1, 300, 0])
+    offsets = torch.cat([lengths[:1], lengths.cumsum(0)])
+    x, w = torch.randn(1201, 1, 128)[..., ::2], torch.randn(5, 1, 64, 1)
+    x[900], w[0] = torch.nan, torch.inf
+    with kernels.use_backend("torch"):
+        got = kernels.segment_matmul(x, w, offsets)
+    want = torch.cat([rows @ v[0] for rows, v in zip(x.split(lengths.tolist()), w)])
+    torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-4)
+    assert not recwarn

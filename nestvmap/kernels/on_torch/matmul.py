@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -25,6 +28,8 @@ def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
         return torch.bmm(x.transpose(0, 1), w[0]).transpose(0, 1)
     if k == 1:
         return w[:, :, 0].contiguous().index_select(0, owners(offsets, total)).mul_(x)
+    if n == heads == 1 and x.is_cpu and x.dtype == torch.float32 and x.numel() > BATCH // 8:
+        return _sampled_dots(x[:, 0], w[:, 0, :, 0], offsets).view(total, 1, 1)
     if n == 1:
         return _row_dots(x, w[..., 0], owners(offsets, total))
     out = x.new_empty(total + 1, heads, n)
@@ -33,6 +38,24 @@ def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
         product = rows.take(x).transpose(1, 2) @ w.index_select(0, bucket.members)
         rows.put(out, product.transpose(1, 2))
     return out[:-1]
+
+
+@functools.cache
+def _spend_sparse_warnings() -> None:
+    """Torch says once per process that the layout is in beta, which is no concern of the user's."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()
+
+
+def _sampled_dots(x: Tensor, vectors: Tensor, offsets: Tensor) -> Tensor:
+    """The entries of `vectors @ x.T` that pair a row with its own segment's vector."""
+    _spend_sparse_warnings()
+    total = x.shape[0]
+    pattern = torch.sparse_csr_tensor(
+        offsets, torch.arange(total, device="cpu"), x.new_zeros(total), (vectors.shape[0], total),
+        device="cpu", check_invariants=False,
+    )  # fmt: skip
+    return torch.sparse.sampled_addmm(pattern, vectors.detach(), x.detach().T).values().clone()
 
 
 def _row_dots(x: Tensor, vectors: Tensor, owner: Tensor) -> Tensor:
