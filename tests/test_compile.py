@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,7 +71,20 @@ def test_python_syntax_on_tensors_and_sizes():
             [row.sum() for row in x.T],
             {"n": n + 1, "rank": x.dim(), "width": len(x.T), "top": x.max(0).values},
             (x.numel(), torch.numel(x), x.size(-1), n > 3, x.is_floating_point()),
+            (x.shape.numel(), x.size().numel(), math.prod(x.shape), x.nelement(), x.ndimension()),
+            (x / math.sqrt(n), float(n), int(n / 2), math.ceil(n / 2), max(n, 3), min(3, n)),
+            (isinstance(x.shape, torch.Size), x.requires_grad),
         )
+
+    check_compiled(f, batch(NON_EMPTY, 4))
+
+
+def test_rows_counted_in_the_graph():
+    norm = nn.BatchNorm1d(4).eval()
+
+    def f(x):
+        y = x[x[:, 0] > 0]
+        return norm(y), y.roll(1, 1), y.prod(1), x.view(2 * x.shape[0], -1) @ torch.ones(2)
 
     check_compiled(f, batch(NON_EMPTY, 4))
 
@@ -106,6 +121,16 @@ def test_grad_inside():
     loss = lambda p, x: torch.func.functional_call(model, p, (x,)).sin().mean()
     f = lambda p, x: torch.func.grad_and_value(loss, (0, 1))(p, x)
     check_compiled(f, params, batch(NON_EMPTY, 4), in_dims=(None, 0))
+
+
+def test_vjp_and_jvp_inside():
+    def f(x):
+        y, pull = torch.func.vjp(lambda a: a.softmax(0), x)
+        return *pull(y), *torch.func.jvp(lambda a: a.sum(0).sin(), (x,), (y,))
+
+    xs = batch(NON_EMPTY, 4)
+    got = compiled(nestvmap.vmap(f))[0](nestvmap.jagged(xs))
+    assert_close([column.unbind() for column in got], list(zip(*map(f, xs))))
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -211,6 +236,12 @@ class ReverseWithoutOps(Reverse):
         return x
 
 
+def reverse_a_buffer(x):
+    total = torch.zeros(8)
+    total += x.sum(0)
+    return Reverse.apply(total)
+
+
 def with_a_break(x):
     y = x.sin()
     torch._dynamo.graph_break()
@@ -224,6 +255,7 @@ UNTRACEABLE = {
     "graph_break": with_a_break,
     "Reverse.apply": lambda x: Reverse.apply(x).sum(0),
     "ReverseWithoutOps.apply": lambda x: ReverseWithoutOps.apply(x).sum(0),
+    "reverse_a_buffer": reverse_a_buffer,
     "checkpoint": lambda x: torch.utils.checkpoint.checkpoint(
         torch.sin, x, use_reentrant=False
     ).sum(0),
@@ -246,6 +278,23 @@ def test_giving_up_on_one_function_leaves_the_others_compiled():
     g, counter = compiled(nestvmap.vmap(lambda x: x.sum(0)), fullgraph=False)
     g(nestvmap.jagged(xs))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "make", [torch.sin, lambda x: x.shape[0], lambda x: torch.zeros(8).add_(x.sum(0))]
+)
+def test_a_stored_value_is_never_read(make):
+    module, j = nn.Module(), nestvmap.jagged(batch(NON_EMPTY, 8))
+
+    def f(x):
+        module.kept = make(x)
+        return x.sum(0)
+
+    compiled(nestvmap.vmap(f), fullgraph=False)[0](j)
+    with pytest.raises(nestvmap.NestvmapError, match="had returned"):
+        torch.ones(8) * module.kept
+    with pytest.raises(RuntimeError, match="had returned"):
+        compiled(nestvmap.vmap(lambda x: x * module.kept), fullgraph=False)[0](j)
 
 
 def test_write_to_a_shared_tensor_is_refused():

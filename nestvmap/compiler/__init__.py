@@ -3,5 +3,5 @@
 Dynamo traces the user's function and a thin layer (`tracer`), but no rule. The layer turns each op
 into one opaque graph node (`steps`), which runs the ordinary dispatcher. Dynamo runs the nodes on
 fake tensors, which tells the layer each result's shape. AOTAutograd then runs them again and sees
-the packed ops inside. Captured tensors are arguments of the nodes, so they get gradients and guards.
+the packed ops inside. Captured tensors are the nodes' arguments, so they get gradients and guards.
 """

@@ -7,6 +7,7 @@ it by a string. What a node made is described in constants, which the tracer fet
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import types
 from collections.abc import Iterator
@@ -19,12 +20,13 @@ from nestvmap import _dynamo, _torch, hooks, outputs
 from nestvmap.batching import alias
 from nestvmap.batching.layout import agree
 from nestvmap.batching.randomness import Rewind
-from nestvmap.batching.registry import RULES, Op, name_of
+from nestvmap.batching.registry import RULES, Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Signal, Stop
-from nestvmap.batching.size import Number, Size, make_number, make_size
+from nestvmap.batching.size import Number, Real, Size, make_number, make_size
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, wrap
 from nestvmap.batching.traits import traits_of
+from nestvmap.compiler.values import TracedNumber
 from nestvmap.dispatch import Run
 from nestvmap.errors import NestvmapError
 from nestvmap.nested import Partition
@@ -33,6 +35,9 @@ from nestvmap.report import Recorder
 SLOT = "nestvmap slot "
 _FUNCTIONS: list[Op] = []
 _NUMBERS: dict[Op, int] = {}
+# Their backward asks for the number of elements, outside `sizes_from_values`. So `step` asks first.
+_COUNT_IN_BACKWARD = frozenset(resolve("prod cumprod"))
+_REAL = math.sqrt, math.exp, math.log, math.log2, math.log10, math.log1p
 
 
 class Session:
@@ -71,7 +76,7 @@ class Session:
             tensors.append(item)
             return "tensor", len(tensors) - 1
         if isinstance(item, (tuple, list)):
-            named = type(item).__module__ == "torch.return_types"
+            named = type(item) is torch.Size or type(item).__module__ == "torch.return_types"
             kind = type(item).__name__ if named else "list" if isinstance(item, list) else "tuple"
             return "sequence", kind, tuple(self.describe(part, tensors) for part in item)
         item = int(item) if type(item) is torch.SymInt else item
@@ -79,14 +84,7 @@ class Session:
 
 
 def _stand_in(x: BatchedNested) -> Tensor:
-    """What Dynamo takes a per-example tensor for. No op reads it, so compilers drop it.
-
-    It requires grad if `x` does. Dynamo then traces an `autograd.Function` as a subgraph, which
-    fails on these nodes, where it would otherwise inline `forward` and lose `backward`.
-    """
-    if x.packed.requires_grad:
-        with torch.enable_grad():
-            return x.packed[:0].sum(dtype=x.dtype)
+    """What Dynamo takes a per-example tensor for. No op reads it, so compilers drop it."""
     return torch.empty((), dtype=x.dtype, device=x.device)
 
 
@@ -124,6 +122,12 @@ def number_of(function: Op) -> tuple[int, bool]:
 
 
 @torch.compiler.assume_constant_result
+def is_math(number: int) -> bool:
+    """Whether it is from Python's `math`, whose functions Dynamo treats as torch's."""
+    return getattr(_FUNCTIONS[number], "__module__", None) == "math"
+
+
+@torch.compiler.assume_constant_result
 def outcome() -> Any:
     """(why the last node failed or None, its results, whether a plain tensor has been widened)."""
     return _THIS.outcome
@@ -133,7 +137,7 @@ def outcome() -> Any:
 def begin(first: Tensor, count: int, randomness: str) -> Tensor:
     recorder = Recorder("error", "error")
     run = Run(count, first.device, randomness, recorder, Rewind(), traced=True)
-    run.watches_functions = False  # see `_stand_in`
+    run.watches_functions = False  # `_dynamo.close_gaps` does
     _THIS.session = Session(run)
     _THIS.session.token = first.new_empty(0, dtype=torch.bool)
     return _THIS.session.token
@@ -154,6 +158,8 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
         try:
             args, kwargs = session.load(args), session.load(kwargs)
             out = run.dispatch(function, args, kwargs) if of_torch else function(run, *args)
+            if function in _COUNT_IN_BACKWARD and type(out) is BatchedNested:
+                bool(out.packed.requires_grad and out.packed.numel() > 1)
             described = session.describe(out, tensors)
         except Signal as signal:
             failure = str(signal.error if isinstance(signal, Stop) else signal)
@@ -175,7 +181,8 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
 def _active(run: Run) -> Iterator[None]:
     outer, THREAD.run = THREAD.run, run
     try:
-        yield
+        with _dynamo.dual_level(any(kind == "Jvp" for kind, _ in _torch.open_transforms())):
+            yield
     finally:
         THREAD.run = outer
 
@@ -185,6 +192,15 @@ def _active(run: Run) -> Iterator[None]:
 
 def call(run: Run, number: int, *args: Any) -> Any:
     return _FUNCTIONS[number](*args)
+
+
+def call_math(run: Run, number: int, *args: Any) -> Any:
+    function = _FUNCTIONS[number]
+    if function not in _REAL or len(args) != 1 or not isinstance(args[0], Number):
+        return function(*args)
+    values = getattr(torch, function.__name__)(args[0].values.double())
+    run.require(values.isfinite(), "math domain error")
+    return Real(run, values)
 
 
 def enter_size(run: Run, lengths: Tensor, total: Any, bounds: Any) -> Size:
@@ -229,6 +245,7 @@ def end(run: Run) -> None:
     assert _THIS.session is not None
     if (node := _dynamo.current_node()) is not None:
         _check_stand_ins(run, node.graph, _THIS.session.stand_ins)
+        _check_kept(run)
     inputs = _THIS.session.inputs
     storages = [id(_torch.storage_of(buffer)) for _, buffer in inputs if buffer is not None]
     for x, buffer in inputs:
@@ -237,6 +254,15 @@ def end(run: Run) -> None:
             if buffer is None or storage in run.shared or storages.count(storage) > 1:
                 run.abort(Rerun("a write to an input that is a list or shares its memory"))
             buffer.copy_(alias.latest(run, x).packed)
+
+
+def _check_kept(run: Run) -> None:
+    """Refuse to store a value that would be read as garbage, where eager mode makes it raise."""
+    for x in _dynamo.kept_values(__package__):
+        if issubclass(type(x), TracedNumber):
+            run.abort(Rerun("a per-example size is stored outside the call"))
+        if issubclass(type(x), Tensor) and alias.latest(run, x) is not x:
+            run.abort(Rerun("a tensor with per-example writes is stored outside the call"))
 
 
 def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from typing import Any
 
 import torch
@@ -37,11 +40,15 @@ class Tracer(TorchFunctionMode):
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is Tensor.__iter__:
             return iter(self.dispatch(Tensor.unbind, args, kwargs))
+        if op is math.prod:
+            return functools.reduce(operator.mul, args[0], kwargs.get("start", 1))
         number, simple = steps.number_of(op)
         found: list[Any] = []
         self._name((args, kwargs), found, specialise=False)
         varies = any(self.varies(x) for x in found)
         effects = not simple or "out" in kwargs or "inplace" in kwargs
+        if varies and steps.is_math(number):
+            return self.apply(steps.call_math, number, *args)
         if varies or effects or (found and self.widened):
             return self._step(number, True, *self._name((args, kwargs), []))
         out = op(*args, **kwargs)  # Dynamo's own business, like any op outside vmap
@@ -71,7 +78,12 @@ class Tracer(TorchFunctionMode):
         """`item` with the names of slots for per-example values, and constants for symbols."""
         if isinstance(item, (Tensor, TracedNumber)):
             found.append(item)
-            return item.slot if self.varies(item) else item  # type: ignore[union-attr]
+            if not self.varies(item):
+                return item
+            slot = item.slot  # type: ignore[union-attr]
+            if self.values.get(slot) is not item:
+                _dynamo.graph_break("a per-example value from an earlier call is used")
+            return slot
         if isinstance(item, (tuple, list)):
             parts = [self._name(part, found, specialise) for part in item]
             return parts if isinstance(item, list) else tuple(parts)
@@ -98,6 +110,8 @@ class Tracer(TorchFunctionMode):
             parts = [self._build(part, tensors) for part in described[2]]
             if described[1] in ("list", "tuple"):
                 return parts if described[1] == "list" else tuple(parts)
+            if described[1] == "Size":
+                return torch.Size(parts)
             return getattr(torch.return_types, described[1])(parts)
         slot = described[1]
         if kind == "example":
@@ -106,7 +120,7 @@ class Tracer(TorchFunctionMode):
                 self.values[slot].slot = slot
             self.values[slot].dims = self._build(described[3], tensors)
         elif slot not in self.values:
-            self.values[slot] = NUMBERS[kind](self, slot)
+            self.values[slot] = NUMBERS[kind](slot)
         return self.values[slot]
 
     def enter(self, column: Column) -> Any:

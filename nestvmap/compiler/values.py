@@ -6,13 +6,20 @@ import math
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from nestvmap import hooks
 from nestvmap.batching.size import ARITHMETIC, COMPARISONS, SHIFTS
+from nestvmap.batching.state import outlived
+
+
+def _tracer(what: str) -> Any:
+    if hooks.SHARED.tracer is None:
+        raise outlived(what)
+    return hooks.SHARED.tracer
 
 
 class TracedTensor(Tensor):
@@ -21,8 +28,8 @@ class TracedTensor(Tensor):
 
     @property
     def shape(self) -> Any:  # type: ignore[override]
-        fixed = not any(isinstance(d, TracedNumber) for d in self.dims)
-        return torch.Size(self.dims) if fixed else self.dims  # Dynamo's Size holds only numbers
+        _tracer("tensor")
+        return torch.Size(self.dims)
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -31,27 +38,38 @@ class TracedTensor(Tensor):
     @classmethod
     def __torch_function__(cls, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Dynamo sends properties such as `T` here, past the mode."""
-        return hooks.SHARED.tracer.dispatch(op, args, kwargs or {})
+        return _tracer("tensor").dispatch(op, args, kwargs or {})
 
 
 class TracedNumber:
-    def __init__(self, tracer: Any, slot: str) -> None:
-        self.tracer, self.slot = tracer, slot
+    def __init__(self, slot: str) -> None:
+        self.slot = slot
+
+    @property
+    def tracer(self) -> Any:
+        return _tracer("size")
+
+    @property
+    def node(self) -> NoReturn:
+        raise outlived("size")
+
+    def __repr__(self) -> str:
+        return "<ragged>"
 
 
-class TracedSize(TracedNumber, torch.SymInt):
+class TracedSize(TracedNumber, torch.SymInt):  # type: ignore[misc]
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return int
 
 
-class TracedReal(TracedNumber, torch.SymFloat):
+class TracedReal(TracedNumber, torch.SymFloat):  # type: ignore[misc]
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return float
 
 
-class TracedFlag(TracedNumber, torch.SymBool):
+class TracedFlag(TracedNumber, torch.SymBool):  # type: ignore[misc]
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return bool
@@ -90,7 +108,7 @@ for _op in (
 
 def _tensor_method(op: Callable[..., Any]) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return hooks.SHARED.tracer.dispatch(op, args, kwargs)
+        return _tracer("tensor").dispatch(op, args, kwargs)
 
     return method
 
