@@ -56,7 +56,6 @@ class Run(Pass):
         self.mode = Mode(self)
         self.ops = 0
         self.drew, self.tape = False, Tape()
-        self.shared: set[int] = set()  # the storages of the plain tensors that were read
         self.event: Event | None = None
         # The autograd context at the start. A change means that the function opened its own.
         self.level = self.first_level = _torch.functorch_level()

@@ -25,11 +25,8 @@ class Mapped:
     """A mapped argument: a list, a `Jagged`, a nested tensor, or a dense tensor, batch first."""
 
     def __init__(self, value: Any, name: str, dim: int = 0) -> None:
-        self.value, self.name, self.dim = (
-            value,
-            name,
-            dim,
-        )  # `dim` is where the caller had the batch
+        self.value, self.name = value, name
+        self.dim = dim  # where the caller had the batch
         self.nested = isinstance(value, Tensor) and _torch.is_nested(value)
         self._jagged: Jagged | None = None
         self.ragged = self.nested or not isinstance(value, Tensor)
@@ -218,11 +215,7 @@ def _transpose(
     if kinds <= PACKABLE and _form(first) is Tensor:
         source: Any = items if indices is None else dict(zip(indices, items))
         return trees.take(columns, Column(pack(items, name), source))
-    forms: list[Hashable]
-    if kinds == {dict}:
-        forms = [tuple(item) for item in items]
-    else:
-        forms = [_form(item) for item in items]
+    forms: list[Hashable] = list(map(tuple if kinds == {dict} else _form, items))
     if len(set(forms)) > 1:
         raise Unlike(name, forms)
     if node := trees.open_node(first):

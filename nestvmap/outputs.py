@@ -54,9 +54,8 @@ def _visit(
         return lambda values: None
     node = trees.open_node(value)
     if node is not None:
-        forms[name] = (
-            f"a {'tuple' if type(value) is torch.Size else type(value).__name__} of {len(node.keys)}"
-        )
+        kind = tuple if type(value) is torch.Size else type(value)
+        forms[name] = f"a {kind.__name__} of {len(node.keys)}"
         if not isinstance(value, (dict, tuple, list)):
             forms[f"the static part of {name}"] = node.form
         dims = trees.dims_for(node, dim, name, "out_dims")
@@ -117,9 +116,8 @@ def stack(examples: Sequence[Results], device: torch.device) -> Results:
             leaves.append(_agreed(column))
             continue
         tensors = [_as_tensor(leaf.value, device) for leaf in column]
-        _check_alike(
-            first.name, examples, [(t.ndim, t.dtype) for t in tensors], lambda i: tensors[i]
-        )
+        forms = [(t.ndim, t.dtype) for t in tensors]
+        _check_alike(first.name, examples, forms, tensors.__getitem__)
         if any(t.layout != torch.strided for t in tensors):
             leaves.append(Leaf(torch.stack(tensors), first.dim, first.name))
         else:

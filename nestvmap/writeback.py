@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ class Write:
     rows: Any = ...  # the part of each target that is written
 
     def may_be_refused(self) -> bool:
-        """Whether torch may object, which depends on how the function wrote or the view was made."""
+        """Whether torch may object, which depends on how the write or the view was made."""
         for target in self.targets:
             base = _torch.view_base(target)
             risky = target.is_leaf or (base is not None and (base.is_leaf or len(self.targets) > 1))
@@ -74,4 +75,4 @@ def order_matters(written: Iterable[Tensor], mapped: Sequence[Mapped], shared: s
                     reach += (size - 1) * stride
                 spans.append((t.data_ptr(), t.data_ptr() + reach * t.element_size()))
     spans.sort()
-    return any(start < end for (_, end), (start, _) in zip(spans, spans[1:]))
+    return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))

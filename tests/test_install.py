@@ -89,7 +89,7 @@ def test_ragged_inside_ragged():
         return x.sum()
 
     nested = [batch((1, 2)), batch((3, 4))]
-    with pytest.raises(MultiLevelError, match="`inner`.*a ragged vmap of.*Flatten"):
+    with pytest.raises(MultiLevelError, match=r"`inner`.*a ragged vmap of.*Flatten"):
         nestvmap.vmap(nestvmap.vmap(inner))(nested)
     with nestvmap.install(lists=True), pytest.raises(MultiLevelError):
         torch.vmap(torch.vmap(inner))(nested)

@@ -53,6 +53,7 @@ class Pass:
         self.numbers: list[Any] = []
         self.cache: dict[Hashable, Any] = {}  # sizes and grids
         self.memories: dict[int, Any] = {}  # by storage, for plain tensors with per-example views
+        self.shared: set[int] = set()  # the storages of the plain tensors that were read
         self.widened = False  # whether any plain tensor has a per-example twin
         self.token = object()  # marks the storages made during this pass
 

@@ -19,9 +19,9 @@ Reader = Callable[[int, str, Any], Any]  # an argument by position or name, with
 METADATA = frozenset(
     resolve("""
     Tensor.dtype Tensor.device Tensor.layout Tensor.requires_grad Tensor.is_cuda Tensor.is_cpu
-    Tensor.is_meta Tensor.is_mps Tensor.is_xpu Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_mkldnn
-    Tensor.is_nested Tensor.is_quantized Tensor.itemsize is_floating_point is_complex is_signed
-    is_conj is_neg is_inference element_size get_device
+    Tensor.is_meta Tensor.is_mps Tensor.is_xpu Tensor.is_sparse Tensor.is_sparse_csr
+    Tensor.is_mkldnn Tensor.is_nested Tensor.is_quantized Tensor.itemsize is_floating_point
+    is_complex is_signed is_conj is_neg is_inference element_size get_device
     """)
 )
 # They make autograd treat each example on its own, even when they are given a shared tensor.
