@@ -14,6 +14,7 @@ Matrix = tuple[int, int, int]
 
 # Terms per pass: a strip of b this deep stays in the L1 cache, and long sums lose fewer digits.
 _DEPTH = 128
+_AHEAD = 1024  # elements; the processor's own prefetcher stops at the end of each page
 
 
 @helper
@@ -132,3 +133,24 @@ def contract(matrices: Any, size: Any, add: bool, shifted: Any, squared: Any) ->
 @helper
 def gemm(out: Matrix, a: Matrix, b: Matrix, size: Any, add: bool) -> None:
     contract((out, a, b, out), size, bool(add), None, None)
+
+
+@helper
+def dots(out: Matrix, a: Matrix, vector: int, rows: int, depth: int) -> None:
+    """`out[i, 0] = sum(a[i, k] * vector[k])`, four rows at a time to hide the FMA's latency."""
+    zero = splat(0)
+    for i in range(0, rows, 4):
+        i1, i2, i3 = min(i + 1, rows - 1), min(i + 2, rows - 1), min(i + 3, rows - 1)
+        c0 = c1 = c2 = c3 = zero
+        for k in range(0, depth, LANES):
+            b, column, left = load(vector + k, depth - k, zero), a[0] + k, depth - k
+            simd.prefetch(a[0] + i * a[1] + 4 * k + _AHEAD)
+            simd.prefetch(a[0] + i * a[1] + 4 * k + _AHEAD + 2 * LANES)
+            c0 = fma(load(column + i * a[1], left, zero), b, c0)
+            c1 = fma(load(column + i1 * a[1], left, zero), b, c1)
+            c2 = fma(load(column + i2 * a[1], left, zero), b, c2)
+            c3 = fma(load(column + i3 * a[1], left, zero), b, c3)
+        put(out[0] + i * out[1], simd.first_lane(simd.sum_across(c0)))
+        put(out[0] + i1 * out[1], simd.first_lane(simd.sum_across(c1)))
+        put(out[0] + i2 * out[1], simd.first_lane(simd.sum_across(c2)))
+        put(out[0] + i3 * out[1], simd.first_lane(simd.sum_across(c3)))

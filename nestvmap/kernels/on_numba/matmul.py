@@ -6,9 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nestvmap.kernels.on_numba import simd
-from nestvmap.kernels.on_numba.gemm import copy, dense, flipped, gemm, rows_of
-from nestvmap.kernels.on_numba.simd import LANES, load, splat
+from nestvmap.kernels.on_numba.gemm import copy, dense, dots, flipped, gemm, rows_of
 from nestvmap.kernels.on_numba.team import (
     claim_rows,
     claim_scratch,
@@ -50,13 +48,10 @@ def _row_dots(queue: Any, offsets: Any, out: int, x: Any, w: Any, size: Any) -> 
     while pending(queue):
         _, segments, low, high = claim_rows(queue, offsets)
         for s in segments:
-            for row in range(max(offsets[s], low), min(offsets[s + 1], high)):
-                for h in range(heads):
-                    a, b, total = rows_of(x, row, h)[0], rows_of(w, s, h)[0], splat(0)
-                    for i in range(0, k, LANES):
-                        terms = load(a + i, k - i, splat(0)), load(b + i, k - i, splat(0))
-                        total = simd.fma(terms[0], terms[1], total)
-                    simd.put(out + row * heads + h, simd.first_lane(simd.sum_across(total)))
+            row, stop = max(offsets[s], low), min(offsets[s + 1], high)
+            for h in range(heads):
+                target = dense(out + row * heads + h, heads)
+                dots(target, rows_of(x, row, h), rows_of(w, s, h)[0], stop - row, k)
 
 
 @kernel

@@ -110,6 +110,16 @@ def put(_: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start fetching a cache line. Any address will do, as this never faults."""
+
+    def emit(b: Any, at: Any) -> Any:
+        _call(b, "llvm.prefetch.p0", ir.VoidType(), _pointer(b, at, _F32), *map(_I32, (0, 3, 1)))
+
+    return _typed(types.void(types.int64), emit)
+
+
+@intrinsic
 def splat(_: Any, value: Any) -> Any:
     return _typed(_SINGLE(types.float32), lambda b, x: _splat(b, x, LANES))
 
@@ -144,11 +154,16 @@ def load(_: Any, address: Any, count: Any, rest: Any) -> Any:
 
 @intrinsic
 def store(_: Any, address: Any, count: Any, vector: Any) -> Any:
-    """At most `count` elements."""
+    """At most `count` elements. A masked store is slow on AMD, so a whole vector takes none."""
 
     def emit(b: Any, at: Any, n: Any, x: Any) -> Any:
-        args = x, _pointer(b, at, x.type), _I32(4), _mask(b, n, vector.lanes)
-        _call(b, f"llvm.masked.store.{_suffix(x.type)}.p0", ir.VoidType(), *args)
+        pointer = _pointer(b, at, x.type)
+        with b.if_else(b.icmp_signed(">=", n, n.type(vector.lanes))) as (whole, part):
+            with whole:
+                b.store(x, pointer, align=4)
+            with part:
+                args = x, pointer, _I32(4), _mask(b, n, vector.lanes)
+                _call(b, f"llvm.masked.store.{_suffix(x.type)}.p0", ir.VoidType(), *args)
 
     return _typed(types.void(types.int64, types.int64, vector), emit)
 
