@@ -3,6 +3,7 @@
 scripts/run benchmarks/overhead.py
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def divergent_loop(longest):
 
 
 def import_seconds():
+    compileall.compile_dir(nestvmap.__path__[0], quiet=1)  # as installing does
     program = (
         "import time, torch; start = time.perf_counter(); import nestvmap; "
         "print(time.perf_counter() - start)"

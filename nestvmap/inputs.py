@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ from nestvmap.batching.size import LIMIT
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.errors import NestvmapError, RaggedShapeError
-from nestvmap.nested import Jagged, from_nested, pack
+from nestvmap.nested import Jagged, Partition, from_nested, pack
+from nestvmap.nested.partition import from_array
 
 NUMBERS = {int: torch.int64, float: torch.float64}  # no bool, as `flag is True` must work
 PACKABLE = {Tensor, torch.nn.Parameter}  # packing would lose any other subclass
@@ -174,10 +176,17 @@ class Group:
             index: Any = slice(places.start, places.stop)
             indices = self.indices[index]
         else:
-            index = torch.tensor(places, device="cpu")
-            indices = [self.indices[i] for i in places]
+            index = from_array(array("q", places))
+            indices = places if self.chosen is None else [self.chosen[i] for i in places]
         columns = [Column(c.batch[index], c.items, c.numbers) for c in self.columns]
         return Group(self.count, indices, columns, self.build)
+
+    def sizes(self) -> list[list[Any]]:
+        """Each ragged dim and each mapped number, by example."""
+        ragged = [c.batch._dims for c in self.columns if isinstance(c.batch, Jagged)]
+        found: list[Any] = [d for dims in ragged for d in dims if isinstance(d, Partition)]
+        found += [c.batch for c in self.columns if c.numbers]
+        return [x.tolist() for x in found]
 
 
 class Unlike(Exception):

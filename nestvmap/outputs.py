@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,7 @@ from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.errors import RaggedShapeError
 from nestvmap.inputs import Mapped, nested_under_transform
 from nestvmap.nested import Jagged, Partition, pack
+from nestvmap.nested.partition import from_array
 
 _NUMERIC = (Tensor, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -131,9 +134,9 @@ def merge(groups: list[Results]) -> Results:
     if len(groups) == 1:
         return groups[0]
     groups = sorted(groups, key=lambda group: group.indices[0])
-    indices = [i for group in groups for i in group.indices]
+    indices = list(itertools.chain.from_iterable(group.indices for group in groups))
     ordered = indices == sorted(indices)
-    order = None if ordered else torch.tensor(indices, device="cpu").argsort()
+    order = None if ordered else from_array(array("q", indices)).argsort()
     leaves = []
     for column in _columns(groups):
         first, batches = column[0], [leaf.value for leaf in column]
@@ -143,7 +146,8 @@ def merge(groups: list[Results]) -> Results:
         kinds = [(len(batch.shape) - 1, batch.dtype) for batch in batches]
         _check_alike(first.name, groups, kinds, lambda i: batches[i][0])  # noqa: B023
         with _recording([b.values() if isinstance(b, Jagged) else b for b in batches]):
-            whole = _cat(batches)
+            with _torch.no_autocast():
+                whole = _cat(batches)
             leaves.append(Leaf(whole if order is None else whole[order], first.dim, first.name))
     return Results(range(len(indices)), leaves, groups[0].forms, groups[0].build)
 

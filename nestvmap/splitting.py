@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from nestvmap import _torch, outputs, trees, writeback
 from nestvmap.batching import alias
 from nestvmap.batching.randomness import Rewind, generator_state
 from nestvmap.batching.signals import Rerun, Signal, Split, Stop
-from nestvmap.batching.size import make_number
+from nestvmap.batching.size import CONDITION, make_number
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.dispatch import Run
@@ -96,6 +96,7 @@ class Call:
     def _solve(self, whole: Group) -> None:
         self.groups, self.wasted, self.loop_ops = 1, 0, 0
         pending: list[tuple[Group, int, list[Draw]]] = [(whole, 0, [])]
+        peels: Counter[Hashable] = Counter()
         while pending:
             group, reached, draws = pending.pop()
             tape = Tape(group.indices, draws)
@@ -103,12 +104,13 @@ class Call:
             signal, ops = self._batched(group, tape)
             self.loop_ops += max(ops - reached, 0) * len(group.indices)
             if isinstance(signal, Split):
-                parts = _classes(signal.answers)
+                parts = _parts(group, signal, peels)
                 event = self.recorder.divided(signal.what, len(parts), signal.line)
                 event.seconds += time.perf_counter() - start
                 self.groups, self.wasted = self.groups + len(parts) - 1, self.wasted + ops
                 pending += [(group.take(p), ops, tape.draws) for p in parts if self._worth(len(p))]
-                rest = [group.indices[i] for p in parts if not self._worth(len(p)) for i in p]
+                indices = group.indices
+                rest = [indices[i] for p in parts if not self._worth(len(p)) for i in p]
                 if rest:
                     reason = "the batch splits into too many groups"
                     self._plain(sorted(rest), reason, signal.line, tape.draws)
@@ -208,6 +210,21 @@ class Call:
             self.results, self.writes = [], []
             reason = "it writes to memory that several examples or arguments share"
             self._plain(range(self.count), reason, user_line())
+
+
+def _parts(group: Group, signal: Split, peels: Counter[Hashable]) -> list[list[int]]:
+    """The places of the examples that go on together.
+
+    A loop that counts a size down drops one size in each pass. Once a line has done that twice,
+    each size becomes a group at once, so that no trip is repeated.
+    """
+    parts = _classes(signal.answers)
+    if signal.what != CONDITION or not (sizes := group.sizes()):
+        return parts
+    peels[signal.line[:2]] += any(
+        all(column[i] == column[part[0]] for column in sizes for i in part) for part in parts
+    )
+    return parts if peels[signal.line[:2]] < 2 else _classes(list(zip(signal.answers, *sizes)))
 
 
 def _classes(answers: Sequence[Hashable]) -> list[list[int]]:

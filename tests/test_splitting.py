@@ -80,6 +80,65 @@ def test_reruns_are_bounded():
     assert explain(DIVERGENT["range"])(xs[1:]).passes == 1
 
 
+def test_a_countdown_repeats_no_trip_after_the_second():
+    trips = []
+
+    def countdown(x):
+        n = x.shape[0]
+        while n > 0:
+            x, n = x * 2, n - 1
+            trips.append(None)
+        return x
+
+    xs = batch(tuple(range(30)) * 2)
+    expected = [x * 2 ** len(x) for x in xs]
+    assert_close(list(vmap(countdown, fallback="error", split="allow")(xs)), expected)
+    assert len(trips) == sum(range(30)) + 1
+
+
+def test_a_loop_that_halves_keeps_its_large_groups():
+    def halve(x):
+        n = x.shape[0]
+        while n > 1:
+            x, n = x + 1, n // 2
+        return x
+
+    xs = batch(tuple(range(1, 64)))
+    report = explain(halve)(xs)
+    assert_close(list(report.result), [halve(x) for x in xs])
+    assert report.passes == 11
+
+
+@pytest.mark.parametrize("n", [0, 1, 2, 7])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_slices_and_joins_of_a_length_that_all_share(n, dim):
+    def f(x):
+        x = x.movedim(dim, 0)
+        parts = [x[::2], x[1::2], x[-1:], x[9:], x[: x.shape[0] // 2].double(), x[:0]]
+        return parts, torch.cat(parts), torch.cat([x, torch.ones(2, 3)])
+
+    xs = [torch.randn(n, 3).movedim(0, dim).requires_grad_() for _ in range(3)]
+    out = vmap(f, fallback="error", split="error")(nestvmap.jagged(xs, ragged_dims=dim + 1))
+    for i, x in enumerate(xs):
+        got, expected = [part[i] for part in (*out[0], *out[1:])], f(x)
+        expected = [*expected[0], *expected[1:]]
+        assert_close(got, expected)
+        grads = [
+            torch.autograd.grad(sum(t.sin().sum() for t in ts), x, retain_graph=True)
+            for ts in (got, expected)
+        ]
+        assert_close(*grads)
+
+
+def test_half_examples_are_packed_and_merged_under_bfloat16_autocast():
+    def f(x):
+        return x if x.shape[0] > 2 else x * 2
+
+    xs = [torch.randn(n, 4).half() for n in (3, 1, 5)]
+    with torch.autocast("cpu"):
+        assert_close(list(vmap(f, split="allow")(xs)), [f(x) for x in xs])
+
+
 def test_an_error_that_only_some_examples_catch():
     def f(x):
         try:

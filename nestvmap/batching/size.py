@@ -30,6 +30,8 @@ DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 ARITHMETIC = (operator.add, operator.sub, operator.mul, *DIVISIONS, operator.pow, *BITWISE)
 KNOW_SYMBOLS = ("torch", "einops", "nestvmap")  # these expect hashing a SymInt to fail
 SHIFTS = (operator.lshift, operator.rshift)
+EXACT: dict[Any, Any] = {torch.maximum: max, torch.minimum: min}
+CONDITION = "a condition on a size"
 
 
 class Number:
@@ -60,7 +62,7 @@ class Number:
 
     def __bool__(self) -> bool:
         flag: Any = self if type(self) is Flag else self != 0
-        return flag if type(flag) is bool else flag.item("a condition on a size")
+        return flag if type(flag) is bool else flag.item(CONDITION)
 
     def __int__(self) -> int:
         return int(math.trunc(self).item())
@@ -254,8 +256,11 @@ def make_size(
 def constant_size(run: Pass, k: int) -> Size:
     """A fixed size as a ragged one."""
     if ("constant", k) not in run.cache:
-        lengths = torch.full((run.count,), k, dtype=torch.int64, device=run.host)
-        size = run.cache["constant", k] = make_size(run, Partition(lengths, k * run.count), (k, k))
+        alike = [] if run.traced else run.cache.setdefault(("range", k, k), [])
+        if not alike:
+            lengths = torch.full((run.count,), k, dtype=torch.int64, device=run.host)
+            alike.append(Size(run, Partition(lengths, k * run.count), (k, k)))
+        size = run.cache["constant", k] = alike[0]
         size.total = k * run.count
     return run.cache["constant", k]
 
@@ -281,8 +286,7 @@ def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
                 pass
     elif op in (operator.eq, operator.ne) and not all(hasattr(x, "__float__") for x in (a, b)):
         return op is operator.ne
-    exact = {torch.maximum: max, torch.minimum: min}.get(op, op)
-    return exact(*(x.item() if isinstance(x, Number) else x for x in (a, b)))
+    return EXACT.get(op, op)(*(x.item() if isinstance(x, Number) else x for x in (a, b)))
 
 
 def _fits(x: Any) -> bool:
@@ -333,6 +337,10 @@ def _compare(run: Pass, op: Callable[..., Any], a: Any, b: Any, whole: bool) -> 
 
 
 def _integer(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Size:
+    if not run.traced:
+        (j, j_high), (k, k_high) = _bounds(a), _bounds(b)
+        if j == j_high and k == k_high and abs(value := int(EXACT.get(op, op)(j, k))) < LIMIT:
+            return constant_size(run, value)
     left, right = _terms(a), _terms(b)
     terms = algebra.polynomial(op, left, right)
     if terms is not None and terms.keys() <= {()}:

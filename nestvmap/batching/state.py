@@ -96,6 +96,8 @@ class Pass:
             exact = not (answers.is_floating_point() or answers.is_complex())
             if exact and (answers == answers[0]).all():
                 return answers[0].tolist()
+            if exact and answers.ndim == 1:
+                self.abort(Split(what, answers.tolist()))
             answers = answers.tolist()
         keys = [repr(answer) for answer in answers]  # NaN equals NaN, and 0.0 is not -0.0
         if len(set(keys)) > 1:

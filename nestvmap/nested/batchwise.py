@@ -65,6 +65,10 @@ def _positions(index: Tensor, count: int) -> Tensor:
     if index.numel() and (index.is_floating_point() or index.is_complex()):
         raise IndexError(f"An index of examples holds integers or bools, not {index.dtype}.")
     index = index.long()
+    if index.numel() and not _torch.is_traced(index):
+        low, high = map(int, torch.aminmax(index))
+        if low >= 0 and high < count:
+            return index
     outside = (index < -count) | (index >= count)
     if outside.any():
         i = checks.first_true(outside)

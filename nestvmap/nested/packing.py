@@ -30,6 +30,9 @@ def pack(
     If they differ nowhere, the ragged dims of each example are `default`. With no ragged dim the
     result is an ordinary tensor. Errors call the list `name`.
     """
+    if not torch.compiler.is_dynamo_compiling() and _torch.any_autocast():
+        with _torch.no_autocast():  # whose `cat` refuses the other half-precision dtype
+            return pack(items, name, ragged_dims, default)
     if not isinstance(items, list):
         items = list(items)
     if not items:

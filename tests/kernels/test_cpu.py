@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import nestvmap
 from nestvmap import kernels
 from nestvmap.errors import NestvmapError
 from nestvmap.kernels import backend as selection
@@ -164,3 +165,13 @@ def test_row_dots_through_the_sparse_product(recwarn):
     want = torch.cat([rows @ v[0] for rows, v in zip(x.split(lengths.tolist()), w)])
     torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-4)
     assert not recwarn
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("lengths", [(600, 0, 1, 40), (300, 250, 250, 250)])
+def test_attention_on_either_side_of_the_change_of_back_end(lengths, causal):
+    def f(x):
+        return torch.nn.functional.scaled_dot_product_attention(*x.unbind(1), is_causal=causal)
+
+    xs = [torch.randn(2, 3, n, 16, requires_grad=True) for n in lengths]
+    nestvmap.testing.assert_matches_loop(f, xs)

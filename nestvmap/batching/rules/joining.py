@@ -12,7 +12,14 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, agree, batched, expand, to_ragged
 from nestvmap.batching.registry import decomposition, rule
-from nestvmap.batching.rules.selection import common_size, dim_of, dims_of, per_row, replaced
+from nestvmap.batching.rules.selection import (
+    common_size,
+    dim_of,
+    dims_of,
+    per_row,
+    replaced,
+    stacked,
+)
 from nestvmap.batching.rules.views import unsqueeze
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
@@ -60,6 +67,10 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
 
 def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
     """Join along a ragged dim: each part's rows go to their places among the frame's."""
+    if len(frame.axes) == 1:
+        blocks = [block for part in parts if (block := stacked(part, dim)) is not None]
+        if len(blocks) == len(parts):
+            return torch.cat(blocks, 1).flatten(0, 1)
     grid, device, k = frame.grid, parts[0].device, frame.axes.index(dim)
     pieces, places = [], []
     start: Any = 0

@@ -89,6 +89,13 @@ def _within(values: Tensor, n: Any) -> bool:
     return not values.numel() or (int(values.min()) >= 0 and int((n - values).min()) > 0)
 
 
+def stacked(x: BatchedNested, dim: int) -> Tensor | None:
+    """(batch, n, *fixed dims), if `dim` is the one ragged dim and is n in every example."""
+    if x.run.traced or x.axes != (dim,) or (n := x.dims[dim].constant) is None:
+        return None
+    return x.packed.unflatten(0, (x.run.count, n))
+
+
 def map_index(f: Callable[..., Tensor], length: Any, device: torch.device, *numbers: Any) -> Any:
     """`f(arange(length), *numbers)`, where the length and the numbers may each be a `Size`."""
     if type(length) is Size:

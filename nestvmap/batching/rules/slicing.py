@@ -20,6 +20,7 @@ from nestvmap.batching.rules.selection import (
     in_range,
     ramp,
     replaced,
+    stacked,
     take_along,
 )
 from nestvmap.batching.signals import Decline
@@ -59,6 +60,12 @@ def section(x: Tensor, dim: int, start: Any, length: Any, step: Any = 1) -> Tens
         if type(x) is not BatchedNested:
             return x[(*(slice(None),) * dim, part)]
         return x.like(x.packed[(*(slice(None),) * x.physical(dim), part)])
+    if type(x) is BatchedNested and type(length) is Size and (whole := stacked(x, dim)) is not None:
+        known: list[Any] = [k.constant if type(k) is Size else k for k in (start, length, step)]
+        if None not in known:
+            first, count, stride = known
+            packed = whole[:, first : first + count * stride : stride].flatten(0, 1)
+            return wrap(x.run, packed, replaced(dims, dim, length), x.axes)
     return take_along(x, dim, ramp(start, length, step, x.device))
 
 
