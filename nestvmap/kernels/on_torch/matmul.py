@@ -42,19 +42,24 @@ def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
 
 @functools.cache
 def _spend_sparse_warnings() -> None:
-    """Torch says once per process that the layout is in beta, which is no concern of the user's."""
+    """Torch warns once per process about the layout and its checks: no concern of the user's."""
     with warnings.catch_warnings(action="ignore"):
-        torch.zeros(1, 1, device="cpu").to_sparse_csr()
+        _pattern(torch.arange(2, device="cpu"), 1)
+
+
+def _pattern(offsets: Tensor, total: int) -> Tensor:
+    """(segments, rows), with a zero wherever the row is in the segment."""
+    zeros = torch.zeros(total, dtype=torch.float32, device="cpu")
+    return torch.sparse_csr_tensor(
+        offsets, torch.arange(total, device="cpu"), zeros, (offsets.shape[0] - 1, total),
+        device="cpu", check_invariants=False,
+    )  # fmt: skip
 
 
 def _sampled_dots(x: Tensor, vectors: Tensor, offsets: Tensor) -> Tensor:
     """The entries of `vectors @ x.T` that pair a row with its own segment's vector."""
     _spend_sparse_warnings()
-    total = x.shape[0]
-    pattern = torch.sparse_csr_tensor(
-        offsets, torch.arange(total, device="cpu"), x.new_zeros(total), (vectors.shape[0], total),
-        device="cpu", check_invariants=False,
-    )  # fmt: skip
+    pattern = _pattern(offsets, x.shape[0])
     return torch.sparse.sampled_addmm(pattern, vectors.detach(), x.detach().T).values().clone()
 
 
