@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nestvmap import _torch, fallback
-from nestvmap.batching import alias, autocast, randomness, rules  # noqa: F401
+from nestvmap.batching import alias, autocast, randomness, rules, scalars  # noqa: F401
 from nestvmap.batching.registry import RULES, Op, Rule, name_of
 from nestvmap.batching.results import settle_memory
 from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
@@ -241,6 +241,8 @@ class Run(Pass):
     def _apply(self, rule: Rule, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs and not kwargs.keys().isdisjoint(KEYWORDS):
             kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        if rule.scalars:
+            args, kwargs = scalars.parse(rule.scalars, args, kwargs)
         if _torch.any_autocast():
             return autocast.run_rule(rule.function, op, args, kwargs)
         return rule.function(*args, **kwargs)

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap.batching.scalars import Scalars, declared
 from nestvmap.batching.state import current
 
 Op = Callable[..., Any]
@@ -39,6 +40,7 @@ class Rule:
     function: Op
     alias: Alias | Callable[..., Alias] = Alias.FRESH  # a callable gets the op's arguments
     keeps_order: bool = False  # in the loop, contiguous operands give a contiguous result
+    scalars: Scalars = ()
 
 
 RULES: dict[Op, Rule] = {}
@@ -83,7 +85,8 @@ def rule(names: str, **traits: Any) -> Callable[[Function], Function]:
 def family(make: Callable[[Op], Op], names: str, **traits: Any) -> None:
     """Register `make(op)` for each op."""
     for op in resolve(names):
-        RULES[op] = Rule(make(op), **traits)
+        function = make(op)
+        RULES[op] = Rule(function, scalars=declared(function), **traits)
     frame: Any = sys._getframe(1)
     while frame.f_globals is globals():
         frame = frame.f_back

@@ -124,6 +124,11 @@ class Number:
 
         return numpy.asarray(self.item(), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """NumPy promotes a Python number differently from the array that it would make of it."""
+        plain = (x.item() if isinstance(x, Number) else x for x in inputs)
+        return getattr(ufunc, method)(*plain, **kwargs)
+
     def __deepcopy__(self, memo: Any = None) -> Number:
         return self
 
@@ -274,8 +279,10 @@ def make_number(run: Pass, values: Tensor) -> Number:
 def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
     """`op(a, b)` for each example, as Python would compute it. One of the two is a `Number`."""
     run = (a if isinstance(a, Number) else b).run
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return NotImplemented  # the tensor's reflected method goes through the mode
+    other = b if isinstance(a, Number) else a
+    # A tensor's reflected method dispatches, unless it is plain and the mode is off.
+    if isinstance(other, Tensor) and torch.overrides.has_torch_function((other,)):
+        return NotImplemented
     if run.traced:
         a, b = (int(x) if type(x) is torch.SymInt else x for x in (a, b))
     if _fits(a) and _fits(b):

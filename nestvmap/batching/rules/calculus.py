@@ -87,6 +87,8 @@ def gradient(
         raise Decline("the arguments are not supported")
     if not isinstance(spacing, (tuple, list)):
         spacing = [1 if spacing is None else spacing] * len(dims)
+    if len({isinstance(step, Tensor) for step in spacing}) > 1:
+        raise Decline("the spacings mix numbers and tensors")
     return tuple(
         _slope(input.movedim(d, -1), step, edge_order).movedim(-1, d)
         for d, step in zip(dims, spacing, strict=True)

@@ -25,7 +25,7 @@ FEW_ROWS = 25  # up to here torch subtracts, which unlike a matrix product is ex
 
 
 @rule("torch.cdist", keeps_order=True)
-def cdist(x1: Any, x2: Any, p: Any = 2.0, compute_mode: str = AUTOMATIC) -> Tensor:
+def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Tensor:
     if is_batched(p) or p < 0 or compute_mode not in (AUTOMATIC, BY_PRODUCT, EXACT):
         raise Decline("p or the compute mode is invalid")
     if x1.dtype != x2.dtype or x1.dtype not in (torch.float32, torch.float64):

@@ -24,7 +24,11 @@ def _register(names: str, drop: Drop, ranks: tuple[int, ...] | None = None) -> N
         active = op not in (F.alpha_dropout, F.feature_alpha_dropout)
 
         def apply(
-            input: Tensor, p: Any = 0.5, training: Any = active, inplace: bool = False, **named: Any
+            input: Tensor,
+            p: float = 0.5,
+            training: Any = active,
+            inplace: Any = False,
+            **named: Any,
         ) -> Tensor:
             holds((p >= 0) & (p <= 1), "the probability is not between 0 and 1")
             holds(ranks is None or input.ndim in ranks, "torch warns of this rank, or refuses it")

@@ -199,6 +199,8 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested:
     items = _parse(x, index)
     if not isinstance(value, Tensor):
+        if not isinstance(value, (int, float, complex)):  # torch takes only some of NumPy's
+            torch.empty((), dtype=x.dtype, device="cpu")[()] = value
         value = as_scalar(value, x.dtype, x.device)
     if not value.ndim and (mask := _lone_mask(x, items)) is not None:
         return masked_fill(x, mask, value.to(x.device, x.dtype))

@@ -36,7 +36,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def embedding(
     input: Any,
     weight: Any,
-    padding_idx: Any = None,
+    padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,

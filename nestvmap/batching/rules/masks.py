@@ -71,11 +71,12 @@ def nonzero(input: BatchedNested, *, as_tuple: bool = False) -> Any:
 
 @rule("torch.unravel_index")
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
-    if indices.dtype != torch.int64:
-        raise Decline("the indices are not int64")
+    sizes = listed((shape,))
+    if indices.dtype != torch.int64 or not all(isinstance(n, int) for n in sizes):
+        raise Decline("the indices are not int64, or the sizes are not ints")
     rest: Tensor = batched(indices)
     found = []
-    for n in map(as_size, reversed(listed((shape,)))):
+    for n in map(as_size, reversed(sizes)):
         holds(n > 0, "a size is not positive")
         found.append(rest % n)
         rest = rest // n

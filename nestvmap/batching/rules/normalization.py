@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap import kernels
-from nestvmap.batching.layout import Lines, batched, to_fixed
+from nestvmap.batching.layout import Lines, as_size, batched, to_fixed
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.contraction import dims_of, require_some
 from nestvmap.batching.rules.layers import by_channel, per_channel
@@ -75,7 +75,8 @@ def _trailing(x: Tensor, shape: Sequence[Any], *parameters: Tensor | None) -> ra
 
 
 def _listed(shape: Any) -> Sequence[Any]:
-    return shape if isinstance(shape, (tuple, list)) else (shape,)
+    sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+    return [as_size(size) for size in sizes]
 
 
 @rule("F.layer_norm torch.layer_norm", keeps_order=True)
@@ -145,10 +146,16 @@ def group_norm(
 
 
 @rule("F.group_norm")
-def checked_group_norm(input: Tensor, num_groups: int, *args: Any, **kwargs: Any) -> Tensor:
+def checked_group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
     n, channels, *rest = dims_of(input)
     _require_several(product([n, channels // num_groups, *rest]))
-    return group_norm(input, num_groups, *args, **kwargs)
+    return group_norm(input, num_groups, weight, bias, eps)
 
 
 def _with_statistics(input: Any, mean: Any, var: Any, weight: Any, bias: Any, eps: Any) -> Tensor:

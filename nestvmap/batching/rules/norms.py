@@ -38,7 +38,7 @@ def _for_norm(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:
 
 @rule("linalg.vector_norm")
 def vector_norm(
-    x: BatchedNested, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    x: BatchedNested, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
     require_shared(ord)
     dims = dims_of(x, dim)
@@ -114,7 +114,7 @@ def linalg_norm(
 @rule("norm")
 def norm(
     input: BatchedNested,
-    p: Any = "fro",
+    p: float | str | None = "fro",
     dim: Any = None,
     keepdim: bool = False,
     out: None = None,

@@ -57,7 +57,7 @@ log_softmax = rule("log_softmax special.log_softmax", keeps_order=True)(normaliz
 def functional(op: Op) -> Op:
     normalize = log_softmax if op.__name__ == "log_softmax" else softmax
 
-    def apply(input: Any, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
+    def apply(input: Any, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
         if dim is None:  # torch's deprecated guess
             dim = 0 if input.ndim in (0, 1, 3) else 1
         return normalize(-input if op.__name__ == "softmin" else input, dim, dtype)

@@ -125,6 +125,8 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
 
 @rule("narrow", alias=Alias.VIEW)
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    if isinstance(start, Tensor) and start.ndim:
+        raise Decline("the start is not a scalar")
     dim = dim_of(input, dim)
     n, length = dims_of(input)[dim], as_size(length)
     start = from_start(as_size(start), n)
