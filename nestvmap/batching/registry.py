@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,9 +55,8 @@ def resolve(names: str) -> list[Op]:
     for name in names.split():
         prefix, _, last = name.rpartition(".")
         known = {"torch": torch, "Tensor": Tensor, "F": F}
-        places = {
-            p: known.get(p) or getattr(torch, p) for p in prefix.split() or ("torch", "Tensor")
-        }
+        prefixes = prefix.split() or ("torch", "Tensor")
+        places = {p: known.get(p) or operator.attrgetter(p)(torch) for p in prefixes}
         found = {p: getattr(place, last) for p, place in places.items() if hasattr(place, last)}
         found = {p: op for p, op in found.items() if callable(op) or p == "Tensor"}
         if not found:

@@ -145,3 +145,46 @@ def test_numpy_integers_make_an_integer_range():
 
 def test_a_tensor_may_be_the_sample_spacing():
     check(lambda x: torch.fft.fftfreq(x.shape[0], torch.tensor(2.5)), batch((2, 5, 1)))
+
+
+@each(ANY, "dims")
+def test_legacy_new(dims):
+    def f(x):
+        n = x.shape[0]
+        return (
+            x.new(),
+            x.new(n).zero_(),
+            x.new(2, n).fill_(n),
+            x.new(2, 3).fill_(x.shape[-1]),
+            x.new(x.shape).copy_(x),
+            x.new([n]),
+            x.new((1, 2)).add_(n),
+            x.long().new([[n / 2, 1]]),
+            torch.ones(1).double().new(n, 2).fill_(1),
+        )
+
+    check_layout(f, dims)
+
+
+@each(ANY, "dims")
+def test_asarray(dims):
+    def f(x):
+        n, y = x.shape[0], x.detach() * 1
+        same, copy = torch.asarray(y), torch.asarray(y, copy=True)
+        wide = torch.asarray(y, dtype=torch.float64)
+        y.add_(1)
+        return same, copy, wide, torch.asarray(x * 2), torch.asarray([n, 0.5]), torch.asarray(n)
+
+    check_layout(f, dims)
+
+
+@each(
+    {
+        "convert": lambda x: torch.asarray(x, dtype=torch.float64, copy=False),
+        "share": lambda x: torch.asarray([x.shape[0]], copy=False),
+        "real size": lambda x: x.new(x.shape[0] / 2),
+        "negative size": lambda x: x.new(x.shape[0] - 1),
+    }
+)
+def test_bad_conversions_raise(f):
+    check_raises(f, batch(LENGTHS))

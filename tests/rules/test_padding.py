@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layouts import ANY, FILLED, check_layout, check_raises, each
-from support import LENGTHS, batch, check, check_compiled
+from support import LENGTHS, OTHER, batch, check, check_compiled
+from torch.nn.utils.rnn import pad_sequence
 
 
 @each(ANY, "dims")
@@ -57,3 +58,27 @@ def test_compiled():
         return F.pad(x, (1, -x.shape[1] % 4, 1, 0)), F.pad(x, (1, 1), "reflect").tril(1)
 
     check_compiled(f, batch(2, (2, 5, 3)))
+
+
+@each(ANY, "dims")
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_pad_sequence(dims, side):
+    def f(x):
+        parts = [x[1:], x, x[::2]]
+        return pad_sequence(parts, padding_side=side), pad_sequence(parts, True, -1.5, side)
+
+    check_layout(f, dims)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16])
+def test_pad_sequence_with_a_shared_part(dtype):
+    def f(x, y):
+        return pad_sequence([torch.ones(3, dtype=dtype), x, y], padding_value=2.5)
+
+    arguments = batch(LENGTHS, dtype=dtype), batch(OTHER, dtype=dtype)
+    check(f, *arguments)
+    check_raises(lambda x, y: pad_sequence([x[:, None], y.expand(2, -1)]), *arguments)
+
+
+def test_pad_sequence_compiled():
+    check_compiled(lambda x, y: pad_sequence([x, y]), batch(LENGTHS, 2), batch(OTHER, 2))

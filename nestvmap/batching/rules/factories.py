@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched
 from nestvmap.batching.registry import Op, family, rule
-from nestvmap.batching.rules.literals import as_scalar, inferred_dtype, refuse_leaf
+from nestvmap.batching.rules.literals import as_scalar, from_lists, inferred_dtype, refuse_leaf
 from nestvmap.batching.rules.selection import dims_of
 from nestvmap.batching.rules.views import listed
 from nestvmap.batching.signals import Decline
@@ -76,6 +76,17 @@ def new(op: Op) -> Op:
 family(shaped, "torch.zeros torch.ones torch.empty", keeps_order=True)
 family(like, "torch.zeros_like torch.ones_like torch.empty_like", keeps_order=True)
 family(new, "Tensor.new_zeros Tensor.new_ones Tensor.new_empty", keeps_order=True)
+
+
+@rule("Tensor.new", keeps_order=True)
+def legacy_new(input: Tensor, *args: Any) -> Tensor:
+    """A list or a tuple is data; ints and a `torch.Size` are a shape."""
+    if len(args) == 1 and type(args[0]) in (list, tuple):
+        return from_lists(args[0], input.dtype, input.device)
+    sizes = listed(args) if args else (0,)
+    if not all(type(n) in (int, Size) for n in sizes):
+        raise Decline("the arguments are neither data nor sizes")
+    return new(Tensor.new_empty)(input, sizes)
 
 
 def _filled(frame: Frame, value: Any, options: dict[str, Any]) -> BatchedNested:

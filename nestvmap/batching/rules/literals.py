@@ -109,6 +109,19 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return data if packed is data.packed else data.like(packed)
 
 
+@rule("torch.asarray", alias=Alias.SELF)
+def asarray(obj: Any, **options: Any) -> Tensor:
+    if options.pop("requires_grad", None) is not None:
+        raise Decline("it sets whether one example requires grad")
+    if type(obj) is not BatchedNested:
+        if options.get("copy") is False:
+            raise Decline("numbers have no memory to share")
+        return from_lists(obj, options.get("dtype"), options.get("device"))
+    given = obj.packed.view_as(obj.packed)  # some versions of torch change a leaf's flag
+    packed = torch.asarray(given, **options)
+    return obj if packed is given else obj.like(packed)
+
+
 @rule("torch.scalar_tensor", keeps_order=True)
 def scalar_tensor(s: Any, **options: Any) -> Tensor:
     refuse_leaf(options)

@@ -1,7 +1,8 @@
-"""`F.pad`, where the dims or the amounts may differ between examples."""
+"""`F.pad` and `pad_sequence`, where the dims or the amounts may differ between examples."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, to_ragged
-from nestvmap.batching.registry import rule
+from nestvmap.batching.registry import decomposition, rule
 from nestvmap.batching.rules.literals import as_scalar
 from nestvmap.batching.rules.selection import holds, map_index, per_row, take_along
 from nestvmap.batching.rules.slicing import section
@@ -107,3 +108,21 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = 
         if not (_is_zero(before) and _is_zero(after)):
             x = take_along(x, d, map_index(SOURCES[mode], size, x.device, before, n))
     return x
+
+
+@decomposition("_C._nn.pad_sequence")
+def pad_sequence(
+    sequences: Sequence[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Tensor:
+    if len({x.dtype for x in sequences}) > 1 or padding_side not in ("left", "right"):
+        raise Decline("the dtypes differ, or the side is unknown")
+    longest = functools.reduce(larger, (x.shape[0] for x in sequences))
+    padded = []
+    for x in sequences:
+        gap = longest - x.shape[0]
+        ends = (gap, 0) if padding_side == "left" else (0, gap)
+        padded.append(F.pad(x, (0, 0) * (x.ndim - 1) + ends, value=padding_value))
+    return torch.stack(padded, 0 if batch_first else 1)
