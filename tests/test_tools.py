@@ -66,6 +66,73 @@ def test_register_rule():
         check(per_example, xs)
 
 
+def overridable(function):
+    return torch.overrides.wrap_torch_function(lambda *args: args[:1])(function)
+
+
+def test_a_write_through_a_registered_view_reaches_its_base():
+    front = overridable(lambda x: x[:, :2])
+    nestvmap.register_rule(front)(lambda in_dims, x: x.narrow(2, 0, 2))
+    check(lambda x: front(x) * 2, batch(LENGTHS, 3))
+    check(lambda x: (front(x).mul_(2), x + 0), batch(LENGTHS, 3), fallback="allow")
+
+
+def test_a_rule_takes_a_shape_and_returns_a_nested_tensor():
+    op = overridable(lambda x, shape: x * shape[1])
+    nestvmap.register_rule(op)(lambda in_dims, x, shape: x.to_nested() * shape[1])
+    check(lambda x: op(x, x.shape) + x, batch(LENGTHS, 3))
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason"),
+    [(lambda in_dims, x: None, "returned None"), (lambda in_dims, x: (x, 0), "of type int")],
+)
+def test_a_rule_that_returns_no_batch_leaves_the_call_to_the_fallback(rule, reason):
+    op = overridable(lambda x: x.clone())
+    nestvmap.register_rule(op)(rule)
+    check(lambda x: op(x), batch(LENGTHS), fallback="allow")
+    with pytest.raises(nestvmap.FallbackError, match=reason):
+        check(lambda x: op(x), batch(LENGTHS))
+
+
+def test_a_rule_that_could_never_run_is_refused():
+    class Double(torch.autograd.Function):
+        pass
+
+    for op in (lambda x: x * 2, Double, Double.apply, torch.nn.ReLU()):
+        with pytest.raises(TypeError, match="custom_op"):
+            nestvmap.register_rule(op)
+    for op in (torch.sin, torch.Tensor.sin, torch.nn.functional.max_pool1d, torch.ops.aten.sin):
+        nestvmap.register_rule(op)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda d: d["x"] * torch.ones(3, requires_grad=True),
+        lambda d: d["x"].detach().requires_grad_().sin() + d["x"],
+        lambda d: d.update(x=d["x"] * 2) or d["x"],
+    ],
+)
+def test_the_oracle_ignores_what_stays_inside_the_function(f):
+    assert_matches_loop(f, [{"x": x} for x in batch(LENGTHS, 3)], fallback="allow")
+
+
+def test_the_oracle_takes_sparse_gradients_and_any_nested_tensor():
+    embedding = torch.nn.Embedding(5, 3, sparse=True)
+    assert_matches_loop(embedding, batch(LENGTHS, dtype=torch.int64), fallback="allow")
+    late = torch.nested.nested_tensor_from_jagged(torch.randn(9, 3), torch.tensor([2, 3, 3, 7]))
+    check(lambda x: x.cumsum(0), late)
+    with pytest.raises(AssertionError, match="example 0: the gradient for `x`"):
+        check(lambda x: x if type(x) is torch.Tensor else 2 * x - x.detach(), late)
+
+
+@pytest.mark.parametrize("f", [lambda x: x.numpy().sum(), lambda x: torch.special.zeta(x, 2)])
+def test_the_oracle_says_when_the_loop_cannot_differentiate(f):
+    with pytest.raises(RuntimeError, match=r"plain loop raised.*gradients=False"):
+        assert_matches_loop(f, batch(NON_EMPTY))
+
+
 def test_the_oracle_names_the_first_example_that_differs():
     def wrong_when_batched(change):
         return lambda x: x if type(x) is torch.Tensor else change(x, (x.shape[0] == 4) * 1.0)
@@ -75,6 +142,10 @@ def test_the_oracle_names_the_first_example_that_differs():
         assert_matches_loop(wrong_when_batched(lambda x, on: x + on), xs)
     with pytest.raises(AssertionError, match="example 3: the gradient for `x`"):
         assert_matches_loop(wrong_when_batched(lambda x, on: x + on * (x - x.detach())), xs)
+    large = [torch.tensor([1e3, 0.0, 0.0, 0.0][:n]) for n in (1, 2, 3, 4)]
+    off = wrong_when_batched(lambda x, on: x + on / 100)
+    with pytest.raises(AssertionError, match="example 3"):  # a name does not widen the tolerance
+        assert_matches_loop(lambda x: {"gradient": off(x)}, large)
     w = torch.zeros((), requires_grad=True)
     with pytest.raises(AssertionError, match="gradient for a shared tensor"):
         assert_matches_loop(wrong_when_batched(lambda x, on: x + w), xs)

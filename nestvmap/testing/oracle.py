@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from nestvmap import _torch, outputs
 from nestvmap.inputs import Mapped, batch_size, find_mapped, parameter_names
-from nestvmap.nested import Jagged
+from nestvmap.nested import Jagged, from_nested
 from nestvmap.transform import vmap
 
 Columns = dict[str, Sequence[Tensor]]  # for each leaf, its value in every example
@@ -55,34 +57,67 @@ def assert_same_as_loop(
         return t.detach().clone().requires_grad_(gradients and _inexact(t))
 
     leaves = [_map(leaf, argument.value) for argument in mapped]
-    for_loop, for_vmap = (
-        [Mapped(_map(torch.clone, value), m.name, m.dim) for value, m in zip(leaves, mapped)]
-        for _ in range(2)
-    )
-    rows = [
-        outputs.flatten(f(*build([m.writable(i) for m in for_loop])), 0, (i,)) for i in range(count)
-    ]
-    result = batched(*build([m.value.movedim(0, m.dim) if m.dim else m.value for m in for_vmap]))
-    flat = outputs.flatten(_batches_as_leaves(result), None, ())
-    actual: Columns = {leaf.name: leaf.value.examples for leaf in flat.leaves}
-    expected: Columns = {
-        name: [torch.as_tensor(x.value) for row in rows for x in row.leaves if x.name == name]
-        for name in (leaf.name for leaf in rows[0].leaves)
-    }
+
+    def run_loop() -> tuple[Columns, list[Any]]:
+        copies, rows = [_map(torch.clone, _indexable(value)) for value in leaves], []
+        for i in range(count):
+            # Each example gets containers of its own: under vmap, changes to those stay inside.
+            example = build([_map(lambda t: t, copy[i]) for copy in copies])
+            with _noting(f"The plain loop raised this, for example {i}.", gradients):
+                rows.append(outputs.flatten(f(*example), 0, (i,)))
+        return {
+            name: [torch.as_tensor(x.value) for row in rows for x in row.leaves if x.name == name]
+            for name in (leaf.name for leaf in rows[0].leaves)
+        }, copies
+
+    def run_batched() -> tuple[Columns, list[Any]]:
+        copies = [_map(torch.clone, value) for value in leaves]
+        given = [copy.movedim(0, m.dim) if m.dim else copy for copy, m in zip(copies, mapped)]
+        with _noting("vmap raised this, and the plain loop did not.", gradients):
+            flat = outputs.flatten(_batches_as_leaves(batched(*build(given))), None, ())
+        return {leaf.name: _examples(leaf.value.value) for leaf in flat.leaves}, copies
+
+    (expected, for_loop), (actual, for_vmap) = run_loop(), run_batched()
     if actual.keys() != expected.keys():
         raise AssertionError(f"vmap returns {list(actual)}, but the loop returns {list(expected)}")
 
-    def compare(what: str, got: Any, want: Any) -> None:
-        _assert_close(what, got, want, rtol, atol)
-
+    compare = functools.partial(_assert_close, rtol=rtol, atol=atol)
+    written = [_indexable(value) for value in for_vmap]
     for i in range(count):
         for name in expected:
             compare(f"example {i}: `{name}`", actual[name][i], expected[name][i])
-        for a, b in zip(for_vmap, for_loop):
-            for got, want in zip(_tensors(a.writable(i)), _tensors(b.writable(i))):
-                compare(f"example {i}: `{a.name}` after the call", got, want)
+        for m, a, b in zip(mapped, written, for_loop):
+            for got, want in zip(_tensors(a[i]), _tensors(b[i])):
+                compare(f"example {i}: `{m.name}` after the call", got, want)
     if gradients:
-        _compare_gradients(actual, expected, dict(zip((m.name for m in mapped), leaves)), compare)
+
+        def loss(side: Columns) -> Tensor:
+            return _weighted_sum({name: side[name] for name in expected})
+
+        losses = loss(actual), loss(expected)
+        inputs = dict(zip((m.name for m in mapped), leaves))
+        wanted = _lasting_leaves(losses, inputs, lambda k: loss((run_batched, run_loop)[k]()[0]))
+        _compare_gradients(losses, wanted, inputs, functools.partial(compare, scaled=True))
+
+
+@contextlib.contextmanager
+def _noting(text: str, gradients: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        hint = " Its floating-point inputs require grad unless you pass gradients=False."
+        error.add_note(f"assert_matches_loop: {text}{hint if gradients else ''}")
+        raise
+
+
+def _indexable(batch: Any) -> Any:
+    """Torch cannot unbind every nested tensor, and autograd refuses writes to what it unbinds."""
+    return from_nested(batch) if isinstance(batch, Tensor) and batch.is_nested else batch
+
+
+def _examples(batch: Any) -> Sequence[Any]:
+    jagged = isinstance(batch, Tensor) and batch.layout == torch.jagged
+    return Mapped(from_nested(batch) if jagged else batch, "").examples
 
 
 def _batches_as_leaves(result: Any) -> Any:
@@ -91,40 +126,60 @@ def _batches_as_leaves(result: Any) -> Any:
     )
 
 
+def _lasting_leaves(
+    losses: Sequence[Tensor], inputs: dict[str, Any], again: Callable[[int], Tensor]
+) -> list[Tensor]:
+    """The leaves of either loss, except those that `f` made, which `again(side)` makes anew."""
+    sides = [{id(t): t for t in _graph_leaves(loss)} for loss in losses]
+    lasting = (sides[0].keys() & sides[1].keys()) | set(map(id, _tensors(inputs)))
+    for k, side in enumerate(sides):
+        if not side.keys() <= lasting:
+            lasting |= side.keys() & set(map(id, _graph_leaves(again(k))))
+    return [t for key, t in (sides[0] | sides[1]).items() if key in lasting]
+
+
 def _compare_gradients(
-    actual: Columns, expected: Columns, inputs: dict[str, Any], compare: Callable[..., None]
+    losses: Sequence[Tensor],
+    wanted: list[Tensor],
+    inputs: dict[str, Any],
+    compare: Callable[..., None],
 ) -> None:
-    losses = [_weighted_sum({name: side[name] for name in expected}) for side in (actual, expected)]
-    wanted = list({id(t): t for loss in losses for t in _graph_leaves(loss)}.values())
     if not wanted:
         return
-    got, want = (
-        torch.autograd.grad(loss, wanted, materialize_grads=True, retain_graph=True)
-        if loss.requires_grad
-        else [torch.zeros_like(t) for t in wanted]
-        for loss in losses
-    )
+
+    def gradients(loss: Tensor) -> Sequence[Tensor]:
+        if not loss.requires_grad:
+            return [torch.zeros_like(t) for t in wanted]
+        return torch.autograd.grad(loss, wanted, materialize_grads=True, retain_graph=True)
+
+    with _noting("The plain loop raised this, in its backward pass.", True):
+        want = gradients(losses[1])
+    got = gradients(losses[0])
     pairs = {id(t): (a, b) for t, a, b in zip(wanted, got, want)}
     for name, value in inputs.items():
         if not any(id(t) in pairs for t in _tensors(value)):
             continue
         sides = [
-            Mapped(_map(lambda t, k=k: pairs[id(t)][k] if id(t) in pairs else t, value), name)
+            _examples(_map(lambda t, k=k: pairs[id(t)][k] if id(t) in pairs else t, value))
             for k in range(2)
         ]
-        for i, examples in enumerate(zip(sides[0].examples, sides[1].examples)):
+        for i, examples in enumerate(zip(*sides)):
             for a, b in zip(*map(_tensors, examples)):
                 compare(f"example {i}: the gradient for `{name}`", a, b)
     for a, b in (pair for pair in pairs.values() if not pair[0].is_nested):
         compare(f"the gradient for a shared tensor of shape {tuple(b.shape)}", a, b)
 
 
-def _assert_close(what: str, got: Tensor, want: Tensor, rtol: Any, atol: Any) -> None:
+def _assert_close(
+    what: str, got: Tensor, want: Tensor, rtol: Any, atol: Any, scaled: bool = False
+) -> None:
+    if got.is_sparse and want.is_sparse:  # their entries may repeat and come in any order
+        got, want = got.to_dense(), want.to_dense()
     default = (0.0, 0.0)
     if _inexact(want):
         width = want.dtype.to_real().itemsize
         finite = want.detach().to_dense().abs().nan_to_num(0, 0, 0)
-        scale = max(float(finite.max()), 1.0) if "gradient" in what and want.numel() else 1.0
+        scale = max(float(finite.max()), 1.0) if scaled and want.numel() else 1.0
         relative, absolute = _TOLERANCES.get(width, _TOLERANCES[2])
         default = relative, absolute * scale
     torch.testing.assert_close(
