@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Number
+from numbers import Number, Real
 from typing import Any
 
 import torch
@@ -33,8 +33,11 @@ def collate(samples: Sequence[Any], ragged_dims: Any = None) -> Any:
 
 
 def _collate(samples: list[Any], spec: Any, name: str, inherited: bool) -> Any:
-    first, kind = samples[0], _kind(samples[0])
     kinds = list(map(_kind, samples))
+    if {"number", "array"} == set(kinds) and all(isinstance(x, Real) for x in samples):
+        samples = [x if k == "number" else x.item() for x, k in zip(samples, kinds)]  # NumPy's
+        kinds = list(map(_kind, samples))
+    first, kind = samples[0], kinds[0]
     if kind == "empty list":  # it fits in with any list
         first, kind = next(((x, k) for x, k in zip(samples, kinds) if k != kind), (first, "array"))
     for i, found in enumerate(kinds):

@@ -16,6 +16,12 @@ from nestvmap.nested.partition import Partition, as_count, to_host
 
 Size = int | Sequence[int] | None
 
+# Torch has no indexed writes for these, so they are padded in a dtype that holds their values.
+_WIDER = {
+    **dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), torch.int64),
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), torch.float32),
+}
+
 
 def from_padded(padded: Any, lengths: Any, mask: Any) -> Parts:
     if (lengths is None) == (mask is None):
@@ -52,7 +58,12 @@ def _from_mask(padded: Tensor, mask: Any) -> Parts:
 
 
 def to_padded(parts: Parts, padding: Any, size: Size) -> Tensor:
-    packed, dims, axes, _ = parts
+    packed, dims, axes, rows = parts
+    if isinstance(padding, Tensor | str) or padding is None:
+        raise TypeError(f"`padding` must be a number, not a {type(padding).__name__}.")
+    if packed.dtype in _WIDER:
+        wide = packed.to(_WIDER[packed.dtype])
+        return to_padded((wide, dims, axes, rows), padding, size).to(packed.dtype)
     widths, partitions = _widths(parts, size)
     _, dims, _, rows = layout.assemble(packed, partitions, axes)
     device = packed.device

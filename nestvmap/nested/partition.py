@@ -142,8 +142,16 @@ class Partition:
         )
 
     def nested_offsets(self, device: torch.device) -> Tensor:
-        """The offsets for torch.nested, where tensors combine only if they share this object."""
-        return self._cached(("nested offsets", device), lambda: self.offsets(device).clone())
+        """The offsets for torch.nested, where tensors combine only if they share this object.
+
+        The user can write to it, so it is kept only while it holds the right values.
+        """
+        key = "nested offsets", device
+        if not _torch.is_traced(self.lengths) and device.type != "meta" and key in self._cache:
+            with _torch.lasting():
+                if not torch.equal(self._cache[key].long(), self.offsets(device)):
+                    del self._cache[key]
+        return self._cached(key, lambda: self.offsets(device).clone())
 
     def span(self, index: int) -> tuple[int, int]:
         """The first row of one example, and its number of rows."""

@@ -142,3 +142,8 @@ def test_every_rank_gets_a_last_batch():
 def test_bad_sampler_arguments(lengths, options, message):
     with pytest.raises(ValueError, match=message):
         TokenBudgetSampler(lengths, 8, **options)
+
+
+def test_numpy_scalars_collate_with_python_numbers():
+    assert collate([np.int32(1), 2]).equal(torch.tensor([1, 2]))
+    assert collate([1, np.float32(0.5), np.float64(2)]).tolist() == [1, 0.5, 2]

@@ -37,6 +37,16 @@ def test_results_combine_with_the_nested_tensor_they_came_from(dtype):
     assert batch.to_nested().to_padded_tensor(0).shape == (2, 2, 3)
 
 
+def test_a_write_to_a_nested_tensors_offsets_does_not_reach_the_batch():
+    offsets = torch.tensor([0, 2, 5])
+    batch = jagged(from_jagged(torch.randn(5, 2), offsets))
+    for _ in range(2):  # the caller's offsets, then the copy that `to_nested` hands out
+        offsets[1] = 4
+        offsets = batch.to_nested().offsets()
+        assert offsets.tolist() == [0, 2, 5]
+        assert batch.to_nested().offsets() is offsets
+
+
 def test_jagged_layout_with_a_late_start_or_transposed():
     values = torch.randn(9, 2, 3, requires_grad=True)
     nested = from_jagged(values, torch.tensor([2, 3, 7])).transpose(1, 2)

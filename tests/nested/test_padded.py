@@ -82,3 +82,16 @@ def test_bad_padded_batches(options, message):
 def test_from_padded_needs_one_description(options):
     with pytest.raises(TypeError, match="either `lengths` or `mask`"):
         Jagged.from_padded(torch.ones(1, 1), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64, torch.float8_e5m2])
+@pytest.mark.parametrize("width", [1, 2])
+def test_dtypes_that_torch_cannot_write_by_index(dtype, width):
+    batch = jagged([torch.full((1, width), 3), torch.full((2, 2), 4)])
+    padded = batch.to(dtype).to_padded(7)
+    assert padded.dtype == dtype and padded.long().equal(batch.to_padded(7))
+
+
+def test_padding_is_a_number():
+    with pytest.raises(TypeError, match="`padding` must be a number, not a Tensor"):
+        jagged([torch.ones(1), torch.ones(2)]).to_padded(torch.zeros(1))
