@@ -167,6 +167,19 @@ def test_row_dots_through_the_sparse_product(recwarn):
     assert not recwarn
 
 
+@pytest.mark.parametrize("forward", CPU_BACKENDS)
+def test_any_attention_backward_can_follow_any_forward(forward, backend):
+    q, k, v, grad = torch.randn(4, 300, 2, 9)
+    q_offsets, k_offsets = torch.tensor([0, 5, 5, 25, 300]), torch.tensor([0, 0, 7, 30, 300])
+    options = q_offsets, k_offsets, None, 0.5, True, None, None
+    with kernels.use_backend(forward):
+        saved = torch.ops.nestvmap.attention(q, k, v, None, *options)
+    got = torch.ops.nestvmap.attention_backward(grad, q, k, v, None, *saved, *options, False)
+    exact = [x.double() for x in (grad, q, k, v)]
+    for a, b in zip(got[:3], reference.attention_backward(*exact, None, *saved, *options, False)):
+        assert_near(a, b)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("lengths", [(600, 0, 1, 40), (300, 250, 250, 250)])
 def test_attention_on_either_side_of_the_change_of_back_end(lengths, causal):
