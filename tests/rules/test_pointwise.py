@@ -4,6 +4,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
+from layouts import check_raises, each
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 
 DTYPES = [torch.bool, torch.uint8, torch.int32, torch.float16, torch.float32, torch.float64]
@@ -77,3 +78,44 @@ def test_distributions():
 
 def test_conversions():
     check(lambda x: (x.double(), x.to(torch.int32), torch.ones(2).to(x.double())), batch(LENGTHS))
+
+
+@each(
+    {
+        "clamp": lambda x, k: x.clamp(max=k),
+        "bounds": lambda x, k: x.clamp(1, k),
+        "masked_fill": lambda x, k: x.masked_fill(x > 1, k),
+        "tensor": lambda x, k: x.masked_fill(x > 1, torch.tensor(k)),
+        "assigned": lambda x, k: x.clone().__setitem__(x > 1, torch.tensor(k)),
+        "index_fill": lambda x, k: x.index_fill(0, torch.tensor([0]), k),
+        "fill": lambda x, k: x.clone().fill_(k),
+        "pow": lambda x, k: x**k,
+    }
+)
+@pytest.mark.parametrize(("dtype", "large"), [(torch.uint8, 300), (torch.float16, 70_000)])
+def test_numbers_that_overflow_raise(f, dtype, large):
+    check_raises(f, batch((2, 3), dtype=dtype), [2, large])
+
+
+@each(
+    {
+        "where": lambda x, k: torch.where(x > 1, x.byte(), k * 100),
+        "negative power": lambda x, k: x ** (k - 3),
+        "isin": lambda x, k: torch.isin(x, k > 2),
+        "real in a list": lambda x, k: x.new_tensor([x.sum() / 2]),
+    }
+)
+def test_numbers_that_do_not_suit_integers_raise(f):
+    check_raises(f, batch((2, 3), dtype=torch.int32), [2, 3])
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "pow"])
+@pytest.mark.parametrize("convert", [lambda k: k, torch.tensor], ids=["number", "tensor"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_rounds_a_scalar_where_torch_does(name, convert, dtype):
+    def f(x, k):
+        op = getattr(operator, name)
+        return op(x, k), op(k, x), op(k * 999, x), x / k, torch.div(k, x)
+
+    xs = [(x.abs() * 4 + 1).to(dtype) for x in batch((64, 32, 128))]
+    check(f, xs, [convert(k) for k in (0.1, 2.3, 1.01)], rtol=0, atol=0, gradients=False)

@@ -190,7 +190,8 @@ def bucketize(
 def isin(
     elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
-    if any(getattr(t, "dtype", None) == torch.bool for t in (elements, test_elements)):
+    operands = elements, test_elements
+    if any(isinstance(t, bool) or getattr(t, "dtype", None) == torch.bool for t in operands):
         raise Decline("an operand is boolean")
     if not isinstance(test_elements, Tensor):
         return elements != test_elements if invert else elements == test_elements

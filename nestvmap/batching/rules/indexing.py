@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, expand
 from nestvmap.batching.registry import Alias, rule
-from nestvmap.batching.rules.literals import as_scalar, from_lists
+from nestvmap.batching.rules.literals import as_scalar, from_lists, require_fits
 from nestvmap.batching.rules.masks import coordinates
 from nestvmap.batching.rules.pointwise import masked_fill
 from nestvmap.batching.rules.selection import (
@@ -203,6 +203,7 @@ def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested:
             torch.empty((), dtype=x.dtype, device="cpu")[()] = value
         value = as_scalar(value, x.dtype, x.device)
     if not value.ndim and (mask := _lone_mask(x, items)) is not None:
+        require_fits(value.packed if type(value) is BatchedNested else value, x.dtype)
         return masked_fill(x, mask, value.to(x.device, x.dtype))
     if value.dtype != x.dtype and not all(map(_is_basic, items)):
         raise Decline("the dtypes differ")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.registry import Alias, rule
+from nestvmap.batching.rules.along import is_inexact
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, same
 from nestvmap.batching.state import current
@@ -49,14 +50,22 @@ def as_scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     values = scalar_values(value)
     if values.is_complex() and not dtype.is_complex:
         raise Decline("the value is complex")
-    if dtype not in (values.dtype, torch.bool) and values.dtype != torch.bool:
-        if dtype.is_floating_point or dtype.is_complex:
-            fits = values.to(dtype).isfinite() | ~values.isfinite()
-        else:
-            wide = values if values.is_floating_point() else values.long()
-            fits = (wide >= torch.iinfo(dtype).min) & (wide <= torch.iinfo(dtype).max)
-        current().require(fits, "a value does not fit the dtype")
+    require_fits(values, dtype)
     return dense(current(), values.to(device, dtype, copy=True))
+
+
+def require_fits(values: Tensor, dtype: torch.dtype) -> None:
+    """Decline where torch might refuse to convert one of these numbers."""
+    if dtype in (values.dtype, torch.bool) or values.dtype == torch.bool:
+        return
+    if dtype.is_floating_point or dtype.is_complex:
+        if dtype in (torch.float32, torch.float64) and not is_inexact(values.dtype):
+            return
+        fits = values.to(dtype).isfinite() | ~values.isfinite()
+    else:
+        wide = values if values.is_floating_point() else values.long()
+        fits = (wide >= torch.iinfo(dtype).min) & (wide <= torch.iinfo(dtype).max)
+    current().require(fits, "a value does not fit the dtype")
 
 
 def from_lists(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
@@ -74,6 +83,8 @@ def from_lists(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
         if isinstance(item, (tuple, list)):
             return torch.stack([build(part, dtype) for part in item], 1)
         if is_batched(item):
+            if isinstance(item, Tensor) and is_inexact(item.dtype) and not is_inexact(dtype):
+                raise Decline("torch reads a tensor in a list of integers as an index")
             return batched(as_scalar(item, dtype, device)).packed
         return batched(torch.tensor([item], dtype=dtype, device=device).view(())).packed
 

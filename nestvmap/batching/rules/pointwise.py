@@ -9,19 +9,31 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.registry import Alias, Op, family, resolve, rule
+from nestvmap.batching.rules.along import is_inexact
+from nestvmap.batching.rules.literals import require_fits
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import NUMBERS, Number
+from nestvmap.batching.size import NUMBERS, Number, Size
 from nestvmap.batching.tensor import BatchedNested, map_operands
 
 HALF = (torch.float16, torch.bfloat16)
-# In half precision, torch rounds a scalar operand first, except for these.
-EXACT_SCALAR = frozenset(
+CPU = torch.device("cpu")
+# In half precision, torch rounds a scalar operand first. The exceptions are the second operand of
+# `SCALING` on the CPU, and either operand of `EXACT_SCALAR` elsewhere.
+SCALING = frozenset(
     resolve("""
-    add sub subtract rsub mul multiply div divide true_divide pow Tensor.__add__ Tensor.__radd__
-    Tensor.__sub__ Tensor.__rsub__ Tensor.__mul__ Tensor.__rmul__ Tensor.__truediv__
-    Tensor.__rtruediv__ Tensor.__pow__ Tensor.__rpow__
+    mul multiply div divide true_divide floor_divide Tensor.__mul__ Tensor.__rmul__
+    Tensor.__truediv__ Tensor.__rtruediv__ Tensor.__floordiv__
     """)
 )
+POWERS = frozenset(resolve("pow Tensor.__pow__"))
+EXACT_SCALAR = (SCALING | POWERS).union(
+    resolve("""
+    add sub subtract rsub Tensor.__add__ Tensor.__radd__ Tensor.__sub__ Tensor.__rsub__
+    Tensor.__rpow__
+    """)
+)
+# These refuse a Python number that the dtype cannot hold, where the others wrap it.
+CHECKED = POWERS.union(resolve("clamp clip clamp_min clamp_max where lerp"))
 # The operand that selects and takes no part in type promotion, by position and name.
 MASKS = {
     **dict.fromkeys(resolve("torch.where"), (0, "condition")),
@@ -94,14 +106,39 @@ def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         wanted = call(samples).dtype
         if wanted == torch.bool and len(promoted) == 2:
             common = torch.result_type(*(samples[key] for key in promoted))
+        elif wanted in HALF and _keeps_scalar(op, given.get(1, given.get("other")), device):
+            common, first = torch.float32, 0 if args else "input"
+            if device == CPU and first in promoted:
+                promoted[first] = _cast(promoted[first], wanted, device)
         else:
-            common = torch.float32 if wanted in HALF and op in EXACT_SCALAR else wanted
+            common = wanted
+        if op in CHECKED:
+            _check_numbers(op, promoted, common)
         operands |= {key: _cast(a, common, device) for key, a in promoted.items()}
     elif any(isinstance(a, Number) for a in operands.values()):
         raise Decline("an argument differs between examples")
     frame = Frame.of(list(operands.values()))
     out = call({key: frame.place(a) for key, a in operands.items()})
     return map_operands(lambda t: frame.wrap(t if wanted is None else t.to(wanted)), out)
+
+
+def _keeps_scalar(op: Op, second: Any, device: torch.device | None) -> bool:
+    if device != CPU:
+        return op in EXACT_SCALAR
+    return op in SCALING and not (isinstance(second, Tensor) and second.ndim)
+
+
+def _check_numbers(op: Op, operands: dict[Any, Any], dtype: torch.dtype) -> None:
+    for key, a in operands.items():
+        if isinstance(a, Number):
+            require_fits(a.values, dtype)
+            if (
+                op in POWERS
+                and key in (1, "exponent")
+                and type(a) is Size
+                and not is_inexact(dtype)
+            ):
+                a.require_at_least(0, "an integer has a negative power")
 
 
 def _sample(a: Any, device: torch.device | None) -> Any:
@@ -195,6 +232,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> BatchedNested:
     if isinstance(value, Tensor) and value.ndim:
         raise Decline("the value is not a scalar")
     if type(value) is BatchedNested or isinstance(value, Number):
+        require_fits(value.values if isinstance(value, Number) else value.packed, input.dtype)
         return _select(mask, _cast(value, input.dtype, input.device), input)
     frame = Frame.of([input, mask])
     return frame.wrap(frame.fill(input).masked_fill(frame.place(mask), value))
@@ -255,6 +293,8 @@ def fill_(input: Tensor, value: Any) -> BatchedNested:
         return x.like(x.packed.clone().fill_(value))
     if isinstance(value, Tensor) and value.ndim:
         raise Decline("the value is not a scalar")
+    if isinstance(value, Number):
+        require_fits(value.values, x.dtype)
     return copy_(x, value)
 
 
