@@ -150,14 +150,34 @@ def test_image_modes(mode, tmp_path):
     assert pixels[:, 0, 5].tolist() == [255] * 3 and pixels.sum() == 3 * 255
 
 
-def test_images_are_read_upright_and_on_white(tmp_path):
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_images_are_read_upright_and_on_white(name, tmp_path):
     image, exif = Image.new("RGBA", (6, 4), "black"), Image.Exif()
     image.putpixel((0, 0), (0, 0, 0, 0))
     exif[0x0112] = 6  # turn right to view
-    image.save(tmp_path / "a.png", exif=exif)
-    pixels = inputs.without_prompts(tmp_path / "a.png").example()["image"]
+    image.save(tmp_path / name, exif=exif)
+    pixels = inputs.without_prompts(tmp_path / name).example()["image"]
     assert pixels.shape == (3, 6, 4)
     assert pixels[0].nonzero().tolist() == [[0, 3]]
+
+
+def test_a_transparent_level_of_a_16_bit_image_is_white(tmp_path):
+    image = Image.new("I;16", (3, 1))
+    image.putdata([0, 1000, 5000])
+    image.save(tmp_path / "a.png", transparency=0)
+    pixels = inputs.without_prompts(tmp_path / "a.png").example()["image"]
+    assert pixels[0].tolist() == [[255, 51, 255]]
+
+
+def test_an_unwritable_overlay_is_named_before_any_model_loads(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(models, "pretrained", lambda name: pytest.fail("a model was loaded"))
+    images = [str(tmp_path / name) for name in ("a.png", "b.png")]
+    for path in images:
+        Image.new("L", (6, 4)).save(path)
+    (tmp_path / "b.masks.png").mkdir()
+    assert segment.main([*images, "--out", str(tmp_path)]) == 2
+    assert "b.masks.png: cannot write" in capsys.readouterr().err
+    assert not (tmp_path / "a.masks.png").exists()
 
 
 def test_a_prompt_file_from_another_system(tmp_path):
@@ -179,6 +199,8 @@ def entry(*objects, image="a.png"):
     ("text", "message"),
     [
         ('[{"image": "a.png",}]', "not valid JSON"),
+        pytest.param("[" * 100_000, "not valid JSON", id="too deep"),
+        (entry(image="exif.png"), "exif.png: cannot read this image"),
         ('{"a.png": []}', "expected a list"),
         ('[{"image": "a.png", "image": "a.png"}]', '"image" appears twice'),
         ('[{"objects": []}]', 'entry 1: "image" must be'),
@@ -204,6 +226,7 @@ def entry(*objects, image="a.png"):
 def test_bad_input_is_named_before_any_model_loads(text, message, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(models, "pretrained", lambda name: pytest.fail("a model was loaded"))
     Image.effect_noise((30, 20), 50).save(tmp_path / "a.png")
+    Image.new("L", (6, 4)).save(tmp_path / "exif.png", exif=b"Exif\0\0II*\0")
     (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:200])
     (tmp_path / "p.json").write_text(text)
     assert segment.main(["--prompts", str(tmp_path / "p.json"), "--out", str(tmp_path)]) == 2

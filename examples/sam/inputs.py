@@ -35,14 +35,18 @@ class Job:
 def read_image(path: Path) -> Image.Image:
     """The image in RGB as a viewer shows it: upright, and on white where it is transparent."""
     try:
-        with Image.open(path) as stored:
+        # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles a rotated one.
+        with path.open("rb") as file, Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored)
         if image.mode[0] in "IF":  # more than 8 bits, which `convert` would clip
             values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+            clear = values == image.info.get("transparency", np.nan)
             values = (values - values.min()) / (np.ptp(values) or 1)
-            image = Image.fromarray((values * 255).round().astype(np.uint8))
+            image = Image.fromarray(np.where(clear, 255, values * 255).round().astype(np.uint8))
         image = image.convert("RGBA")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{path}: cannot read this image: its format is unknown") from error
+    except Exception as error:  # Pillow's parsers raise many types for a damaged file
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot read this image: {reason}") from error
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
@@ -63,7 +67,7 @@ def read_prompts(path: Path, folder: Path | None = None) -> list[Job]:
         rest = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         found = repr(rest) if error.pos < len(error.doc) else "the end of the file"
         raise InputError(f"{path}: this is not valid JSON: {error}, at {found}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: this is not valid JSON: {error}") from error
     if not isinstance(entries, list) or not entries:
         raise InputError(f'{path}: expected a list like [{{"image": "a.jpg", "objects": [...]}}]')

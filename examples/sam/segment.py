@@ -6,6 +6,7 @@ With no images and no prompt file it runs on five photographs that come with sci
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -77,8 +78,19 @@ def overlay_paths(jobs: Sequence[Job], folder: Path) -> list[Path]:
             number += 1
             path = folder / f"{job.path.stem}-{number}.masks.png"
         taken.add(str(path.resolve()).casefold())
+        _check_writable(path)
         paths.append(path)
     return paths
+
+
+def _check_writable(path: Path) -> None:
+    try:
+        existed = os.path.lexists(path)
+        path.open("ab").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise InputError(f"{path}: cannot write this file: {error.strerror}") from error
 
 
 def mismatch(got: Example, want: Example) -> str | None:
