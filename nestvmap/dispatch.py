@@ -6,11 +6,12 @@ import time
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nestvmap import _torch, fallback
 from nestvmap.batching import alias, autocast, randomness, rules, scalars  # noqa: F401
-from nestvmap.batching.registry import RULES, Op, Rule, name_of
+from nestvmap.batching.registry import RULES, Alias, Op, Rule, name_of
 from nestvmap.batching.results import settle_memory
 from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
 from nestvmap.batching.size import NUMBERS, Size
@@ -258,7 +259,22 @@ class Run(Pass):
                 return fallback.keep_ragged(self._apply(rule, op, *settled), given), rule
             except Exception as error:
                 _unless_fatal(error)
-        return fallback.keep_ragged(fallback.borrow(self, pure, settled), given), rule
+        borrowed = fallback.borrow(self, pure, settled)
+        out = fallback.keep_ragged(borrowed, given)
+        if self.depth > 1 or (rule is not None and rule.alias not in (Alias.FRESH, Alias.NEW)):
+            return out, rule
+        # The rule's word on aliasing is for the calls that it takes, and settling may have copied.
+        for y, result in zip(operands((borrowed,), []), operands((out,), [])):
+            for x, parent in zip(operands(settled, []), given):
+                if isinstance(x, Tensor) and _storage(x) is _storage(y) is not None:
+                    alias.attach(result, parent, None)
+                    rule = None
+                    break
+        return out, rule
+
+
+def _storage(x: Tensor) -> Any:
+    return _torch.storage_of(x.packed if type(x) is BatchedNested else x)
 
 
 def _unless_fatal(error: Exception) -> Exception:

@@ -12,7 +12,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ class Number:
         return combine(operator.mul, self, 1)
 
     def __abs__(self) -> Any:
-        return combine(torch.maximum, +self, -self)
+        return combine(torch.maximum, +self, -self) + 0  # which turns -0.0 into 0.0
 
     def __invert__(self) -> Any:
         return combine(operator.sub, -1, self)
@@ -291,8 +291,8 @@ def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
                 return _combine(run, op, a, b)
             except Decline:
                 pass
-    elif op in (operator.eq, operator.ne) and not all(hasattr(x, "__float__") for x in (a, b)):
-        return op is operator.ne
+    elif op in (operator.eq, operator.ne) and not isinstance(other, SupportsFloat | complex):
+        return NotImplemented
     return EXACT.get(op, op)(*(x.item() if isinstance(x, Number) else x for x in (a, b)))
 
 
@@ -302,9 +302,13 @@ def _fits(x: Any) -> bool:
 
 def _combine(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
     whole = not (isinstance(a, float) or isinstance(b, float))
+    if not run.traced and (not whole or op is operator.truediv):
+        for x in (a, b):
+            if isinstance(x, int) and max(map(abs, _bounds(x))) > 2**53:
+                raise Decline("a float cannot hold the integer")
     if op in COMPARISONS:
         return _compare(run, op, a, b, whole)
-    if op in BITWISE and isinstance(a, bool) and isinstance(b, bool):
+    if (op in BITWISE or op in EXACT) and isinstance(a, bool) and isinstance(b, bool):
         return Flag(run, op(_values(run, a, torch.bool), _values(run, b, torch.bool)))
     if op in DIVISIONS and not (_bounds(b)[0] or 0) > 0:
         run.require(_values(run, b, torch.float64) != 0, "division by zero")
@@ -318,7 +322,10 @@ def _combine(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
         return _integer(run, op, a, b)
     if op in BITWISE:
         raise Decline("floats have no bits")
-    values = op(_values(run, a, torch.float64), _values(run, b, torch.float64))
+    x, y = _values(run, a, torch.float64), _values(run, b, torch.float64)
+    values = op(x, y)
+    if op in EXACT:  # Python keeps the first unless the second beats it, which a NaN never does
+        values = torch.where(y.isnan(), x, values)
     if op is operator.pow:
         run.require(values.isfinite(), "a power is not a real number")
     return Real(run, values)

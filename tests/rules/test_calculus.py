@@ -24,3 +24,7 @@ def test_gradient(edge_order):
 
     lengths = (3, 9, 4, 3)
     check(f, batch(lengths, 4, dtype=torch.float64), batch(lengths, dtype=torch.float64))
+
+
+def test_the_area_under_bytes_does_not_overflow():
+    check(torch.trapezoid, [x + 200 for x in batch(NON_EMPTY, dtype=torch.uint8)])

@@ -63,3 +63,7 @@ def test_shifts():
 
 def test_compiled():
     check_compiled(lambda x: (fft.rfft(x).abs(), fft.rfft(x, 8, 0).abs()), batch(OTHER, 4))
+
+
+def test_no_dims():
+    check(lambda x: torch.fft.fftn(x, dim=()), batch(2, 3), fallback="allow")

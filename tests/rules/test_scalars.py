@@ -1,5 +1,6 @@
 """Number arguments given as tensors or NumPy scalars."""
 
+import math
 import operator
 
 import numpy as np
@@ -51,6 +52,12 @@ def test_tensors_that_require_grad_are_not_numbers(f):
     check_raises(f, batch(LENGTHS, 4), [k, k + 1, k])
 
 
+@each(REAL | {"pairwise": lambda x, k: F.pairwise_distance(x, x * 2, eps=k)})
+def test_a_mapped_number_with_shared_tensors(f):
+    x = torch.randn(5, 4)
+    check(lambda k: f(x, k), [1.0, 2.0, 3.0], fallback="allow", split="allow")
+
+
 def test_a_floor_gets_no_gradient():
     eps = torch.tensor(0.5, requires_grad=True)
 
@@ -68,6 +75,9 @@ def test_a_floor_gets_no_gradient():
         "shape": lambda x: F.layer_norm(x, (x.sum().detach() * 0 + 4,)),
         "assigned": lambda x: x.clone().__setitem__(1, np.float32(2)),
         "unravel": lambda x: torch.unravel_index(LABELS, (torch.tensor(2), x.shape[0])),
+        "sym_max": lambda x: torch.sym_max(x.shape[0], torch.tensor(6)),
+        "beta": lambda x: torch.addr(x.long(), x[:, 0].long(), LABELS, beta=0.5),
+        "variance": lambda x: F.gaussian_nll_loss(x, x, x.abs().long()),
         "spacing": lambda x: torch.gradient(x, spacing=[x[0, 0], 2.0]),
     }
 )
@@ -92,3 +102,18 @@ def test_a_size_meets_a_plain_tensor_in_a_rule(op, monkeypatch):
     xs = batch(LENGTHS)
     for x, y in zip(xs, nestvmap.vmap(torch.sin, split="allow")(xs)):
         torch.testing.assert_close(y, x * op(len(x), k))
+
+
+@each(
+    {
+        "zero": lambda n: math.copysign(1, abs((n - 5.0) * -1)),
+        "wide": lambda n: n * 2**53 + 1 > n * 2.0**53,
+        "complex": lambda n: n == 5 + 0j,
+        "object": lambda n: n == pytest.approx(5),
+        "text": lambda n: n != "5",
+        "nan": lambda n: torch.sym_max(n / 2, math.nan),
+        "flags": lambda n: torch.sym_max(n > 5, n > 6),
+    }
+)
+def test_sizes_have_the_corners_of_python_numbers(f):
+    check(lambda x: torch.tensor(f(x.shape[0])), batch(LENGTHS), split="allow")

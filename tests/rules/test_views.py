@@ -52,3 +52,24 @@ def test_squeeze_of_a_dim_that_is_sometimes_one_splits():
 def test_shared_tensor_takes_a_ragged_shape():
     w = torch.randn(3, requires_grad=True)
     check(lambda x: w.expand(x.shape[0], 3) + w.expand_as(x), batch(LENGTHS, 3))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.new(x),
+        lambda x: torch.cartesian_prod(x[0]),
+        lambda x: torch.ops.aten.slice(x, 0, 1),
+    ],
+)
+def test_torchs_own_rule_keeps_a_view_a_view(view):
+    def f(x):
+        y = view(x)
+        x.add_(1)
+        before = y.clone()
+        y.mul_(2)
+        return before, x * 1
+
+    xs = torch.randn(4, 3, 2)
+    for given in (xs, nestvmap.jagged(list(xs), ragged_dims=(2,))):
+        check(f, given, fallback="allow", gradients=False)

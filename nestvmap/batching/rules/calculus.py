@@ -39,6 +39,9 @@ def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = 1, dim: int = -1)
     dim = _from_right(y, x, dim)
     if not is_inexact(y.dtype) or (x is not None and x.dtype != y.dtype):
         require_elements(batched(y), [dim + y.ndim])  # an empty example keeps its dtype
+    if x is None and y.dtype != torch.bool:  # torch's formula: neighbours may overflow if added
+        y = y.movedim(dim, -1)
+        return (y.sum(-1) - (y[..., :1] + y[..., -1:]).sum(-1, dtype=y.dtype) * 0.5) * dx
     return _strips(y, x, dx, dim).sum(-1) / 2.0
 
 

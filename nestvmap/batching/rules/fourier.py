@@ -13,7 +13,7 @@ from nestvmap import kernels
 from nestvmap.batching.layout import Lines, as_size, batched, positions, to_ragged
 from nestvmap.batching.registry import Op, family
 from nestvmap.batching.rules.along import by_length, cast, is_inexact, on_padded
-from nestvmap.batching.signals import Decline
+from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size, larger
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 
@@ -125,8 +125,10 @@ def several_dims(op: Op) -> Op:
         if dim is None:
             dim = range(-(x.ndim if s is None else len(s)), 0)
         dims = [x.wrap_dim(d) for d in ((dim,) if isinstance(dim, int) else dim)]
-        if not dims or len(set(dims)) < len(dims):
-            raise Decline("no dim is named, or one is repeated")
+        if not dims:  # not a Decline: torch's own batching rule would transform every dim
+            x.run.abort(Rerun("a Fourier transform over no dim", may_fail=True))
+        if len(set(dims)) < len(dims):
+            raise Decline("a dim is repeated")
         if not any(d in x.axes for d in dims) and not any(map(is_batched, s or ())):
             return x.like(op(x.packed, s, [x.physical(d) for d in dims], norm))
         sizes = [None] * len(dims) if s is None else map(as_size, s)

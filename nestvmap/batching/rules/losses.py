@@ -119,7 +119,10 @@ def gaussian_nll_loss(
     eps: float = 1e-6,
     reduction: str = "mean",
 ) -> Tensor:
-    var = raised_to(_variance_like(input, var), eps)
+    var = _variance_like(input, var)
+    if not var.dtype.is_floating_point:
+        raise Decline("the variance is not a float")
+    var = raised_to(var, eps)
     losses = (var.log() + (input - target).square() / var) / 2
     return reduced(losses + math.log(2 * math.pi) / 2 if full else losses, reduction)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nestvmap.batching.layout import batched, expand, to_fixed, to_ragged
 from nestvmap.batching.registry import rule
+from nestvmap.batching.rules.along import is_inexact
 from nestvmap.batching.rules.contraction import Term, contract, dims_of, require_multipliable
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
@@ -204,6 +205,8 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any 
 
 @rule("addr")
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if not is_inexact(input.dtype) and any(isinstance(k, float) for k in (beta, alpha)):
+        raise Decline("integers are scaled by a float")
     return accumulate(input, outer(vec1, vec2), beta, alpha)
 
 

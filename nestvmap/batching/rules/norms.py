@@ -149,7 +149,7 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Tensor:
-    return vector_norm(batched(x1 - x2 + eps), p, -1, keepdim)
+    return vector_norm(batched(batched(x1 - x2) + eps), p, -1, keepdim)
 
 
 def raised_to(x: Tensor, least: float) -> Tensor:

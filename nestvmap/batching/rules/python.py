@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.layout import to_fixed
-from nestvmap.batching.registry import rule
+from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Number, larger, same, smaller
 from nestvmap.batching.state import current
@@ -118,6 +118,14 @@ def result_type(*args: Any, **kwargs: Any) -> torch.dtype:
     return torch.result_type(*args, **kwargs)
 
 
-rule("torch.sym_min")(smaller)
-rule("torch.sym_max")(larger)
+def extreme(op: Op) -> Op:
+    def apply(a: Any, b: Any) -> Any:
+        if isinstance(a, Tensor) or isinstance(b, Tensor):
+            raise Decline("an operand is not a number")
+        return larger(a, b) if op is torch.sym_max else smaller(a, b)
+
+    return apply
+
+
+family(extreme, "torch.sym_min torch.sym_max")
 rule("torch._is_all_true")(torch.all)  # torch.distributions validates with it
