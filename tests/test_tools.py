@@ -155,3 +155,12 @@ def test_strategies_shrink():
     quick = settings(database=None, derandomize=True)
     found = find(strategies.batches((None, 2)), lambda xs: len(xs[-1]) > len(xs[0]), settings=quick)
     assert [x.tolist() for x in found] == [[], [[1, 2]]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [(([1, 2], [1, 2, 3]), None), (([1, 2],), 3), ((-1, 4), None), ((strategies.lengths(),), 2)],
+)
+def test_strategies_refuse_a_shape_that_does_not_fit(shape, count):
+    with pytest.raises(ValueError, match=r"^each"):
+        find(strategies.batches(shape, count=count), bool, settings=settings(database=None))

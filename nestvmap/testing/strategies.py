@@ -69,7 +69,12 @@ def batches(
     A dim is an int, None for a ragged one, or a list with its size in each example. Draw such a
     list from `lengths` to give several batches the same lengths.
     """
-    count = next((len(d) for d in shape if isinstance(d, Sequence)), count)
+    listed = [d for d in shape if isinstance(d, Sequence)]
+    count = len(listed[0]) if listed and count is None else count
+    if any(len(d) != count for d in listed):
+        raise ValueError(f"each list in {shape} needs one size for each of {count} examples")
+    if not all(d is None or d in listed or (isinstance(d, int) and d >= 0) for d in shape):
+        raise ValueError(f"each dim of {shape} must be a size, None or a list of sizes")
     dims: list[Any] = []
     for d in shape:
         if d is None:
