@@ -13,7 +13,7 @@ from nestvmap import _torch, fallback
 from nestvmap.batching import alias, autocast, randomness, rules, scalars  # noqa: F401
 from nestvmap.batching.registry import RULES, Alias, Op, Rule, name_of
 from nestvmap.batching.results import settle_memory
-from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
+from nestvmap.batching.signals import Decline, Rerun, Signal, Stop, Unmet
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BATCHED, BatchedNested, is_batched, map_operands, operands
@@ -224,12 +224,12 @@ class Run(Pass):
         """An op without a rule, or whose rule has given up with `failure`."""
         reason = failure and _reason(failure)
         try:
-            return self._settled(rule, op, pure, call)
+            return self._settled(rule, op, pure, call, draws, failure)
         except Exception as error:
-            _unless_fatal(error)
+            kind = Unmet if isinstance(_unless_fatal(error), Unmet) else Decline
             reason = reason or _reason(error)
         if self.depth > 1:  # within a rule: the op that the user called falls back instead
-            raise Decline(f"{name_of(op)}: {reason}")
+            raise kind(f"{name_of(op)}: {reason}")
         if self.traced:
             self.abort(Rerun(f"{name_of(op)} needs the fallback: {reason}"))
         out = fallback.unbind_compute_rebind(self, pure, call, draws)
@@ -249,7 +249,7 @@ class Run(Pass):
         return rule.function(*args, **kwargs)
 
     def _settled(
-        self, rule: Rule | None, op: Op, pure: Op, call: fallback.Call
+        self, rule: Rule | None, op: Op, pure: Op, call: fallback.Call, draws: bool, failure: Any
     ) -> tuple[Any, Rule | None]:
         """Try again with the sizes on which all examples agree as fixed ones."""
         given = operands(call, [])
@@ -258,8 +258,12 @@ class Run(Pass):
             try:
                 return fallback.keep_ragged(self._apply(rule, op, *settled), given), rule
             except Exception as error:
-                _unless_fatal(error)
+                failure = _unless_fatal(error)
+        if isinstance(failure, Unmet | RuntimeError | IndexError) and not self.traced:
+            raise Unmet(_reason(failure))
         borrowed = fallback.borrow(self, pure, settled)
+        if rule is not None and not (draws or self.traced):
+            fallback.try_first(pure, settled)
         out = fallback.keep_ragged(borrowed, given)
         if self.depth > 1 or (rule is not None and rule.alias not in (Alias.FRESH, Alias.NEW)):
             return out, rule

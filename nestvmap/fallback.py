@@ -50,6 +50,15 @@ def borrow(run: Pass, op: Op, call: Call) -> Any:
     return map_operands(lambda t: dense(run, t), _torch_vmap(run, op, call, columns, run.count))
 
 
+def try_first(op: Op, call: Call) -> None:
+    """Raise what the op raises for the first example, which has no ragged dim.
+
+    Our rules decline a bad call, and torch's may then accept it by taking the batch for a dim.
+    """
+    args, kwargs = map_operands(lambda x: x.packed[0] if type(x) is BatchedNested else x, call)
+    op(*args, **kwargs)
+
+
 def _torch_vmap(run: Pass, op: Op, call: Call, columns: Sequence[Any], count: int) -> Any:
     """`columns` has, for each operand, a tensor to map over, a number to use instead, or None."""
     if traits_of(op).loops_in_torch:

@@ -10,6 +10,10 @@ class Decline(Exception):
     """A rule cannot batch this call. The fallback runs instead and reports the reason."""
 
 
+class Unmet(Decline):
+    """Some example's values fail a check, which torch's own batching rule might skip."""
+
+
 class Signal(BaseException):
     """Ends a pass. It is no `Exception`, so that it gets through the user's handlers."""
 

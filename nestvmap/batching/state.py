@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nestvmap import _torch
-from nestvmap.batching.signals import Decline, Rerun, Signal, Split
+from nestvmap.batching.signals import Rerun, Signal, Split, Unmet
 from nestvmap.errors import NestvmapError
 
 
@@ -86,7 +86,7 @@ class Pass:
         if self.traced or not condition.is_cpu:
             _torch.assert_async(condition.all(), f"nestvmap: {reason}")
         elif not condition.all():
-            raise Decline(reason)
+            raise Unmet(reason)
 
     def decide(self, answers: Tensor | Sequence[Any], what: str) -> Any:
         """The answer that all examples give to a question from Python, or else split the batch."""
