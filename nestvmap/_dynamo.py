@@ -12,6 +12,8 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.source import is_from_global_source, is_from_local_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_current_node
 from torch._dynamo.variables import (
@@ -25,11 +27,13 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables import builtin as builtins
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
-from torch._dynamo.variables.lists import SizeVariable
+from torch._dynamo.variables.lists import ListVariable, SizeVariable, SliceVariable, TupleVariable
 from torch._dynamo.variables.torch_function import dispatch_torch_function
 from torch._guards import detect_fake_mode
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from nestvmap._torch import storage_of
 
 
 def graph_break(reason: str) -> None:
@@ -67,6 +71,28 @@ def kept_values(package: str) -> list[Any]:
     while roots:
         VariableTracker.visit(note, roots.pop(), seen)
     return found
+
+
+def guard_own_memory(fake: Tensor) -> None:
+    """Recompile if this input comes to share its memory with another. Dynamo has no such guard."""
+    output: Any = InstructionTranslator.current_tx().output
+    own: list[Any] = []
+    others: list[Any] = []
+    for given in output.graphargs:
+        named = is_from_local_source(given.source) or is_from_global_source(given.source)
+        if named and given.fake_tensor is not None and not given.pass_arg_as_tensor:
+            shares = storage_of(given.fake_tensor) is storage_of(fake)
+            (own if shares else others).append(given.source)
+
+    def add(builder: Any, guard: Any) -> None:
+        names = "".join(f"{source.name}, " for source in others)
+        code = [f"storage_of({guard.name}) not in map(storage_of, ({names}))"]
+        builder.add_python_lambda_leaf_guard_to_root(
+            code, code, {**_get_closure_vars(), "storage_of": storage_of}
+        )
+
+    for source in own:
+        install_guard(source.make_guard(add))
 
 
 @contextlib.contextmanager
@@ -152,6 +178,28 @@ def _close_mode_gaps(mode: type, is_op: Callable[[Any], bool]) -> None:
         op = VariableTracker.build(tx, Tensor.__setitem__)
         return dispatch_torch_function(tx, op, [self, key, value], {})
 
+    @_wrap(TensorVariable, "unpack_var_sequence")
+    def unpack(stock: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if not under_mode(tx):
+            return stock(self, tx, *args, **kwargs)
+        return self.call_method(tx, "unbind", [], {}).unpack_var_sequence(tx)
+
+    def attribute(name: str, stock: Any, self: Any, tx: Any) -> Any:
+        if not under_mode(tx):
+            return stock(self, tx)
+        op = VariableTracker.build(tx, getattr(Tensor, name).__get__)
+        return dispatch_torch_function(tx, op, [self], {})
+
+    for name in ("requires_grad", "grad_fn"):  # a per-example write can change them
+        _wrap(TensorVariable, f"method_attr_{name}")(functools.partial(attribute, name))
+
+    def unary(name: str, stock: Any, self: Any, tx: Any) -> Any:
+        return self.call_method(tx, name, [], {}) if under_mode(tx) else stock(self, tx)
+
+    for slot, name in (("nb_absolute_impl", "abs"), ("nb_positive_impl", "positive")):
+        if hasattr(TensorVariable, slot):  # not in torch 2.11
+            _wrap(TensorVariable, slot)(functools.partial(unary, name))
+
     @_wrap(TorchInGraphFunctionVariable, "torch_function_override_enabled")
     def factories_too(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> bool:
         return stock(self, tx, args, kwargs) or (under_mode(tx) and is_op(self.get_function()))
@@ -175,12 +223,6 @@ def _close_mode_gaps(mode: type, is_op: Callable[[Any], bool]) -> None:
 
 
 def _close_tensor_gaps(tensor: type) -> None:
-    @_wrap(TensorVariable, "unpack_var_sequence")
-    def unpack(stock: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.class_type is not tensor:
-            return stock(self, tx, *args, **kwargs)
-        return self.call_method(tx, "unbind", [], {}).unpack_var_sequence(tx)
-
     def length(stock: Any, self: Any, tx: Any) -> Any:
         if self.class_type is not tensor:
             return stock(self, tx)
@@ -189,15 +231,25 @@ def _close_tensor_gaps(tensor: type) -> None:
     if hasattr(TensorVariable, "sq_length_impl"):  # not in torch 2.11
         _wrap(TensorVariable, "sq_length_impl")(length)
 
-    def unary(name: str, stock: Any, self: Any, tx: Any) -> Any:
+    def convert(name: str, stock: Any, self: Any, tx: Any) -> Any:
         return self.call_method(tx, name, [], {}) if self.class_type is tensor else stock(self, tx)
 
-    for slot, name in {
-        "nb_absolute_impl": "abs", "nb_positive_impl": "positive", "nb_index_impl": "__index__",
-        "nb_int_impl": "__int__", "nb_float_impl": "__float__",
-    }.items():  # fmt: skip
-        if hasattr(TensorVariable, slot):  # not in torch 2.11
-            _wrap(TensorVariable, slot)(functools.partial(unary, name))
+    for kind in ("index", "int", "float"):
+        if hasattr(TensorVariable, f"nb_{kind}_impl"):  # not in torch 2.11
+            _wrap(TensorVariable, f"nb_{kind}_impl")(functools.partial(convert, f"__{kind}__"))
+
+    @_wrap(SliceVariable, "__init__")
+    def bounds(stock: Any, self: Any, items: Any, tx: Any = None, **kwargs: Any) -> None:
+        """Dynamo calls `item` on a tensor in a slice."""
+        items = [
+            _call(tx, _as_size, x) if x.is_tensor() and x.python_type() is tensor else x
+            for x in items
+        ]
+        stock(self, items, tx, **kwargs)
+
+
+def _as_size(x: Any) -> Any:
+    return x.as_size()
 
 
 def _smaller(a: Any, b: Any) -> Any:
@@ -256,12 +308,15 @@ def _close_number_gaps(number: type) -> None:
     def builtin(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if self.fn is int or self.fn is float:
             return convert(_as_int if self.fn is int else _as_float, stock, self, tx, args, kwargs)
+        if (self.fn is min or self.fn is max) and not kwargs:
+            listed = len(args) == 1 and type(args[0]) in (SizeVariable, TupleVariable, ListVariable)
+            if any(map(is_number, items := args[0].items if listed else args)):
+                choose = _smaller if self.fn is min else _larger
+                return functools.reduce(functools.partial(_call, tx, choose), items)
         if len(args) == 2 and not kwargs and any(map(is_number, args)):
             a, b = args
             if self.fn is isinstance:  # with a tuple, Dynamo ignores `__class__`
                 return VariableTracker.build(tx, isinstance(a.value, b.as_python_constant()))
-            if self.fn is min or self.fn is max:
-                return _call(tx, _smaller if self.fn is min else _larger, a, b)
             if self.fn in reflected and not is_number(a):
                 return b.call_method(tx, reflected[self.fn], [a], {})
         return stock(self, tx, args, kwargs)

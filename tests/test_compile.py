@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -73,7 +74,7 @@ def test_python_syntax_on_tensors_and_sizes():
             (x.numel(), torch.numel(x), x.size(-1), n > 3, x.is_floating_point()),
             (x.shape.numel(), x.size().numel(), math.prod(x.shape), x.nelement(), x.ndimension()),
             (x / math.sqrt(n), float(n), int(n / 2), math.ceil(n / 2), max(n, 3), min(3, n)),
-            (isinstance(x.shape, torch.Size), x.requires_grad),
+            (isinstance(x.shape, torch.Size), x.requires_grad, max(x.shape), min(n, 5, 2 * n - 2)),
         )
 
     check_compiled(f, batch(NON_EMPTY, 4))
@@ -103,10 +104,79 @@ def test_writes_and_views():
     check_compiled(f, batch(NON_EMPTY, 4))
 
 
-def test_write_to_an_input_reaches_the_caller():
-    xs = batch(LENGTHS, 4)
+def test_python_syntax_on_a_buffer_with_writes():
+    def f(x):
+        total = torch.zeros(4)
+        total += x.sum(0)
+        return abs(total), +total, -total, sum(total), [*total], total.requires_grad
+
+    check_compiled(f, batch(NON_EMPTY, 4))
+
+
+def test_a_buffer_is_never_read_without_its_writes():
+    @torch.compiler.allow_in_graph
+    def opaque(t):
+        return t * 2
+
+    def f(x):
+        total = torch.zeros(4)
+        total += x.sum(0)
+        return opaque(total)
+
+    xs = batch(NON_EMPTY, 4)
+    assert_close(compiled(nestvmap.vmap(f), fullgraph=False)[0](nestvmap.jagged(xs)), loop(f, xs))
+
+
+def test_tensors_as_slice_bounds():
+    def f(x, k):
+        y = x.clone()
+        y[k:] = 0
+        return x[k:], x[: x[:, 0].argmax()], x[-k :: k + 1], y
+
+    check_compiled(f, batch(NON_EMPTY, 4), torch.tensor([1, 0, 5, 2, 4, 9, 1]))
+
+
+def test_a_results_lengths_are_its_own():
+    lengths = torch.tensor([2, 3, 4])
+    out = compiled(nestvmap.vmap(lambda n: torch.zeros(n)))[0](lengths)
+    lengths.zero_()
+    assert [len(x) for x in out.unbind()] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_written_input_that_shares_memory_only_later(mapped):
+    def f(x, y):
+        x.mul_(2)
+        return y * 1
+
+    g = compiled(nestvmap.vmap(f, (0, 0 if mapped else None)), fullgraph=False)[0]
+    g(torch.ones(3, 2), torch.ones(3, 2))
+    x, copy = torch.ones(3, 2), torch.ones(3, 2)
+    want = torch.stack([f(row, row if mapped else copy) for row in copy])
+    assert_close(g(x, x[:]), want)
+
+
+def test_an_exception_that_compiled_code_catches():
+    def refuse(x):
+        raise ValueError
+
+    def model(j):
+        try:
+            return nestvmap.vmap(refuse)(j)
+        except ValueError:
+            return j.values().sum()
+
+    xs = batch(NON_EMPTY, 4)
     j = nestvmap.jagged(xs)
-    compiled(nestvmap.vmap(lambda x: x[1:].mul_(2).sum()))[0](j)
+    assert_close(compiled(model, fullgraph=False)[0](j), torch.cat(xs).sum())
+    assert_close(compiled(nestvmap.vmap(lambda x: x.sum()))[0](j), loop(torch.sum, xs))
+
+
+def test_write_to_an_input_reaches_the_caller():
+    f, xs = (lambda x: x[1:].mul_(2).sum()), batch(LENGTHS, 4)
+    j = nestvmap.jagged(xs)
+    scaled = lambda j, scale: torch.ones(()) * scale * random.uniform(1, 2) * nestvmap.vmap(f)(j)
+    compiled(scaled, dynamic=True)[0](j, 1.5)
     assert_close(list(j.unbind()), [torch.cat([x[:1], x[1:] * 2]) for x in xs])
 
 

@@ -45,7 +45,7 @@ class Session:
         self.run = run
         self.slots: list[Any] = []
         self.numbers: dict[int, int] = {}  # from the id of a value to its slot
-        self.inputs: list[tuple[BatchedNested, Tensor | None]] = []
+        self.inputs: list[tuple[BatchedNested, Tensor | None, Any]] = []  # with buffer and storage
         self.stand_ins: list[Tensor] = []
         self.token: Any = None
 
@@ -156,6 +156,8 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
     tensors: list[Tensor] = []
     with _active(run), _dynamo.sizes_from_values():
         try:
+            if run.widened and (node := _dynamo.current_node()) is not None:
+                _check_widened(run, node)
             args, kwargs = session.load(args), session.load(kwargs)
             out = run.dispatch(function, args, kwargs) if of_torch else function(run, *args)
             if function in _COUNT_IN_BACKWARD and type(out) is BatchedNested:
@@ -221,7 +223,8 @@ def enter_tensor(run: Run, packed: Tensor, dims: Any, axes: Any, writable: bool)
     agree(packed, x.grid)
     alias.memory_of(run, x).is_input = True
     assert _THIS.session is not None
-    _THIS.session.inputs.append((x, packed if writable else None))
+    # Taken now, or the storage could get the id of one in `run.shared` that has since been freed.
+    _THIS.session.inputs.append((x, packed if writable else None, _torch.storage_of(packed)))
     return x
 
 
@@ -236,7 +239,8 @@ def leave(run: Run, value: Any, dim: int | None, name: str) -> Any:
     value = alias.latest(run, value)
     if dim is None or type(value) is not BatchedNested or not value.axes:
         return outputs.leave_pass(run, value, dim, name)
-    sizes = [(d, d.values) if type(d) is Size else d for d in (*value.dims, value.grid.rows)]
+    dims = *value.dims, value.grid.rows
+    sizes = [(d, d.values.clone()) if type(d) is Size else d for d in dims]  # it may be an input
     return value.packed, sizes, value.axes
 
 
@@ -247,12 +251,13 @@ def end(run: Run) -> None:
         _check_stand_ins(run, node.graph, _THIS.session.stand_ins)
         _check_kept(run)
     inputs = _THIS.session.inputs
-    storages = [id(_torch.storage_of(buffer)) for _, buffer in inputs if buffer is not None]
-    for x, buffer in inputs:
+    storages = [id(storage) for _, _, storage in inputs]
+    for x, buffer, storage in inputs:
         if x.memory.version:
-            storage = 0 if buffer is None else id(_torch.storage_of(buffer))
-            if buffer is None or storage in run.shared or storages.count(storage) > 1:
+            if buffer is None or id(storage) in run.shared or storages.count(id(storage)) > 1:
                 run.abort(Rerun("a write to an input that is a list or shares its memory"))
+            if node is not None:
+                _dynamo.guard_own_memory(buffer)
             buffer.copy_(alias.latest(run, x).packed)
 
 
@@ -273,7 +278,20 @@ def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -
         used = tainted.intersection(node.all_input_nodes)
         renames = node.op == "call_method" and node.target in ("as_subclass", "view_as")
         if used and not renames:
-            name = getattr(node.target, "__name__", node.target)
-            run.abort(Rerun(f"Dynamo traces `{name}` without asking torch's overrides"))
+            run.abort(_bypassed(node))
         if used or id(node.meta.get("example_value")) in ids:
             tainted.add(node)
+
+
+def _check_widened(run: Run, node: torch.fx.Node) -> None:
+    """The same since the last step, for a plain tensor that lacks its per-example writes."""
+    while (node := node.prev).target is not step:
+        for given in node.all_input_nodes:
+            x = given.meta.get("example_value")
+            if isinstance(x, Tensor) and alias.latest(run, x) is not x:
+                run.abort(_bypassed(node))
+
+
+def _bypassed(node: torch.fx.Node) -> Rerun:
+    name = getattr(node.target, "__name__", node.target)
+    return Rerun(f"Dynamo traces `{name}` without asking torch's overrides")

@@ -177,9 +177,11 @@ def trace(batched: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tracer = Tracer(steps.begin(first, count, batched.randomness))
     args = build(group.build([tracer.enter(column) for column in group.columns]))
     hooks.SHARED.tracer = tracer
-    with tracer:
-        out = batched.f(*args, **kwargs)
-    hooks.SHARED.tracer = None
+    try:
+        with tracer:
+            out = batched.f(*args, **kwargs)
+    finally:
+        hooks.SHARED.tracer = None
     results = outputs.flatten(out, batched.out_dims, ())
     for leaf in results.leaves:
         leaf.value = tracer.leave(leaf)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nestvmap import hooks
+from nestvmap.batching import layout
 from nestvmap.batching.size import ARITHMETIC, COMPARISONS, SHIFTS
 from nestvmap.batching.state import outlived
 
@@ -34,6 +35,9 @@ class TracedTensor(Tensor):
     @property
     def ndim(self) -> int:  # type: ignore[override]
         return len(self.dims)
+
+    def as_size(self) -> Any:
+        return _tracer("tensor").call(layout.as_size, self)
 
     @classmethod
     def __torch_function__(cls, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
