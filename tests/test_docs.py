@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch.nn.functional as F
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +35,11 @@ def test_links():
 
 def test_the_list_of_ops_is_current():
     script = runpy.run_path(str(ROOT / "scripts" / "list_ops.py"))
-    assert script["PAGE"].read_text() == script["page"](), "run scripts/list_ops.py"
+    written, current = (
+        re.findall(r"[^\s,]+", text) for text in (script["PAGE"].read_text(), script["page"]())
+    )
+    newer = [] if hasattr(F, "linear_cross_entropy") else ["`F.linear_cross_entropy`"]
+    assert [word for word in written if word not in newer] == current, "run scripts/list_ops.py"
 
 
 def test_per_example_gradients_example(monkeypatch, capsys):

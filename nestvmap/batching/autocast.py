@@ -79,7 +79,8 @@ def _cpu_interpolate(input: Tensor, *args: Any, mode: str = "nearest", **kwargs:
 
 
 def _gpu_interpolate(*args: Any, mode: str = "nearest", **kwargs: Any) -> Cast:
-    return Cast.NONE if mode == "area" else Cast.FLOAT32
+    widened = mode.endswith(("linear", "cubic")) or mode.startswith("nearest")
+    return Cast.FLOAT32 if widened else Cast.NONE
 
 
 def _gpu_rms_norm(input: Tensor, *args: Any, **kwargs: Any) -> Cast:

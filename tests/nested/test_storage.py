@@ -32,7 +32,9 @@ def loaded(data, **options):
         copy.deepcopy,
         lambda x: pickle.loads(pickle.dumps(x)),
         lambda x: loaded(saved(x)),
-        lambda x: loaded(saved(x, _use_new_zipfile_serialization=False)),
+        lambda x: torch.load(  # torch 2.16 refuses `weights_only` for this format
+            io.BytesIO(saved(x, _use_new_zipfile_serialization=False)), weights_only=False
+        ),
     ],
     ids=["deepcopy", "pickle", "torch.save", "old torch.save"],
 )

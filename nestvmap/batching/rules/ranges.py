@@ -83,6 +83,18 @@ def _counting(n: Any, device: torch.device) -> tuple[BatchedNested, Any]:
     return index, per_row(size, index.grid, device)
 
 
+def _half_steps_are_widened() -> bool:
+    """Whether `linspace` takes half-precision steps in float32, as later versions of torch do."""
+    half, single = (
+        torch.linspace(0, 1, 13, dtype=dtype, device="cpu")
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    return half.equal(single.bfloat16())
+
+
+WIDENS_HALF = _half_steps_are_widened()
+
+
 def _spaced(start: Any, end: Any, steps: Any, dtype: torch.dtype, device: Any) -> BatchedNested:
     """Even steps with torch's rounding, on which a later `.long()` depends."""
     if dtype.is_complex or dtype == torch.bool:
@@ -90,6 +102,7 @@ def _spaced(start: Any, end: Any, steps: Any, dtype: torch.dtype, device: Any) -
     steps = as_size(steps)
     index, n = _counting(steps, device)
     exact = dtype if dtype.is_floating_point else _widest(device)
+    exact = torch.promote_types(exact, torch.float32) if WIDENS_HALF else exact
     frame = Frame(index.run, index.dims)
     if any(isinstance(k, Tensor) and k.ndim for k in (start, end)):
         raise Decline("an end is not a number")
