@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -37,7 +38,15 @@ class Mapped:
     @functools.cached_property
     def examples(self) -> Sequence[Any]:
         """The caller's own objects, or views of the caller's memory."""
-        return self.value if isinstance(self.value, list) else self.value.unbind()
+        if isinstance(self.value, list):
+            return self.value
+        if self.nested and self.value.layout == torch.jagged:
+            values, axis = self.value.values(), _torch.nested_ragged_dim(self.value) - 1
+            edges = self.value.offsets().tolist()
+            if self.value.lengths() is None and (edges[0] or edges[-1] != values.shape[axis]):
+                # Torch's `unbind` refuses offsets that do not cover the buffer.
+                return [values.narrow(axis, a, b - a) for a, b in itertools.pairwise(edges)]
+        return self.value.unbind()
 
     @property
     def batch(self) -> Any:

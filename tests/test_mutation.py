@@ -186,3 +186,31 @@ def test_batch_norm_in_training_mode_is_refused_before_anything_changes():
     with pytest.raises(MutationError, match="eval"):
         vmap(norm)(batch((2, 3), 3))
     assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+
+
+@pytest.mark.parametrize("name", ["bump", "bump_"])
+def test_a_custom_op_that_writes_and_returns_something_else(name):
+    @torch.library.custom_op(f"nestvmap_mutation::{name}", mutates_args=("x",))
+    def bump(x: torch.Tensor) -> torch.Tensor:
+        before = x * 5
+        x.add_(1)
+        return before
+
+    def f(x):
+        y = x * 1
+        return bump(y), y
+
+    check(f, batch(NON_EMPTY, 2), fallback="allow", gradients=False)
+
+
+@pytest.mark.parametrize("lengths", [None, [1, 0, 2]])
+@pytest.mark.parametrize("f", [lambda x: x.mul_(2).sum(), lambda x: torch.tensor(x.stride(0))])
+def test_a_nested_input_that_does_not_cover_its_buffer(f, lengths):
+    values, offsets = torch.randn(9, 4), torch.tensor([2, 3, 3, 7])
+    copy, sizes = values.clone(), lengths or offsets.diff().tolist()
+    expected = torch.stack([f(copy[start : start + n]) for start, n in zip(offsets, sizes)])
+    nested = torch.nested.nested_tensor_from_jagged(
+        values, offsets, lengths and torch.tensor(lengths)
+    )
+    assert_close(vmap(f, fallback="allow")(nested), expected)
+    assert_close(values, copy)

@@ -129,6 +129,8 @@ class Traits:
         self._draws = _DRAWS.get(op, (lambda read: True) if seeded else None)
         self._writes = _WRITES.get(op)
         self._schemas = [s for s in _torch.schemas(op) if s.is_mutable]
+        # Only torch's own ops are sure to return the tensor that they write to.
+        self.custom_write = any(not s.name.startswith("aten::") for s in self._schemas)
         self.loops_in_torch = _torch.vmap_would_loop(op)
         self.simple = not (
             self.in_place
