@@ -137,10 +137,16 @@ def test_tensors_as_slice_bounds():
 
 
 def test_a_results_lengths_are_its_own():
+    def f(n):
+        whole = torch.zeros(n)
+        rest = torch.zeros(fewer := n - 1)
+        return whole, rest, whole.shape[0], rest.shape[0], fewer
+
     lengths = torch.tensor([2, 3, 4])
-    out = compiled(nestvmap.vmap(lambda n: torch.zeros(n)))[0](lengths)
-    lengths.zero_()
-    assert [len(x) for x in out.unbind()] == [2, 3, 4]
+    whole, rest, *sizes = compiled(nestvmap.vmap(f), "inductor")[0](lengths)
+    for written in (lengths, *sizes):
+        written.zero_()
+    assert [[len(x) for x in j.unbind()] for j in (whole, rest)] == [[2, 3, 4], [1, 2, 3]]
 
 
 @pytest.mark.parametrize("mapped", [False, True])

@@ -240,8 +240,8 @@ def leave(run: Run, value: Any, dim: int | None, name: str) -> Any:
     if dim is None or type(value) is not BatchedNested or not value.axes:
         return outputs.leave_pass(run, value, dim, name)
     dims = *value.dims, value.grid.rows
-    sizes = [(d, d.values.clone()) if type(d) is Size else d for d in dims]  # it may be an input
-    return value.packed, sizes, value.axes
+    # The caller may hold and write to the same numbers. `abs` is a copy that Inductor cannot drop.
+    return value.packed, [(d, d.values.abs()) if type(d) is Size else d for d in dims], value.axes
 
 
 def end(run: Run) -> None:
