@@ -91,3 +91,11 @@ def test_per_example_gradients():
         return torch.func.functional_call(model, parameters, (ids,)).sin().sum()
 
     check(lambda ids: torch.func.grad(loss)(parameters, ids), batch(NON_EMPTY, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 1}, {"scale_grad_by_freq": True}])
+def test_embedding_options_leave_tangents_alone(options):
+    def f(ids, table, tangent):
+        return torch.func.jvp(lambda w: F.embedding(ids, w, **options), (table,), (tangent,))
+
+    check(f, batch(NON_EMPTY, dtype=torch.int64), batch(5, 2), batch(5, 2), gradients=False)

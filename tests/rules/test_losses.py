@@ -77,3 +77,11 @@ def test_binary_cross_entropy_does_not_broadcast():
 def test_compiled():
     names = ["mse", "smooth_l1", "logits", "gaussian", "triplet"]
     check_compiled(lambda x, y: [LOSSES[n](x, y) for n in names], batch(OTHER, 2), batch(OTHER, 2))
+
+
+def test_a_clamped_variance_has_a_gradient_but_no_tangent():
+    def f(x, var):
+        loss = partial(F.gaussian_nll_loss, x, x * 2, eps=0.5)
+        return [torch.func.jvp(g, (var.abs(),), (x,)) for g in (loss, torch.func.grad(loss))]
+
+    check(f, batch(OTHER, 2), batch(OTHER, 2), gradients=False)

@@ -94,3 +94,10 @@ def test_compiled():
         return x.norm(), x.norm(math.inf, 0), F.normalize(x, dim=0), F.cosine_similarity(x, x.sin())
 
     check_compiled(f, batch(NON_EMPTY, 3))
+
+
+def test_a_clamped_norm_has_a_gradient_but_no_tangent():
+    def f(x, y):
+        return torch.func.jvp(lambda x: F.cosine_similarity(x, y, 0, eps=2.0), (x,), (y,))
+
+    check(f, batch(NON_EMPTY, 3), batch(NON_EMPTY, 3), gradients=False)

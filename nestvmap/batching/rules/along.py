@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import kernels
+from nestvmap import _torch, kernels
 from nestvmap.batching.layout import Lines
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, Size
@@ -176,3 +176,9 @@ def on_padded(
 def _is_even(padded_rows: int, packed: Tensor) -> bool:
     waste = padded_rows - packed.shape[0]
     return waste <= packed.shape[0] or waste * packed.shape[1:].numel() <= SMALL
+
+
+def without_gradient(x: Tensor) -> Tensor:
+    """The same values, hidden from reverse mode. Unlike `detach`, it keeps a tangent."""
+    with torch.no_grad():
+        return x.clone() if _torch.forward_mode_active() else x.detach()

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nestvmap import _torch
 from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.registry import rule
+from nestvmap.batching.rules.along import without_gradient
 from nestvmap.batching.rules.contraction import dims_of, is_one
 from nestvmap.batching.rules.matmul import accumulate, matched, matmul
 from nestvmap.batching.signals import Decline, Rerun
@@ -71,22 +71,22 @@ def _look_up(ids: BatchedNested, table: BatchedNested, padding: int | None) -> B
         out = wrap(ids.run, packed, (*ids.dims, width), ids.axes)
     if padding is None:
         return out
-    if (padding >= count and padding > 0) or padding < -count or _torch.forward_mode_active():
-        raise Decline("the padding index is out of range, or has a tangent but no gradient")
+    if (padding >= count and padding > 0) or padding < -count:
+        raise Decline("the padding index is out of range")
     padded = ids == (padding if padding >= 0 else padding + count)
-    return torch.where(padded.unsqueeze(-1), out.detach(), out)  # type: ignore[return-value]
+    return torch.where(padded.unsqueeze(-1), without_gradient(out), out)  # type: ignore[return-value]
 
 
 def _scale_gradient(out: BatchedNested, ids: BatchedNested, count: Any, sparse: bool) -> Tensor:
     """The same values, with each row's gradient divided by how often its example has that id."""
-    if sparse or _torch.forward_mode_active() or Size in (type(count), type(out.dims[-1])):
+    if sparse or Size in (type(count), type(out.dims[-1])):
         # Not a Decline: torch's own batching rule counts across examples.
-        ids.run.abort(Rerun("scale_grad_by_freq with a sparse, ragged or forward-mode table"))
+        ids.run.abort(Rerun("scale_grad_by_freq with a sparse or ragged table"))
     owners = ids.grid.owners(ids.device)[(..., *(None,) * (ids.packed.ndim - 1))]
     keys = (owners * count + ids.packed).contiguous()
     ordered = keys.flatten().sort().values
     times = torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
-    values = out.packed.detach()
+    values = without_gradient(out.packed)
     scaled = values + (out.packed - values) / times.unsqueeze(-1)
     return out.like(scaled.where(values.isfinite(), out.packed))
 

@@ -21,6 +21,7 @@ from nestvmap.batching.rules.along import (
     require_elements,
     require_shared,
     widened,
+    without_gradient,
 )
 from nestvmap.batching.rules.reductions import over_fixed, selected, sum_
 from nestvmap.batching.rules.statistics import root, squared_magnitude
@@ -153,8 +154,8 @@ def pairwise_distance(
 
 
 def raised_to(x: Tensor, least: float) -> Tensor:
-    """`clamp_min` that autograd does not see."""
-    return torch.where(x < least, x - x.detach() + least, x)
+    """`clamp_min` that reverse mode does not see."""
+    return torch.where(x < least, x - without_gradient(x) + least, x)
 
 
 @rule("torch.cosine_similarity")
