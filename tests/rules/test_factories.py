@@ -66,6 +66,7 @@ def test_arange():
             torch.arange(n, n + 3),
             torch.arange(1, end=n + 1, step=3),
             torch.arange(n - 1, -1, -1),
+            torch.arange(n, -n, -2.0, dtype=torch.int64),
             torch.arange(0, 30, n + 1),
             torch.arange(0.5, n + 1),
             torch.arange(0, 1, 1 / (n + 1)),

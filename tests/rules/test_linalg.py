@@ -139,6 +139,16 @@ def test_vander():
     check(lambda x: (linalg.vander(x), linalg.vander(x, N=3)), doubles(2, TALL))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int32, torch.bool])
+@pytest.mark.parametrize("increasing", [False, True])
+def test_legacy_vander(dtype, increasing):
+    def f(x):
+        columns = (None, 0, 1, 3, x.shape[0] // 2)
+        return [torch.vander(v, n, increasing) for v in (x, x.sum().expand(2)) for n in columns]
+
+    check(f, batch(LENGTHS, dtype=dtype), gradients=False)
+
+
 def test_cross():
     shared = torch.randn(1, 3)
     f = lambda x, y: (linalg.cross(x, y), torch.cross(x.T, y.T, 0), linalg.cross(shared, x))

@@ -7,6 +7,9 @@ from support import LENGTHS, batch, check
 @each(
     {
         "nonzero": lambda x: (x.relu().nonzero(), torch.argwhere(x > 0), torch.where(x < 0)),
+        "static": lambda x: [(x > 0).nonzero_static(size=n) for n in (0, 3, x.shape[0])],
+        "filled": lambda x: torch.nonzero_static(torch.eye(2), size=x.shape[0], fill_value=7),
+        "static scalar": lambda x: (x.sum() > 0).nonzero_static(size=2),
         "scalar": lambda x: ((x.sum() > 0).nonzero(), (x.sum() > 0).nonzero(as_tuple=True)),
         "unravel": lambda x: torch.unravel_index(torch.arange(3), (2, x.shape[0] + 1, 2)),
         "select": lambda x: (x.masked_select(x > 0), torch.masked_select(x, x.sum(0) > 0)),

@@ -181,3 +181,15 @@ def test_compiled():
         return pairs @ y, pairs.T @ x, x.T @ x, x @ v, pairs @ pairs.T, torch.cdist(x, y)
 
     check_compiled(f, batch(NON_EMPTY, 3), batch(OTHER, 3), batch(3))
+
+
+@pytest.mark.parametrize("rows", [NON_EMPTY, 5])
+def test_grouped_mm(rows):
+    experts = torch.randn(3, 8, 4, requires_grad=True)
+
+    def f(x):
+        ends = (x[:, :3].argmax(1)[:, None] <= torch.arange(3)).sum(0, dtype=torch.int32)
+        return F.grouped_mm(x, experts.mT, offs=ends)
+
+    check(f, batch(rows, 4))
+    check(f, nestvmap.jagged(batch(3, 4), ragged_dims=(1,)))

@@ -18,12 +18,12 @@ from nestvmap.batching.layout import (
     Frame,
     as_size,
     batched,
-    positions,
     to_fixed,
 )
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.rules.along import require_shared
 from nestvmap.batching.rules.matrices import on_core, shape_of
+from nestvmap.batching.rules.selection import ramp
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, Size, branch, larger, same, smaller
 from nestvmap.batching.state import current
@@ -275,8 +275,19 @@ def vander(x: BatchedNested, *, N: Any = None) -> Tensor:
         packed = torch.linalg.vander(x.packed, N=columns)
         return wrap(x.run, packed, (*x.dims, columns), x.axes)
     columns.require_at_least(2, "there is only one column")
-    factors = torch.where(positions(columns, x.device) > 0, x.unsqueeze(-1), 1)
-    return factors.cumprod(-1)
+    return _powers(x, columns)
+
+
+def _powers(x: Tensor, columns: Any) -> Tensor:
+    return torch.where(ramp(0, columns, 1, x.device) > 0, x.unsqueeze(-1), 1).cumprod(-1)
+
+
+@rule("torch.vander")
+def legacy_vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    if x.ndim != 1:
+        raise Decline("the input is not a vector")
+    powers = _powers(x, shape_of(x)[0] if N is None else as_size(N))
+    return powers if increasing else powers.flip(1)
 
 
 @rule("linalg.cross")

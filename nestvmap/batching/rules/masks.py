@@ -9,8 +9,9 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, agree, as_size, batched, positions, to_ragged
 from nestvmap.batching.registry import rule
+from nestvmap.batching.rules.along import require_shared
 from nestvmap.batching.rules.reshape import reshaped
-from nestvmap.batching.rules.selection import holds, per_row
+from nestvmap.batching.rules.selection import holds, per_row, ramp
 from nestvmap.batching.rules.views import listed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import make_size, product
@@ -67,6 +68,15 @@ def nonzero(input: BatchedNested, *, as_tuple: bool = False) -> Any:
         return tuple(found)
     packed = torch.stack([at.packed for at in found], 1)[:, : input.ndim]
     return wrap(input.run, packed, (found[0].dims[0], input.ndim), (0,))
+
+
+@rule("nonzero_static")
+def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    require_shared(fill_value)
+    found = nonzero(batched(input))
+    filler = torch.full((1, input.ndim), fill_value, device=input.device)
+    wanted = batched(ramp(0, as_size(size), 1, input.device))
+    return torch.cat([found, filler])[wanted.clamp(max=found.dims[0])]
 
 
 @rule("torch.unravel_index")

@@ -224,3 +224,30 @@ def addbmm(
     _require_ranks(batch1, 3, batch2, 3)
     batch2 = matched(batch1, 2, matched(batch1, 0, batch2, 0), 1)
     return accumulate(input, _tensordot(batch1, [0, 2], batch2, [0, 1]), beta, alpha)
+
+
+@rule("torch._grouped_mm")
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """A mixture of shared experts: each takes its rows from all examples at once."""
+    if is_batched(mat2) or offs is None or bias is not None:
+        raise Decline("the matrices differ between examples, or there are no offsets, or a bias")
+    _require_ranks(input, 2, mat2, 3)
+    if offs.dtype != torch.int32 or offs.ndim != 1:
+        raise Decline("the offsets are not a vector of int32")
+    x = to_ragged(to_fixed(batched(input), [1]), 0)
+    run, device = x.run, x.device
+    ends = to_fixed(batched(offs), [0]).packed
+    counts = torch.constant_pad_nd(ends, (1, 0)).diff()
+    covered = (counts >= 0).all(1) & (ends[:, -1] == x.dims[0].partition.on(device))
+    run.require(covered, "the groups do not cover the rows")
+    starts = x.grid.offsets(device)[:-1, None]
+    rows = torch.arange(x.grid.total, device=device)
+    groups = torch.searchsorted((starts + ends).flatten(), rows, right=True) % ends.shape[1]
+    order = groups.argsort(stable=True)
+    merged = ends.sum(0, dtype=torch.int32)
+    out = torch._grouped_mm(x.packed.index_select(0, order), mat2, merged, None, out_dtype)
+    out = out.index_select(0, order.scatter(0, order, rows))
+    result = wrap(run, out, (x.dims[0], out.shape[1]), (0,))
+    return result if type(dims_of(input)[0]) is Size else to_fixed(result, [0])

@@ -43,6 +43,14 @@ def _sample(options: dict[str, Any], default: torch.dtype | None = None) -> Tens
     return torch.empty(0, **options)
 
 
+def _as_whole(k: Any) -> Any:
+    if isinstance(k, int):
+        return k
+    if type(k) is not float or not k.is_integer():
+        raise Decline("a fractional range has an integer dtype")
+    return int(k)
+
+
 @rule("torch.arange", keeps_order=True)
 def arange(*args: Any, **options: Any) -> BatchedNested:
     names = ("end",) if len(args) == 1 and "end" not in options else ("start", "end", "step")
@@ -54,10 +62,11 @@ def arange(*args: Any, **options: Any) -> BatchedNested:
     sample = _sample(options, torch.int64 if whole else None)
     if sample.dtype == torch.bool or sample.is_complex():
         raise Decline("there is no range of this dtype")
+    if not (whole or sample.is_floating_point()):
+        start, end, step = map(_as_whole, (start, end, step))
+        whole = True
     if whole:
         start, end, step = map(as_size, (start, end, step))
-    elif not sample.is_floating_point():
-        raise Decline("a fractional range has an integer dtype")
     length = end if type(start) is int and start == 0 else end - start
     if not (whole and type(step) is int and step == 1):
         ahead = ((step > 0) & (length >= 0)) | ((step < 0) & (length <= 0))
