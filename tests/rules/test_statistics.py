@@ -69,3 +69,9 @@ def test_trace():
 
 def test_compiled():
     check_compiled(lambda x: (x.std(), torch.var_mean(x, 0), x.T.cov()), batch(SEVERAL, 3))
+
+
+@pytest.mark.parametrize("op", [torch.var_mean, torch.std_mean])
+def test_the_mean_beside_a_variance_treats_infinity_as_torch_does(op):
+    xs = [torch.tensor(x) for x in ([math.inf, 1.0], [1.0, 2.0, math.inf], [1.0, 2.0])]
+    check(op, xs, fallback="allow")

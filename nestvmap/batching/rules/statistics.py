@@ -78,6 +78,9 @@ def spread(op: Op) -> Op:
         if not is_inexact(input.dtype):
             raise Decline("the input is not floating point")
         lines, variance, mean = _moments(input, dims, correction)
+        if name.endswith("mean") and mean.is_cpu and not input.run.traced:
+            # Torch's running mean turns it into NaN or not, depending on where it stands.
+            input.run.require(~mean.isinf(), "a value is infinite")
         out = root(variance) if name.startswith("std") else variance
         out = lines.reduced(out.to(input.dtype.to_real()), keepdim)
         return (out, lines.reduced(mean.to(input.dtype), keepdim)) if name.endswith("mean") else out
