@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -245,10 +246,18 @@ def _transpose(
                 for key, column in zip(node.keys, zip(*rows))
             ],
         )
-    if forms[0] in NUMBERS and len(set(map(repr, items))) > 1:
+    if forms[0] in NUMBERS and _differ(items):
         values = torch.tensor(items, dtype=NUMBERS[type(first)], device="cpu")
         return trees.take(columns, Column(values, items, numbers=True))
     return lambda values: first
+
+
+def _differ(numbers: Sequence[Any]) -> bool:
+    """0.0 is not -0.0. Dynamo has no `repr` for the symbols that it makes of changing numbers."""
+    first = numbers[0]
+    if any(x != first for x in numbers):
+        return True
+    return type(first) is float and first == 0 and len({math.copysign(1, x) for x in numbers}) > 1
 
 
 def _children(item: Any) -> Sequence[Any]:

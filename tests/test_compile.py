@@ -274,6 +274,18 @@ def test_nested_tensors_and_lists():
     assert_close(list(compiled(nestvmap.vmap(f), fullgraph=False)[0](strided).unbind()), want)
 
 
+def test_lists_of_numbers_that_change():
+    f, xs = (lambda x, scale, k: x[:k].sum(0) * scale), batch((2, 5, 3), 4)
+    g = compiled(nestvmap.vmap(f))[0]
+    for numbers in (
+        ([0.1, 0.2, 0.3], [1, 2, 3]),
+        ([0.4, 0.5, 0.7], [2, 0, -1]),
+        ([1.5, 1.5, 1.5], [4, 4, 4]),
+        ([2.5, 0.5, 0.0], [3, 4, 2]),
+    ):
+        assert_close(g(nestvmap.jagged(xs), *numbers), torch.stack([*map(f, xs, *numbers)]))
+
+
 def test_stock_vmap():
     f, xs = (lambda x: x.sin().sum(0)), batch(LENGTHS, 8)
     dense = torch.randn(3, 2, 8)
