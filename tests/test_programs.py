@@ -37,10 +37,12 @@ WRITES = """
 a.mul_(2); a.add_(b.clone()); a[k:].zero_(); a[..., k].add_(1); a.copy_(b.clone())
 a.__setitem__(a > 0, k) or a; a.__setitem__(slice(k), 1) or a; a.transpose(d, e)[0].neg_()
 """
-# These round, so in half precision a later comparison could go either way.
+# These round, so in half precision a later comparison could go either way. The default `cdist`
+# is no oracle: past 25 rows it loses half the digits of a distance near 0.
 SUMS = """
 a.sum(d); a.sum(); a.sum((d, e), keepdim=True); a.mean(d); a.cumsum(d); a.prod(d); a.tanh()
-a.softmax(d); a.logsumexp(d); a @ b; a @ a.mT; a.mT @ a; torch.cdist(a, b)
+a.softmax(d); a.logsumexp(d); a @ b; a @ a.mT; a.mT @ a
+torch.cdist(a, b, compute_mode='donot_use_mm_for_euclid_dist')
 torch.einsum('...i,...i->...', a, b); F.scaled_dot_product_attention(a, b, b); a.var(d)
 """
 
