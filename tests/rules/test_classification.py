@@ -134,3 +134,14 @@ def test_compiled():
 def test_a_tensor_may_be_the_label_smoothing():
     f = lambda x: F.cross_entropy(x, x.softmax(1), label_smoothing=torch.tensor(0.1))
     check(f, batch(3, (2, 5, 1)))
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_the_tangent_of_a_class_weight(reduction, smoothing):
+    def f(x):
+        options = {"reduction": reduction, "label_smoothing": smoothing}
+        loss = lambda weight: F.cross_entropy(x, x.argmin(1), weight, **options)
+        return torch.func.jvp(loss, (x[0].exp(),), (x[-1],))
+
+    check(f, batch(NON_EMPTY, 3), gradients=False)

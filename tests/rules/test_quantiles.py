@@ -67,3 +67,10 @@ def test_a_level_beyond_one_raises():
 
 def test_compiled():
     check_compiled(lambda x: (x.median(), x.nanmedian(0), x.quantile(0.3, 0)), batch(NON_EMPTY, 2))
+
+
+def test_ties_take_the_tangent_that_the_loop_takes():
+    def f(x):
+        return torch.func.jvp(lambda v: v.quantile(0.3, 0), (x.round(),), (x,))
+
+    check(f, batch((3, 27, 2, 40), 4), gradients=False)

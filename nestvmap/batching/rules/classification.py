@@ -57,14 +57,19 @@ def _of_labels(
         losses = F.nll_loss(*flat, weight, ignore_index=ignore_index, reduction="none")
         losses = losses.view(labels.shape)
         weights = counted if weight is None else weight[labels.where(counted, 0)].where(counted, 0)
-    if smoothing:
-        uniform = frame.fill((scores if weight is None else scores * weight).mean(-1))
-        losses = (1 - smoothing) * losses - smoothing * uniform.where(counted, 0)
-    if reduction != "mean":
-        return reduced(frame.wrap(losses), reduction)
-    wide = widened(scores.dtype)
-    total, count = (sum_(frame.wrap(t.to(wide))) for t in (losses, weights))
-    return total.like((total.packed / count.packed).to(scores.dtype))
+
+    def total(losses: Tensor, weights: Tensor) -> Tensor:
+        if reduction != "mean":
+            return reduced(frame.wrap(losses), reduction)
+        wide = widened(scores.dtype)
+        above, below = (sum_(frame.wrap(t.to(wide))) for t in (losses, weights))
+        return above.like((above.packed / below.packed).to(scores.dtype))
+
+    out = total(losses, weights.detach())  # torch follows a weight's tangent only in the smoothing
+    if not smoothing:
+        return out
+    uniform = frame.fill((scores if weight is None else scores * weight).mean(-1))
+    return (1 - smoothing) * out - smoothing * total(uniform.where(counted, 0), weights)
 
 
 def _looked_up(
@@ -76,7 +81,7 @@ def _looked_up(
     if weight is None:
         return -read(scores).where(counted, 0), counted
     weights = read(weight.expand_as(scores)).where(counted, 0)
-    return -(read(scores) * weights).where(counted, 0), weights
+    return -(read(scores) * weights.detach()).where(counted, 0), weights
 
 
 @rule("F.nll_loss")

@@ -11,6 +11,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import to_fixed
 from nestvmap.batching.registry import decomposition, rule
+from nestvmap.batching.rules.along import differentiated
 from nestvmap.batching.rules.contraction import dims_of
 from nestvmap.batching.rules.matmul import matched
 from nestvmap.batching.rules.stacks import Stack
@@ -33,7 +34,7 @@ def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Te
     x2 = matched(x1, -1, x2, -1)
     (n, width), (m, other_width) = dims_of(x1)[-2:], dims_of(x2)[-2:]
     if type(width) is type(other_width) is Size:
-        if p == math.inf and (x1.requires_grad or x2.requires_grad):
+        if p == math.inf and (differentiated(x1) or differentiated(x2)):
             raise Decline("the gradient of a tie depends on the op")
         return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     x1, x2 = (to_fixed(x, [x.ndim - 1]) if is_batched(x) else x for x in (x1, x2))

@@ -13,6 +13,7 @@ from nestvmap.batching.registry import Op, family
 from nestvmap.batching.rules.along import (
     all_fixed,
     by_length,
+    differentiated,
     dims_of,
     lengths_of,
     lines_of,
@@ -148,7 +149,7 @@ def quantile(op: Op) -> Op:
         order, levels = ranking(lines), _levels(q, lines)
         values = in_order(lines, order)
         out = _interpolated(lines, values, levels, op.__name__ == "nanquantile", interpolation)
-        if x.packed.requires_grad and follows_ties(x):  # one of equal values gets the gradient
+        if differentiated(x.packed) and follows_ties(x):  # one of equal values gets the gradient
             tied = has_ties(lines, order)
             if is_batched(q) and tied.any():
                 raise Decline("q differs between examples, and equal values need a gradient")

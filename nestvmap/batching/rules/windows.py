@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nestvmap import _torch
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import agree, reorder, to_fixed, to_ragged
+from nestvmap.batching.rules.along import differentiated
 from nestvmap.batching.rules.separate import is_large
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, product
@@ -176,10 +176,7 @@ class Windows:
     def blend(self, taps: Sequence[Tensor], shares: Sequence[Tensor]) -> Tensor:
         """(output rows, *the fixed leading dims): the sum of the taps, weighted by their shares."""
         source, weights = widened(self.source), self.combine(torch.mul, shares)
-        derivative = (
-            source.requires_grad or _torch.forward_mode_active() or _torch.open_transforms()
-        )
-        if derivative or self.run.traced or not source.numel():
+        if differentiated(source) or self.run.traced or not source.numel():
             weights = weights.view(*weights.shape, *[1] * (source.ndim - 1))
             return (widened(self.gather(taps)) * weights).sum(1).to(self.source.dtype)
         # One pass, but this op has neither a second nor a forward derivative.
