@@ -106,3 +106,14 @@ def test_compiled():
         return F.group_norm(x, 2, w), F.batch_norm(x, mean, var, w), F.embedding(ids % 4, own)
 
     check_compiled(f, batch(SEVERAL, dtype=torch.int64), batch(4, 4))
+
+
+def test_batch_norm_gradients_for_a_batch_of_one():
+    mean, var, weight = torch.randn(4), torch.rand(4) + 1, shared(4)
+    scale = torch.randn(1, 4, 2, 3)
+
+    def f(x):
+        image = x[None].permute(0, 3, 1, 2).contiguous()
+        return (F.batch_norm(image, mean, var, weight) * scale).sum()
+
+    check(f, [torch.randn(2, 3, 4)])

@@ -161,8 +161,15 @@ def checked_group_norm(
 def _with_statistics(input: Any, mean: Any, var: Any, weight: Any, bias: Any, eps: Any) -> Tensor:
     if input.ndim < 2 or eps < 0:
         raise Decline("the input has no channels, or eps is negative")
+
+    def on_rows(rows: Tensor) -> Tensor:
+        # For an image with a dim of size 1, torch's backward pass can mistake the memory format.
+        if rows.ndim > 3 and (input.run.traced or 1 in rows.shape):
+            rows = rows.flatten(2)
+        return F.batch_norm(rows, mean, var, weight, bias, eps=eps)
+
     if _shared(mean, var, weight, bias, eps):
-        return by_channel(input, lambda x: F.batch_norm(x, mean, var, weight, bias, eps=eps))
+        return by_channel(input, on_rows)
     x = _wide(input, mean, var, weight, bias)
     mean, var = (per_channel(p.to(x.dtype), x) for p in (mean, var))
     if any(p.requires_grad for p in (mean, var)):
