@@ -120,6 +120,9 @@ class Run(Pass):
             self.abort(Rerun(f"{name_of(op)} is given a tensor subclass"))
         if varies and traits.needs_real:
             self.abort(Rerun(f"{name_of(op)} needs a real tensor"))
+        if traits.custom and not varies and torch.is_grad_enabled():  # noqa: SIM102
+            if any(x.requires_grad for x in found):
+                self.abort(Rerun(f"{name_of(op)} has its own backward for one example"))
         if not traits.simple or "out" in kwargs or "inplace" in kwargs:
             return self._with_effects(op, traits, (args, kwargs), found, varies)
         return self._pure(op, (args, kwargs), found, varies)

@@ -42,7 +42,7 @@ def write_op(
     given = targets[0]
     first = args[0] if args else next(iter(kwargs.values()))
     in_place = given is first and (traits.in_place or kwargs.get("inplace"))
-    if len(targets) > 1 or traits.custom_write or not (in_place or given is kwargs.get("out")):
+    if len(targets) > 1 or traits.custom or not (in_place or given is kwargs.get("out")):
         run.abort(Rerun(f"{name_of(op)} writes to several tensors, or as a side effect"))
     target = given if type(given) is BatchedNested else alias.widen(run, given)
     if op in RESHAPE_IN_PLACE:

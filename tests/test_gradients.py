@@ -216,3 +216,13 @@ def test_misuse_raises_torchs_own_error(f):
     with pytest.raises(RuntimeError) as actual:
         nestvmap.vmap(f, fallback="error")(xs)
     assert str(expected.value) in str(actual.value)
+
+
+def test_a_custom_op_on_a_shared_tensor_clips_each_examples_gradient():
+    @torch.library.custom_op("nestvmap_gradients::clipped", mutates_args=())
+    def clipped(w: torch.Tensor) -> torch.Tensor:
+        return w.clone()
+
+    clipped.register_autograd(lambda ctx, grad: grad.clamp(-0.1, 0.1))
+    w = torch.randn(3, requires_grad=True)
+    check(lambda x: x @ clipped(w), batch((4, 1, 6), 3), fallback="allow")

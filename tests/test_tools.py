@@ -164,3 +164,8 @@ def test_strategies_shrink():
 def test_strategies_refuse_a_shape_that_does_not_fit(shape, count):
     with pytest.raises(ValueError, match=r"^each"):
         find(strategies.batches(shape, count=count), bool, settings=settings(database=None))
+
+
+def test_the_oracle_lets_a_function_write_to_a_jagged_input_and_save_it():
+    xs = nestvmap.jagged([torch.randn(n, 2) for n in (2, 1, 3)])
+    nestvmap.testing.assert_matches_loop(lambda x: x.mul_(2).sin(), xs)

@@ -15,6 +15,7 @@ from nestvmap.batching.tensor import operands
 
 Reader = Callable[[int, str, Any], Any]  # an argument by position or name, with its default
 
+OWN_OPS = ("aten::", "prims::", "nestvmap::")
 # The same for every example, and read off the packed buffer.
 METADATA = frozenset(
     resolve("""
@@ -129,8 +130,8 @@ class Traits:
         self._draws = _DRAWS.get(op, (lambda read: True) if seeded else None)
         self._writes = _WRITES.get(op)
         self._schemas = [s for s in _torch.schemas(op) if s.is_mutable]
-        # Only torch's own ops are sure to return the tensor that they write to.
-        self.custom_write = any(not s.name.startswith("aten::") for s in self._schemas)
+        # Another's op need not return what it writes to, nor have a linear backward.
+        self.custom = any(not s.name.startswith(OWN_OPS) for s in _torch.schemas(op))
         self.loops_in_torch = _torch.vmap_would_loop(op)
         self.simple = not (
             self.in_place

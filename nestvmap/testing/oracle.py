@@ -59,7 +59,9 @@ def assert_same_as_loop(
     leaves = [_map(leaf, argument.value) for argument in mapped]
 
     def run_loop() -> tuple[Columns, list[Any]]:
-        copies, rows = [_map(torch.clone, _indexable(value)) for value in leaves], []
+        # Views of one buffer would share a version, so that a write spoils another's backward.
+        batches, rows = [_indexable(value) for value in leaves], []
+        copies = [[_map(torch.clone, batch[i]) for i in range(count)] for batch in batches]
         for i in range(count):
             # Each example gets containers of its own: under vmap, changes to those stay inside.
             example = build([_map(lambda t: t, copy[i]) for copy in copies])
