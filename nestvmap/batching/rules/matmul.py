@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import batched, expand, to_fixed, to_ragged
@@ -247,7 +248,7 @@ def grouped_mm(
     groups = torch.searchsorted((starts + ends).flatten(), rows, right=True) % ends.shape[1]
     order = groups.argsort(stable=True)
     merged = ends.sum(0, dtype=torch.int32)
-    out = torch._grouped_mm(x.packed.index_select(0, order), mat2, merged, None, out_dtype)
+    out = F.grouped_mm(x.packed.index_select(0, order), mat2, offs=merged, out_dtype=out_dtype)
     out = out.index_select(0, order.scatter(0, order, rows))
     result = wrap(run, out, (x.dims[0], out.shape[1]), (0,))
     return result if type(dims_of(input)[0]) is Size else to_fixed(result, [0])
