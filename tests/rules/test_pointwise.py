@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from layouts import check_raises, each
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
+from torch.testing import assert_close
+
+from nestvmap import vmap
 
 DTYPES = [torch.bool, torch.uint8, torch.int32, torch.float16, torch.float32, torch.float64]
 
@@ -82,8 +85,8 @@ def test_conversions():
 
 @each(
     {
-        "clamp": lambda x, k: x.clamp(max=k),
-        "bounds": lambda x, k: x.clamp(1, k),
+        "clamp": lambda x, k: x.clamp(min=k),
+        "bounds": lambda x, k: x.clamp(k, k + 1),
         "masked_fill": lambda x, k: x.masked_fill(x > 1, k),
         "tensor": lambda x, k: x.masked_fill(x > 1, torch.tensor(k)),
         "assigned": lambda x, k: x.clone().__setitem__(x > 1, torch.tensor(k)),
@@ -95,6 +98,19 @@ def test_conversions():
 @pytest.mark.parametrize(("dtype", "large"), [(torch.uint8, 300), (torch.float16, 70_000)])
 def test_numbers_that_overflow_raise(f, dtype, large):
     check_raises(f, batch((2, 3), dtype=dtype), [2, large])
+
+
+@each({"clamp": lambda x, k: x.clamp(max=k), "bounds": lambda x, k: x.clamp(1, k)})
+@pytest.mark.parametrize(("dtype", "large"), [(torch.uint8, 300), (torch.float16, 70_000)])
+def test_an_upper_bound_beyond_the_dtype(f, dtype, large):
+    """torch 2.16 accepts it for integers, and torch 2.14 raises."""
+    xs, bounds = batch((2, 3), dtype=dtype), [2, large]
+    try:
+        want = list(map(f, xs, bounds))
+    except RuntimeError:
+        check_raises(f, xs, bounds)
+    else:
+        assert_close(list(vmap(f, fallback="allow", split="allow")(xs, bounds)), want)
 
 
 @each(
