@@ -6,13 +6,12 @@ import time
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nestvmap import _torch, fallback
 from nestvmap.batching import alias, autocast, randomness, rules, scalars  # noqa: F401
 from nestvmap.batching.registry import RULES, Alias, Op, Rule, name_of
-from nestvmap.batching.results import settle_memory
+from nestvmap.batching.results import attach_borrowed, settle_memory
 from nestvmap.batching.signals import Decline, Rerun, Signal, Stop, Unmet
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass, outlived
@@ -270,18 +269,8 @@ class Run(Pass):
         out = fallback.keep_ragged(borrowed, given)
         if self.depth > 1 or (rule is not None and rule.alias not in (Alias.FRESH, Alias.NEW)):
             return out, rule
-        # The rule's word on aliasing is for the calls that it takes, and settling may have copied.
-        for y, result in zip(operands((borrowed,), []), operands((out,), [])):
-            for x, parent in zip(operands(settled, []), given):
-                if isinstance(x, Tensor) and _storage(x) is _storage(y) is not None:
-                    alias.attach(result, parent, None)
-                    rule = None
-                    break
-        return out, rule
-
-
-def _storage(x: Tensor) -> Any:
-    return _torch.storage_of(x.packed if type(x) is BatchedNested else x)
+        # The rule's word on aliasing is for the calls that it takes.
+        return out, None if attach_borrowed(borrowed, settled, out, given) else rule
 
 
 def _unless_fatal(error: Exception) -> Exception:

@@ -16,7 +16,7 @@ from nestvmap.batching.registry import RULES, Op, name_of
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, map_operands, operands
+from nestvmap.batching.tensor import BatchedNested, map_operands, operands, packed_of
 from nestvmap.batching.traits import RESHAPE_IN_PLACE, Traits
 from nestvmap.fallback import Call
 
@@ -66,7 +66,7 @@ def write_op(
     except Decline:
         run.abort(Rerun(f"the result of {name_of(op)} does not fit its target", may_fail=True))
     value = expand(value, target.dims)
-    read = [x.packed if type(x) is BatchedNested else x for x in operands((args, kwargs), [])]
+    read = [packed_of(x) for x in operands((args, kwargs), [])]
     storage = _torch.storage_of(value.packed)
     copy = any(isinstance(x, Tensor) and _torch.storage_of(x) is storage for x in read)
     alias.write(target, value.like(value.packed.to(target.dtype, copy=copy)))

@@ -14,7 +14,7 @@ from nestvmap.batching.registry import Alias, Op, Rule, resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, map_operands, wrap
+from nestvmap.batching.tensor import BatchedNested, map_operands, operands, packed_of, wrap
 
 # Looking a member up on an enum is slow.
 FRESH, NEW, VIEW, RESHAPE, MAYBE, SELF = Alias
@@ -74,13 +74,30 @@ def _settle(
         run.abort(Rerun("a sparse tensor"))
     else:
         for x in tensors:
-            if _torch.storage_of(x.packed if type(x) is BatchedNested else x) is storage:
+            if _torch.storage_of(packed_of(x)) is storage:
                 if kind is None:
                     alias.attach(y, x, None)
                 else:
                     y.packed = y.packed.clone()
                 break
     return y
+
+
+def attach_borrowed(borrowed: Any, settled: Any, out: Any, given: list[Any]) -> bool:
+    """Mark the views among the results of torch's own rule, and say whether there were any.
+
+    Settling may copy. So look for shared memory between `borrowed` and the call `settled`, and
+    record it between their ragged forms, `out` and `given`.
+    """
+    attached = False
+    for y, result in zip(operands((borrowed,), []), operands((out,), [])):
+        storage = _torch.storage_of(packed_of(y))
+        for x, parent in zip(operands(settled, []), given):
+            if isinstance(x, Tensor) and _torch.storage_of(packed_of(x)) is storage is not None:
+                alias.attach(result, parent, None)
+                attached = True
+                break
+    return attached
 
 
 def _row_major(found: list[Any]) -> bool:

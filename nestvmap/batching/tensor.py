@@ -165,6 +165,11 @@ def to_batch(x: BatchedNested) -> Tensor | Jagged:
     return Jagged(x.packed, dims, x.axes, x.grid.rows.partition)
 
 
+def packed_of(x: Any) -> Any:
+    """A per-example tensor's buffer. Anything else comes back as it is."""
+    return x.packed if type(x) is BatchedNested else x
+
+
 def is_batched(x: Any) -> bool:
     """Whether `x` is a per-example tensor or number."""
     return type(x) in BATCHED

@@ -129,9 +129,10 @@ class Traits:
         seeded = any(torch.Tag.nondeterministic_seeded in o.tags for o in _torch.overloads(op))
         self._draws = _DRAWS.get(op, (lambda read: True) if seeded else None)
         self._writes = _WRITES.get(op)
-        self._schemas = [s for s in _torch.schemas(op) if s.is_mutable]
+        schemas = _torch.schemas(op)
+        self._schemas = [s for s in schemas if s.is_mutable]
         # Another's op need not return what it writes to, nor have a linear backward.
-        self.custom = any(not s.name.startswith(OWN_OPS) for s in _torch.schemas(op))
+        self.custom = any(not s.name.startswith(OWN_OPS) for s in schemas)
         self.loops_in_torch = _torch.vmap_would_loop(op)
         self.simple = not (
             self.in_place

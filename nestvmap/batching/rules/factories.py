@@ -16,7 +16,7 @@ from nestvmap.batching.rules.views import listed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of
 
 
 def frame_of(sizes: Sequence[Any]) -> Frame:
@@ -63,7 +63,7 @@ def new(op: Op) -> Op:
     """The result is shared unless its shape varies; a write widens it."""
 
     def apply(input: Tensor, *sizes: Any, size: Any = None, **options: Any) -> Tensor:
-        prototype = input.packed if type(input) is BatchedNested else input
+        prototype = packed_of(input)
         frame = frame_of(listed(sizes, size))
         if not frame.axes:
             return op(prototype, frame.dims, **options)

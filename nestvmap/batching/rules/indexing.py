@@ -27,7 +27,7 @@ from nestvmap.batching.rules.views import squeeze
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
 
 ALL = slice(None)
 MASKS = (torch.bool, torch.uint8)
@@ -203,7 +203,7 @@ def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested:
             torch.empty((), dtype=x.dtype, device="cpu")[()] = value
         value = as_scalar(value, x.dtype, x.device)
     if not value.ndim and (mask := _lone_mask(x, items)) is not None:
-        require_fits(value.packed if type(value) is BatchedNested else value, x.dtype)
+        require_fits(packed_of(value), x.dtype)
         return masked_fill(x, mask, value.to(x.device, x.dtype))
     if value.dtype != x.dtype and not all(map(_is_basic, items)):
         raise Decline("the dtypes differ")

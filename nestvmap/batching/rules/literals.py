@@ -14,7 +14,7 @@ from nestvmap.batching.rules.along import is_inexact
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, same
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands
+from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, packed_of
 
 
 def refuse_leaf(options: dict[str, Any]) -> None:
@@ -58,7 +58,7 @@ def require_fits(values: Tensor, dtype: torch.dtype) -> None:
     """Decline where torch might refuse to convert one of these numbers."""
     if dtype in (values.dtype, torch.bool) or values.dtype == torch.bool:
         return
-    if dtype.is_floating_point or dtype.is_complex:
+    if is_inexact(dtype):
         if dtype in (torch.float32, torch.float64) and not is_inexact(values.dtype):
             return
         fits = values.to(dtype).isfinite() | ~values.isfinite()
@@ -104,12 +104,8 @@ def new_tensor(
     input: Tensor, data: Any, *, dtype: Any = None, device: Any = None, **options: Any
 ) -> Tensor:
     if not any(map(is_batched, operands((data,), []))):
-        return _prototype(input).new_tensor(data, dtype=dtype, device=device, **options)
+        return packed_of(input).new_tensor(data, dtype=dtype, device=device, **options)
     return tensor(data, dtype=dtype or input.dtype, device=device or input.device, **options)
-
-
-def _prototype(x: Tensor) -> Tensor:
-    return x.packed if type(x) is BatchedNested else x
 
 
 @rule("torch.as_tensor", alias=Alias.SELF)

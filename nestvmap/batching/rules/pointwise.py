@@ -13,7 +13,7 @@ from nestvmap.batching.rules.along import is_inexact
 from nestvmap.batching.rules.literals import require_fits
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import NUMBERS, Number, Size
-from nestvmap.batching.tensor import BatchedNested, map_operands
+from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
 
 HALF = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
@@ -61,15 +61,11 @@ def pointwise(op: Op) -> Op:
         ):
             return _broadcast(op, args, kwargs)
         if kwargs:
-            kwargs = {key: _packed(a) for key, a in kwargs.items()}
-        out = op(*map(_packed, args), **kwargs)
+            kwargs = {key: packed_of(a) for key, a in kwargs.items()}
+        out = op(*map(packed_of, args), **kwargs)
         return map_operands(x.like, out) if isinstance(out, tuple) else x.like(out)
 
     return apply
-
-
-def _packed(a: Any) -> Any:
-    return a.packed if type(a) is BatchedNested else a
 
 
 def _aligned(x: BatchedNested, y: BatchedNested) -> bool:
@@ -243,8 +239,8 @@ def conversion(op: Op) -> Op:
 
     def apply(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         layout = kwargs.pop("memory_format", torch.preserve_format)
-        args, kwargs = map_operands(_packed, (args, kwargs))  # only their dtype and device count
-        out = op(_packed(input), *args, **kwargs)
+        args, kwargs = map_operands(packed_of, (args, kwargs))  # only their dtype and device count
+        out = op(packed_of(input), *args, **kwargs)
         if type(input) is not BatchedNested or not isinstance(out, Tensor):
             return out
         return input if out is input.packed and layout == torch.preserve_format else input.like(out)

@@ -14,7 +14,7 @@ from nestvmap.batching.rules.views import permute
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, Size, require_same, same
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
 
 
 def dims_of(x: Tensor) -> tuple[Any, ...]:
@@ -69,7 +69,7 @@ def in_range(index: Tensor, n: Any, negative: bool = True) -> Tensor:
     if index.dtype not in (torch.int64, torch.int32):
         raise Decline("an index is not an integer tensor")
     x = batched(index) if type(n) is Size else index
-    values = (x.packed if type(x) is BatchedNested else x).long()
+    values = packed_of(x).long()
     if type(n) is Size:
         n = column(per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
     run = current()
