@@ -170,3 +170,16 @@ def test_compiled():
         return torch.cat([x[1:], y[x[:, 0] > 0]])
 
     check_compiled(f, batch(NON_EMPTY, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_complex_value_does_not_fit_under_a_mask(dtype):
+    def f(x, value):
+        y = x.clone()
+        y[x == x] = value
+        return y
+
+    xs = batch(NON_EMPTY, dtype=dtype)
+    check_raises(lambda x: f(x, torch.tensor(1j)), xs)
+    for fill in (f, lambda x, value: x.masked_fill(x == x, value)):
+        check_raises(fill, xs, torch.full((len(xs),), 1j))

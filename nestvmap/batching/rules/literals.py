@@ -48,14 +48,14 @@ def as_scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         value = value.detach() if isinstance(value, Tensor) else value
         return torch.full((), value, dtype=dtype, device=device)
     values = scalar_values(value)
-    if values.is_complex() and not dtype.is_complex:
-        raise Decline("the value is complex")
     require_fits(values, dtype)
     return dense(current(), values.to(device, dtype, copy=True))
 
 
 def require_fits(values: Tensor, dtype: torch.dtype) -> None:
     """Decline where torch might refuse to convert one of these numbers."""
+    if values.is_complex() and not dtype.is_complex:
+        raise Decline("the value is complex")
     if dtype in (values.dtype, torch.bool) or values.dtype == torch.bool:
         return
     if is_inexact(dtype):
