@@ -109,7 +109,7 @@ class Run(Pass):
             elif type(x) in NUMBERS:
                 varies = True
             else:
-                self.shared.add(id(_torch.storage_of(x)))
+                self.shared.add(x)
                 foreign = foreign or type(x) not in _torch.ORDINARY
         if traits.metadata:
             return op(found[0].packed) if varies else op(*args, **kwargs)

@@ -98,7 +98,7 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
         dtype = torch.get_default_dtype() if type(value) is Real else None
         return value.values.to(run.device, dtype, copy=True)
     value = _as_tensor(value, run.device)
-    run.shared.add(id(_torch.storage_of(value)))
+    run.shared.add(value)
     return value.expand(run.count, *value.shape).clone()
 
 

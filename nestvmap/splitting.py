@@ -16,6 +16,7 @@ from nestvmap.batching.randomness import Rewind, generator_state
 from nestvmap.batching.signals import Rerun, Signal, Split, Stop
 from nestvmap.batching.size import CONDITION, make_number
 from nestvmap.batching.state import THREAD
+from nestvmap.batching.storages import Storages
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.dispatch import Run
 from nestvmap.errors import FallbackError, MultiLevelError
@@ -50,7 +51,7 @@ class Call:
         self.loop = Loop(self.device, randomness, self.rewind)
         self.results: list[outputs.Results] = []
         self.writes: list[writeback.Write] = []
-        self.shared: set[int] = set()
+        self.shared = Storages()
         self.looped = False
         self.groups = 1
         self.wasted = 0  # ops in abandoned passes
@@ -159,7 +160,7 @@ class Call:
                 # Frames hold buffers, and only a FallbackError needs the cause.
                 ended.__traceback__ = ended.__context__ = None
                 ended.__cause__ = ended.__cause__ if self.recorder.fallback == "error" else None
-            self.shared |= run.shared
+            self.shared.update(run.shared)
             run.close()
         return ended, run.ops
 

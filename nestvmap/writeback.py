@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nestvmap import _torch
+from nestvmap.batching.storages import Storages
 from nestvmap.inputs import Column, Mapped
 from nestvmap.nested import Jagged
 
@@ -56,11 +57,11 @@ def plan(column: Column, indices: Sequence[int], new: Tensor | Jagged) -> Write:
     return Write([buffer], [buffer_of(new)], rows)
 
 
-def order_matters(written: Iterable[Tensor], mapped: Sequence[Mapped], shared: set[int]) -> bool:
+def order_matters(written: Sequence[Tensor], mapped: Sequence[Mapped], shared: Storages) -> bool:
     """Whether one example could see another's write: its memory is mapped twice, or also shared."""
-    storages = {id(_torch.storage_of(t)) for t in written}
-    if storages & shared:
+    if any(t in shared for t in written):
         return True
+    storages = {id(_torch.storage_of(t)) for t in written}
     spans = []
     for argument in mapped:
         whole = not (isinstance(argument.value, list) or argument.nested)

@@ -214,3 +214,15 @@ def test_a_nested_input_that_does_not_cover_its_buffer(f, lengths):
     )
     assert_close(vmap(f, fallback="allow")(nested), expected)
     assert_close(values, copy)
+
+
+def test_a_freed_temporary_is_not_taken_for_an_input():
+    """Python gives a freed storage's address to the next one, which may be an input's."""
+
+    def f(x):
+        spare = [torch.ones(1) for _ in range(50)]
+        return x.mul_(2).sum() + torch.cat(spare).sum()
+
+    for _ in range(20):
+        xs = [torch.ones(n) for n in range(50)]
+        assert vmap(f, fallback="error")(xs).tolist() == list(range(50, 150, 2))

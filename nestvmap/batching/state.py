@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nestvmap import _torch
 from nestvmap.batching.signals import Rerun, Signal, Split, Unmet
+from nestvmap.batching.storages import Storages
 from nestvmap.errors import NestvmapError
 
 
@@ -53,7 +54,7 @@ class Pass:
         self.numbers: list[Any] = []
         self.cache: dict[Hashable, Any] = {}  # sizes and grids
         self.memories: dict[int, Any] = {}  # by storage, for plain tensors with per-example views
-        self.shared: set[int] = set()  # the storages of the plain tensors that were read
+        self.shared = Storages()  # of the plain tensors that were read
         self.widened = False  # whether any plain tensor has a per-example twin
         self.token = object()  # marks the storages made during this pass
 

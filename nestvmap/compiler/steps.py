@@ -45,7 +45,7 @@ class Session:
         self.run = run
         self.slots: list[Any] = []
         self.numbers: dict[int, int] = {}  # from the id of a value to its slot
-        self.inputs: list[tuple[BatchedNested, Tensor | None, Any]] = []  # with buffer and storage
+        self.inputs: list[tuple[BatchedNested, Tensor, bool]] = []  # with buffer, and if writable
         self.stand_ins: list[Tensor] = []
         self.token: Any = None
 
@@ -223,14 +223,14 @@ def enter_tensor(run: Run, packed: Tensor, dims: Any, axes: Any, writable: bool)
     agree(packed, x.grid)
     alias.memory_of(run, x).is_input = True
     assert _THIS.session is not None
-    # Taken now, or the storage could get the id of one in `run.shared` that has since been freed.
-    _THIS.session.inputs.append((x, packed if writable else None, _torch.storage_of(packed)))
+    _THIS.session.inputs.append((x, packed, writable))
     return x
 
 
 def note_new(run: Run, result: Any, arguments: Any) -> None:
     found = operands(arguments, [])
-    run.shared.update(id(_torch.storage_of(x)) for x in found)
+    for x in found:
+        run.shared.add(x)
     alias.mark_new(run.token, result, found)
 
 
@@ -251,10 +251,10 @@ def end(run: Run) -> None:
         _check_stand_ins(run, node.graph, _THIS.session.stand_ins)
         _check_kept(run)
     inputs = _THIS.session.inputs
-    storages = [id(storage) for _, _, storage in inputs]
-    for x, buffer, storage in inputs:
+    storages = [id(_torch.storage_of(buffer)) for _, buffer, _ in inputs]
+    for (x, buffer, writable), storage in zip(inputs, storages):
         if x.memory.version:
-            if buffer is None or id(storage) in run.shared or storages.count(id(storage)) > 1:
+            if not writable or buffer in run.shared or storages.count(storage) > 1:
                 run.abort(Rerun("a write to an input that is a list or shares its memory"))
             if node is not None:
                 _dynamo.guard_own_memory(buffer)
