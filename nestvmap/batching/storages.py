@@ -18,19 +18,16 @@ class Storages:
     """
 
     def __init__(self) -> None:
-        self._known: dict[int, weakref.ref[Any]] = {}
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def add(self, tensor: Tensor) -> None:
-        storage = _identity(tensor)
-        self._known[id(storage)] = weakref.ref(storage)
+        self._known.add(_identity(tensor))
 
     def update(self, other: Storages) -> None:
-        self._known.update((key, ref) for key, ref in other._known.items() if ref() is not None)
+        self._known |= other._known
 
     def __contains__(self, tensor: Tensor) -> bool:
-        storage = _identity(tensor)
-        ref = self._known.get(id(storage))
-        return ref is not None and ref() is storage
+        return _identity(tensor) in self._known
 
 
 def _identity(tensor: Tensor) -> Any:
