@@ -13,7 +13,7 @@ from nestvmap.errors import (
 )
 from nestvmap.explanation import explain
 from nestvmap.extend import register_rule
-from nestvmap.hooks import install, uninstall
+from nestvmap.interpreter.hooks import install, uninstall
 from nestvmap.nested import Jagged, jagged
 from nestvmap.transform import vmap
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.batching.registry import RULES, Rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number

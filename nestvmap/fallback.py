@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
-from nestvmap.batching import alias
+from nestvmap._compat import _torch
 from nestvmap.batching.layout import to_fixed, to_ragged
+from nestvmap.batching.memory import alias
 from nestvmap.batching.randomness import Rewind
 from nestvmap.batching.registry import Op, name_of
 from nestvmap.batching.signals import Decline, Rerun, Split

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from nestvmap import _torch, hooks
+from nestvmap._compat import _torch
 from nestvmap.batching import randomness as draws
 from nestvmap.batching.state import THREAD
+from nestvmap.call.inputs import Mapped, batch_size, find_mapped, parameter_names
+from nestvmap.call.scheduler import Call
 from nestvmap.errors import MultiLevelError
-from nestvmap.inputs import Mapped, batch_size, find_mapped, parameter_names
+from nestvmap.interpreter import hooks
 from nestvmap.report import POLICIES, Recorder
-from nestvmap.splitting import Call
 
 
 def vmap(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 PACKAGE = Path(__file__).parent.parent / "nestvmap"
-LEAVES = ("errors", "_torch", "_dynamo")
+LEAVES = ("errors", "_compat")
 LAYERS = ["kernels", "nested", "batching", "fallback"]  # then everything else
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
@@ -78,7 +78,7 @@ def test_torch_still_has(name):
 
 
 def test_torch_still_has_what_is_hooked():
-    from nestvmap import _torch
+    from nestvmap._compat import _torch
 
     frames = importlib.import_module("torch._dynamo.eval_frame")
     for owner, name in (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.batching.size import Size, constant_size, product
 from nestvmap.batching.state import Pass
 from nestvmap.nested import Partition

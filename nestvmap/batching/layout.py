@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch, kernels
+from nestvmap import kernels
+from nestvmap._compat import _torch
 from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Number, Size, constant_size, make_size, require_same, same

@@ -17,7 +17,7 @@ from typing import Any, NoReturn, SupportsFloat
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.batching import algebra
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.state import Pass, current, outlived

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
+from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.signals import Rerun, Signal, Split, Unmet
-from nestvmap.batching.storages import Storages
 from nestvmap.errors import NestvmapError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Number, Size, make_size, product

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.batching.registry import Op, resolve
 from nestvmap.batching.tensor import operands
 

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _dynamo, _torch, hooks, outputs
-from nestvmap.batching import alias
+from nestvmap._compat import _dynamo, _torch
 from nestvmap.batching.layout import agree
+from nestvmap.batching.memory import alias
 from nestvmap.batching.randomness import Rewind
 from nestvmap.batching.registry import RULES, Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Signal, Stop
@@ -26,9 +26,11 @@ from nestvmap.batching.size import Number, Real, Size, make_number, make_size
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, wrap
 from nestvmap.batching.traits import traits_of
+from nestvmap.call import outputs
 from nestvmap.compiler.values import TracedNumber
-from nestvmap.dispatch import Run
 from nestvmap.errors import NestvmapError
+from nestvmap.interpreter import hooks
+from nestvmap.interpreter.dispatch import Run
 from nestvmap.nested import Partition
 from nestvmap.report import Recorder
 

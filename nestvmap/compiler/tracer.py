@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
-from nestvmap import _dynamo, _torch, hooks, outputs
+from nestvmap._compat import _dynamo, _torch
+from nestvmap.call import outputs
+from nestvmap.call.inputs import Column, Mapped, batch_size, find_mapped, make_group
 from nestvmap.compiler import steps
 from nestvmap.compiler.values import NUMBERS, TracedNumber, TracedTensor
-from nestvmap.inputs import Column, Mapped, batch_size, find_mapped, make_group
+from nestvmap.interpreter import hooks
 from nestvmap.nested import Jagged, Partition
 
 CONSTANTS = (str, complex, torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from nestvmap import hooks
 from nestvmap.batching import layout
 from nestvmap.batching.size import ARITHMETIC, COMPARISONS, SHIFTS
 from nestvmap.batching.state import outlived
+from nestvmap.interpreter import hooks
 
 
 def _tracer(what: str) -> Any:

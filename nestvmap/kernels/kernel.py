@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.errors import MultiLevelError
 from nestvmap.kernels import backend, reference
 

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, overload
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import batchwise, building, interop, layout, storage, views
 from nestvmap.nested import padded as padding_

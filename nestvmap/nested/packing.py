@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import layout
 from nestvmap.nested.container import Jagged

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch, kernels
+from nestvmap import kernels
+from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import building, checks, layout, views
 from nestvmap.nested.layout import Parts

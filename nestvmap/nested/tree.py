@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nestvmap._torch import pytree
+from nestvmap._compat._torch import pytree
 from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import layout
 from nestvmap.nested.container import Jagged

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch, outputs
-from nestvmap.inputs import Mapped, batch_size, find_mapped, parameter_names
+from nestvmap._compat import _torch
+from nestvmap.call import outputs
+from nestvmap.call.inputs import Mapped, batch_size, find_mapped, parameter_names
 from nestvmap.nested import Jagged, from_nested
 from nestvmap.transform import vmap
 

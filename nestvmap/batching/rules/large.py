@@ -14,17 +14,19 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.registry import RULES, Op, resolve
-from nestvmap.batching.rules import indexing, padding, reductions  # noqa: F401  (the general rules)
-from nestvmap.batching.rules.along import dims_of
-from nestvmap.batching.rules.separate import (
+from nestvmap.batching.rules.index import indexing
+from nestvmap.batching.rules.reduce import reductions  # noqa: F401  (the general rules)
+from nestvmap.batching.rules.shape import padding  # noqa: F401  (the general rules)
+from nestvmap.batching.size import Size
+from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.toolkit.lines import dims_of
+from nestvmap.batching.toolkit.per_example import (
     call_cost,
     examples_of,
     joined,
     ragged_places,
     separately,
 )
-from nestvmap.batching.size import Size
-from nestvmap.batching.tensor import BatchedNested, is_batched
 
 
 def shortcut(names: str) -> Callable[[Op], Op]:

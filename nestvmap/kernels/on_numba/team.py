@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.kernels import backend
 from nestvmap.kernels.on_numba.simd import LANES, fetch_add
 

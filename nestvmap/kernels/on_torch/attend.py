@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 from nestvmap.kernels.on_torch.buckets import Bucket, Window, buckets
 from nestvmap.kernels.reference import at_least_float
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import _torch
+from nestvmap._compat import _torch
 
 # Its query blocks have 128 rows, which shorter examples leave mostly empty.
 _MIN_MEAN_LENGTH = 128

@@ -1,0 +1,1 @@
+"""Every private torch and Dynamo name that nestvmap uses, and every patch."""

@@ -1,0 +1,1 @@
+"""Which tensors share memory, who owns it, and what may be written."""

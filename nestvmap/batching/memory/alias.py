@@ -1,0 +1,215 @@
+"""Views and writes, with the loop's aliasing.
+
+A view along a ragged dim cannot be a view of the packed buffer, so no buffer is ever written to.
+A view remembers how it was taken from its parent. A write gives the root tensor a new buffer, and
+the other views are taken again when they are next used.
+
+Whether `reshape` and its like alias depends on strides that are not tracked. Their result is a
+root of its own that shares the `Memory`: once one root is written to, reading another one sends
+the call to plain tensors.
+
+A plain tensor made during the pass stays plain until a per-example value is written into it. From
+then on a per-example twin stands in for it, and for every view of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.layout import batched, expand
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.state import Pass
+from nestvmap.batching.tensor import BatchedNested, dense, operands
+
+
+class Memory:
+    """What the tensors that may alias each other share."""
+
+    def __init__(self, storage: Any = None) -> None:
+        self.version = 0
+        self.storage = storage  # of the plain tensor that it began as
+        self.base: Tensor | None = None  # once widened: that plain tensor
+        self.twins: dict[int, tuple[Tensor, BatchedNested]] = {}
+        self.is_input = False
+
+    def expire(self) -> None:
+        """Make a widened tensor that escaped the call raise, as its own values are stale."""
+        for plain, _ in self.twins.values():
+            if type(plain) is Tensor:
+                plain.__class__ = BatchedNested
+        self.twins, self.base = {}, None
+
+
+@dataclass
+class Link:
+    parent: Tensor
+    take: Callable[[Tensor], Any]  # the view op, from the parent
+    grad_mode: bool
+    detaches: bool = False
+    opaque: bool = False  # a write through it does more than set the elements that it shows
+
+
+def mark_new(token: object, result: Any, arguments: list[Any]) -> None:
+    """Note the storages that an op on plain tensors has just made. NumPy's cannot be resized."""
+    for t in (result,) if isinstance(result, Tensor) else operands((result,), []):
+        storage = _torch.storage_of(t)
+        if storage is not None and storage.resizable():
+            for argument in arguments:
+                if _torch.storage_of(argument) is storage:
+                    break
+            else:
+                storage.nestvmap_origin = token
+
+
+def memory_key(plain: Tensor) -> Any:
+    """The tensor's storage or, as a sparse one has none, the tensor."""
+    storage = _torch.storage_of(plain)
+    return plain if storage is None else storage
+
+
+def is_new(token: object, plain: Tensor) -> bool:
+    return getattr(memory_key(plain), "nestvmap_origin", None) is token
+
+
+def expose(run: Pass, plain: Tensor) -> None:
+    """Note that NumPy or the like now shares a tensor made in the pass, and may write to it."""
+    if is_new(run.token, plain):
+        storage = _torch.storage_of(plain)
+        run.cache["exposed", id(storage)] = storage
+        if id(storage) in run.memories:
+            memory_of(run, plain)
+
+
+def memory_of(run: Pass, x: Tensor) -> Memory:
+    if type(x) is BatchedNested:
+        if x.memory is None:
+            x.memory = Memory()
+        return x.memory
+    storage = _torch.storage_of(x)
+    if ("exposed", id(storage)) in run.cache:
+        run.abort(Rerun("a tensor shares its memory with code outside torch"))
+    if id(storage) not in run.memories:
+        run.memories[id(storage)] = Memory(storage)
+    return run.memories[id(storage)]
+
+
+def attach(view: BatchedNested, parent: Tensor, link: Link | None) -> None:
+    """Record that `view` aliases `parent`; without a link, that it may."""
+    view.memory, view.link = memory_of(view.run, parent), link
+    view.seen = view.memory.version
+
+
+def latest(run: Pass, x: Any) -> Any:
+    """`x` with every write so far applied."""
+    if type(x) is BatchedNested:
+        if x.memory is not None and x.seen != x.memory.version:
+            if x.link is None:
+                run.abort(Rerun("whether a write is seen here depends on the tensor's strides"))
+            parent = latest(run, x.link.parent)
+            with torch.set_grad_enabled(x.link.grad_mode):
+                fresh = expand(x.link.take(parent), x.dims)
+            x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
+    elif run.widened and isinstance(x, Tensor):
+        memory = run.memories.get(id(_torch.storage_of(x)))
+        if memory is not None and memory.base is not None:
+            return latest(run, _twin(run, memory, x))
+    return x
+
+
+def as_held(x: BatchedNested) -> Tensor:
+    """The object that the user's code has for `x`: for a twin, the plain tensor."""
+    pairs = x.memory.twins.values() if x.memory is not None else ()
+    return next((plain for plain, twin in pairs if twin is x), x)
+
+
+def widen(run: Pass, plain: Tensor) -> BatchedNested:
+    """The per-example twin of a plain tensor that is about to be written to."""
+    if not is_new(run.token, plain):
+        run.abort(Rerun("a write to a tensor from outside the call", may_fail=True))
+    memory = memory_of(run, plain)
+    if memory.base is None:
+        base = _torch.view_base(plain)
+        base = plain if base is None else base
+        if plain.is_inference():  # these do not know their base
+            base = plain.as_strided((memory.storage.nbytes() // plain.element_size(),), (1,), 0)
+            base = plain if plain.numel() == base.numel() and plain.is_contiguous() else base
+        if base.requires_grad and base.is_leaf:
+            run.abort(Rerun("a write to a leaf that requires grad", may_fail=True))
+        root = batched(base)
+        root.memory, root.seen, root.row_major = memory, memory.version, base.is_contiguous()
+        memory.base, memory.twins[id(base)], run.widened = base, (base, root), True
+    return latest(run, plain)
+
+
+def _twin(run: Pass, memory: Memory, plain: Tensor) -> BatchedNested:
+    if id(plain) not in memory.twins:
+        base = memory.base
+        assert base is not None
+        if not (
+            (plain.is_inference() or _torch.view_base(plain) is base)
+            and (base.is_contiguous() and base.storage_offset() == 0 and plain.dtype == base.dtype)
+        ):
+            run.abort(Rerun("a write is seen through an alias that cannot be followed"))
+        index = torch.arange(base.numel(), device=base.device)
+        index = index.as_strided(plain.shape, plain.stride(), plain.storage_offset())
+
+        def take(root: Any) -> BatchedNested:
+            return dense(run, root.packed.reshape(run.count, index_count)[:, index])
+
+        index_count, root = base.numel(), memory.twins[id(base)][1]
+        twin = take(latest(run, root))
+        overlaps = index.unique().numel() < index.numel() if not run.traced else 0 in index.stride()
+        attach(twin, root, Link(root, take, True, opaque=overlaps))
+        twin.row_major = plain.is_contiguous()
+        memory.twins[id(plain)] = plain, twin
+    return memory.twins[id(plain)][1]
+
+
+def write(target: BatchedNested, value: BatchedNested) -> None:
+    """Give `target` this value, which has its shape and dtype and a buffer of its own."""
+    run, root, links = target.run, target, []
+    while root.link is not None:
+        links.append(root.link)
+        parent = root.link.parent
+        root = latest(run, parent) if type(parent) is BatchedNested else widen(run, parent)
+    memory = root.memory
+    if any(link.opaque for link in links):
+        run.abort(Rerun("a write through `.data` or an overlapping view", may_fail=True))
+    if memory is not None and memory.storage is not None and memory.base is None:
+        run.abort(Rerun("a write to what may be a view of a shared tensor", may_fail=True))
+    detached = any(link.detaches or not link.grad_mode for link in links)
+    tracked = torch.is_grad_enabled() and value.packed.requires_grad
+    if detached and (tracked or _torch.forward_mode_active()):
+        run.abort(Rerun("a differentiable write through a detached view", may_fail=True))
+
+    if links:  # the same views, taken of the element numbers, say where the values go
+        old = root.packed
+        index = root.like(torch.arange(old.numel(), device=old.device).view(old.shape))
+        for link in reversed(links):
+            index = link.take(index)
+        places, values = index.packed, expand(value, index.dims, index.axes).packed
+        new = old.reshape(-1).index_put((places.reshape(-1),), values.reshape(-1)).view(old.shape)
+    else:
+        new = expand(value, root.dims, root.axes).packed
+    if (detached or not torch.is_grad_enabled()) and not torch.is_inference_mode_enabled():
+        new = _with_history_of(root.packed, new)
+    root.packed = new
+    if memory is not None:
+        memory.version += 1
+        root.seen = memory.version
+
+
+def _with_history_of(old: Tensor, new: Tensor) -> Tensor:
+    """An unrecorded write changes the values and leaves the autograd history, as in torch."""
+    if not (old.requires_grad or new.requires_grad or _torch.functorch_active()):
+        return new
+    with torch.enable_grad():
+        kept = old.clone(memory_format=torch.contiguous_format)
+    with torch.no_grad():
+        return kept.copy_(new)

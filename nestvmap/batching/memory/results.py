@@ -1,0 +1,130 @@
+"""Give an op's results the aliasing that they have in the loop, however they were computed."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.memory import alias
+from nestvmap.batching.registry import Alias, Op, Rule, resolve
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.size import NUMBERS, Size
+from nestvmap.batching.state import Pass
+from nestvmap.batching.tensor import BatchedNested, map_operands, operands, packed_of, wrap
+
+# Looking a member up on an enum is slow.
+FRESH, NEW, VIEW, RESHAPE, MAYBE, SELF = Alias
+DETACHES = frozenset(resolve("detach Tensor.data"))
+(DATA,) = resolve("Tensor.data")
+SCALARS = frozenset((int, type(None), Size))
+OVERLAPS = frozenset(resolve("expand expand_as broadcast_to unfold"))
+
+
+def settle_memory(
+    run: Pass, op: Op, rule: Rule | None, call: tuple[Any, Any], found: list[Any], out: Any
+) -> Any:
+    """`found` are the operands of `call`, and `out` is what `rule` (None: no rule) made of it."""
+    kind: Any = None if rule is None else rule.alias
+    row_major = rule is not None and rule.keeps_order and _row_major(found)
+    if kind is NEW and type(out) is BatchedNested:
+        out.row_major = row_major
+        return out
+    if kind is not None and type(kind) is not Alias:
+        kind = kind(*call[0], **call[1])
+    tensors = [x for x in found if type(x) not in NUMBERS]
+    if kind is RESHAPE:
+        row_major = _row_major(tensors[:1])
+        kind = VIEW if row_major else MAYBE
+    if type(out) is BatchedNested:
+        return _settle(run, op, kind, call, tensors, row_major, None, out)
+    places = itertools.count()
+    return map_operands(
+        lambda y: _settle(run, op, kind, call, tensors, row_major, next(places), y), out
+    )
+
+
+def _settle(
+    run: Pass, op: Op, kind: Any, call: Any, tensors: list[Any], row_major: bool, place: Any, y: Any
+) -> Any:
+    """One result; `place` says which, if there are several."""
+    if type(y) is not BatchedNested:
+        if kind is FRESH and type(y) not in NUMBERS:
+            alias.mark_new(run.token, y, [x for x in tensors if type(x) is not BatchedNested])
+        return y
+    reused = y.memory is not None
+    if reused and kind is None:  # the fallback has seen what it aliases
+        return y
+    for x in tensors:
+        if y is x:
+            if kind is SELF:
+                return y
+            reused = True
+    if reused:
+        y = wrap(run, y.packed, y.dims, y.axes)
+    y.row_major = row_major
+    if kind is VIEW:
+        alias.attach(y, tensors[0], _link(run, op, call, tensors[0], place))
+    elif kind is MAYBE:
+        alias.attach(y, tensors[place or 0 if len(tensors) > 1 else 0], None)
+    elif (storage := _torch.storage_of(y.packed)) is None:
+        run.abort(Rerun("a sparse tensor"))
+    else:
+        for x in tensors:
+            if _torch.storage_of(packed_of(x)) is storage:
+                if kind is None:
+                    alias.attach(y, x, None)
+                else:
+                    y.packed = y.packed.clone()
+                break
+    return y
+
+
+def attach_borrowed(borrowed: Any, settled: Any, out: Any, given: list[Any]) -> bool:
+    """Mark the views among the results of torch's own rule, and say whether there were any.
+
+    Settling may copy. So look for shared memory between `borrowed` and the call `settled`, and
+    record it between their ragged forms, `out` and `given`.
+    """
+    attached = False
+    for y, result in zip(operands((borrowed,), []), operands((out,), [])):
+        storage = _torch.storage_of(packed_of(y))
+        for x, parent in zip(operands(settled, []), given):
+            if isinstance(x, Tensor) and _torch.storage_of(packed_of(x)) is storage is not None:
+                alias.attach(result, parent, None)
+                attached = True
+                break
+    return attached
+
+
+def _row_major(found: list[Any]) -> bool:
+    for x in found:
+        if not (
+            x.row_major if type(x) is BatchedNested else type(x) in NUMBERS or x.is_contiguous()
+        ):
+            return False
+    return True
+
+
+def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int | None) -> Any:
+    def frozen(x: Any) -> Any:  # an index may be written to after it has chosen the view
+        if x is parent or not isinstance(x, Tensor):
+            return x
+        if type(x) is BatchedNested:
+            return wrap(run, x.packed, x.dims, x.axes)
+        return x.clone() if x.numel() == 1 else x
+
+    if call[1] or not SCALARS.issuperset(map(type, call[0][1:])):
+        call = map_operands(frozen, call)  # this copies lists too
+
+    def take(source: Tensor) -> Any:
+        args, kwargs = map_operands(lambda x: source if x is parent else x, call)
+        out = run.batch(op, args, kwargs)[0]
+        return out if place is None else out[place]
+
+    grad_mode = torch.is_grad_enabled()
+    unversioned = grad_mode and op == DATA  # a write would also change what autograd has saved
+    return alias.Link(parent, take, grad_mode, op in DETACHES, op in OVERLAPS or unversioned)

@@ -1,0 +1,35 @@
+"""A record of which memory was read."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from nestvmap._compat import _torch
+
+
+class Storages:
+    """A set of tensors' storages, which keeps none of them alive.
+
+    A set of ids would not do: a freed storage's id goes to the next one. Tensors without a storage
+    all count as sharing one.
+    """
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def add(self, tensor: Tensor) -> None:
+        self._known.add(_identity(tensor))
+
+    def update(self, other: Storages) -> None:
+        self._known |= other._known
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return _identity(tensor) in self._known
+
+
+def _identity(tensor: Tensor) -> Any:
+    storage = _torch.storage_of(tensor)
+    return Storages if storage is None else storage

@@ -1,0 +1,1 @@
+"""Ops on each element, and conversions to Python values."""

@@ -1,0 +1,1 @@
+"""Reads and writes at places that tensors give."""

@@ -1,0 +1,292 @@
+"""`x[index]` and `x[index] = value`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.batching.layout import Frame, as_size, batched, expand
+from nestvmap.batching.registry import Alias, rule
+from nestvmap.batching.rules.create.literals import as_scalar, from_lists, require_fits
+from nestvmap.batching.rules.elementwise.pointwise import masked_fill
+from nestvmap.batching.rules.index.masks import coordinates
+from nestvmap.batching.rules.shape.slicing import select, sliced
+from nestvmap.batching.rules.shape.views import squeeze
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Size, same
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
+from nestvmap.batching.toolkit.gathers import (
+    column,
+    common_size,
+    dims_of,
+    in_range,
+    take,
+    take_along,
+)
+
+ALL = slice(None)
+MASKS = (torch.bool, torch.uint8)
+STATIC = (int, type(None))
+Steps = list[tuple[int, Any]]  # parts of an index, each with its dim
+
+
+def _items(index: Any) -> Sequence[Any]:
+    if isinstance(index, tuple):
+        return index
+    short = type(index) is list and len(index) < 32  # torch may read such a list as a tuple
+    if short and any(
+        i is None or i is ... or type(i) is slice or hasattr(i, "__len__") for i in index
+    ):
+        return index
+    return (index,)
+
+
+def _is_basic(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return not item.ndim and item.dtype not in MASKS
+    return not isinstance(item, (bool, list, tuple, range)) and not getattr(item, "ndim", 0)
+
+
+def _aliasing(x: Tensor, index: Any) -> Alias:
+    for item in _items(index):
+        if not (item is None or item is ... or type(item) in (int, slice) or _is_basic(item)):
+            return Alias.FRESH
+    return Alias.VIEW
+
+
+def _parse(x: Tensor, index: Any) -> list[Any]:
+    """The parts of an index as None, ints, sizes, slices and tensors, with `...` written out."""
+    items: list[Any] = []
+    used, gap = 0, None
+    for item in _items(index):
+        if item is None:
+            items.append(None)
+        elif item is ...:
+            if gap is not None:
+                raise Decline("the index has several ellipses")
+            gap = len(items)
+        elif type(item) in (int, slice):
+            items.append(item)
+            used += 1
+        else:
+            if not isinstance(item, Tensor):
+                item = as_size(item) if _is_basic(item) else _index_tensor(item, x.device)
+            is_mask = isinstance(item, Tensor) and item.dtype in MASKS
+            if is_mask and not item.ndim:  # adds a dim, and keeps it or empties it
+                items += [None, item]
+            else:
+                items.append(item)
+                used += item.ndim if is_mask else 1
+    if used > x.ndim:
+        raise Decline("there are too many indices")
+    if gap is not None:
+        items[gap:gap] = [ALL] * (x.ndim - used)
+    return items
+
+
+def _index_tensor(item: Any, device: torch.device) -> Tensor:
+    index = from_lists(item, None, device)
+    return index if index.dtype in MASKS else index.long()
+
+
+def _plan(x: Tensor, items: list[Any]) -> tuple[list[Any], list[Any], dict[int, int], Steps]:
+    """Split an index into a key for the fixed dims, and the steps that remain after it.
+
+    Also returns the dims after the key, with None for the fixed ones, and where the ragged went.
+    """
+    dims = dims_of(x)
+    key: list[Any] = []
+    after: list[Any] = []
+    moved: dict[int, int] = {}
+    steps: Steps = []
+    d = 0
+    for item in items:
+        kind, span = type(item), 1
+        if item is None or (isinstance(item, Tensor) and item.dtype in MASKS and not item.ndim):
+            if item is None:
+                key.append(None)
+                after.append(None)
+            else:
+                steps.append((len(after) - 1, item[None]))
+            continue
+        static = kind is int or (
+            kind is slice
+            and type(item.start) in STATIC
+            and type(item.stop) in STATIC
+            and type(item.step) in STATIC
+        )
+        if static and type(dims[d]) is not Size:
+            key.append(item)
+            after += [None] * (kind is slice)
+            d += 1
+            continue
+        if not (static and item == ALL):
+            steps.append((len(after), item))
+            span = item.ndim if isinstance(item, Tensor) and item.dtype in MASKS else 1
+        for size in dims[d : d + span]:
+            if type(size) is Size:
+                moved[d] = len(after)
+            else:
+                key.append(ALL)
+            after.append(size if type(size) is Size else None)
+            d += 1
+    for k in range(d, len(dims)):
+        moved[k] = len(after)
+        after.append(dims[k] if type(dims[k]) is Size else None)
+    return key, after, moved, steps
+
+
+def _wrapped(x: BatchedNested, packed: Tensor, after: list[Any], moved: Any) -> BatchedNested:
+    fixed = iter(packed.shape[1:])
+    dims = [next(fixed) if d is None else d for d in after]
+    return wrap(x.run, packed, dims, tuple([moved[a] for a in x.axes]))
+
+
+def _read(x: Tensor, items: list[Any]) -> Tensor:
+    key, after, moved, steps = _plan(x, items)
+    if any(part is not ALL for part in key):
+        if type(x) is BatchedNested:
+            x = _wrapped(x, x.packed[(ALL, *key)], after, moved)
+        else:
+            x = x[tuple(key)]
+    advanced: dict[int, Tensor] = {}
+    gone = 0
+    for dim, item in steps:
+        if type(item) is slice:
+            x = sliced(x, dim - gone, item.start, item.stop, item.step)
+        elif isinstance(item, Tensor) and item.ndim:
+            advanced[dim - gone] = item
+        else:
+            if isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex()):
+                raise Decline("an index is not an integer tensor")
+            if isinstance(item, Tensor) and current().traced:
+                item = batched(item)
+            x = select(x, dim - gone, item)
+            gone += 1
+    return _advanced(x, advanced) if advanced else x
+
+
+def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
+    dims, indices = dims_of(x), {}
+    for dim, index in given.items():
+        if index.dtype not in MASKS:
+            indices[dim] = in_range(index, dims[dim])
+            continue
+        for have, want in zip(dims_of(index), dims[dim:]):
+            common_size(have, want)
+        if type(index) is BatchedNested or current().traced:
+            found: Any = coordinates(batched(index))
+        else:
+            found = index.nonzero(as_tuple=True)
+        indices.update(enumerate(found, dim))
+    if len(indices) == 1:
+        return take_along(x, *indices.popitem())
+    adjacent = max(indices) - min(indices) + 1 == len(indices)
+    return take(x, indices, min(indices) if adjacent else 0)
+
+
+@rule("Tensor.__getitem__", alias=_aliasing)
+def getitem(x: Tensor, index: Any) -> Tensor:
+    return _read(x, _parse(x, index))
+
+
+@rule("Tensor.__setitem__")
+def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested:
+    items = _parse(x, index)
+    if not isinstance(value, Tensor):
+        if not isinstance(value, (int, float, complex)):  # torch takes only some of NumPy's
+            torch.empty((), dtype=x.dtype, device="cpu")[()] = value
+        value = as_scalar(value, x.dtype, x.device)
+    if not value.ndim and (mask := _lone_mask(x, items)) is not None:
+        require_fits(packed_of(value), x.dtype)
+        return masked_fill(x, mask, value.to(x.device, x.dtype))
+    if value.dtype != x.dtype and not all(map(_is_basic, items)):
+        raise Decline("the dtypes differ")
+    key, after, moved, steps = _plan(x, items)
+    if steps:
+        return _write(x, items, value, accumulate=False)
+    packed = x.packed.clone()
+    part = _wrapped(x, packed[(ALL, *key)], after, moved)
+    part.packed.copy_(Frame(x.run, part.dims, part.axes).place(_trimmed(value, part.ndim)))
+    return x.like(packed)
+
+
+def _lone_mask(x: BatchedNested, items: list[Any]) -> Tensor | None:
+    """If the index is one mask and nothing else, the mask with dims that broadcast to x's."""
+    others = [k for k, item in enumerate(items) if not _is_all(item)]
+    mask = items[others[0]] if len(others) == 1 else None
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        return None
+    dims = x.dims[others[0] :]
+    for have, want in zip(dims_of(mask), dims):
+        common_size(have, want)
+    mask = _read(mask, [ALL] * mask.ndim + [None] * (len(dims) - mask.ndim))
+    return mask if mask.device == x.device else mask.to(x.device)
+
+
+def _is_all(item: Any) -> bool:
+    return type(item) is slice and item.start is None and item.stop is None and item.step is None
+
+
+def _trimmed(value: Tensor, rank: int) -> Tensor:
+    """An assigned value may have extra leading dims of size 1."""
+    extra = list(range(value.ndim - rank))
+    if not all(same(dims_of(value)[d], 1) for d in extra):
+        raise Decline("the value has too many dims")
+    if not extra:
+        return value
+    return squeeze(value, extra) if type(value) is BatchedNested else value.squeeze(extra)
+
+
+def _write(x: BatchedNested, items: list[Any], value: Tensor, accumulate: bool) -> BatchedNested:
+    used = sum(
+        i.ndim if isinstance(i, Tensor) and i.dtype in MASKS else i is not None for i in items
+    )
+    return overwrite(x, lambda t: _read(t, items), value, used, accumulate=accumulate)
+
+
+def overwrite(
+    x: BatchedNested,
+    read: Callable[[Tensor], Tensor],
+    value: Tensor,
+    depth: int,
+    accumulate: bool = False,
+    exact: bool = False,
+) -> BatchedNested:
+    """`x` with `value` at the places that `read`, which looks at the first `depth` dims, picks.
+
+    The blocks behind those dims are numbered, and reading the numbers says where the values go.
+    The value broadcasts unless its shape must be `exact`.
+    """
+    lead = max([depth, *(a + 1 for a in x.axes)])
+    block = x.dims[lead:]
+    shape = x.packed.shape[: x.packed.ndim - len(block)]
+    count = math.prod(shape)
+    numbers = wrap(x.run, torch.arange(count, device=x.device).view(shape), x.dims[:lead], x.axes)
+    places = batched(read(numbers))
+    dims = (*places.dims, *block)
+    for have, want in zip(dims_of(value), dims, strict=True) if exact else ():
+        common_size(have, want)
+    values = expand(_trimmed(value, len(dims)), dims, places.axes).packed.to(x.device, x.dtype)
+    rows = places.packed.flatten()
+    values = values.reshape(rows.shape[0], *block)
+    # Of repeated places `scatter` writes the last on the CPU, as one example's small call does.
+    put = torch.scatter_add if accumulate else torch.scatter
+    where = column(rows, values.ndim).expand(values.shape)
+    return x.like(put(x.packed.reshape(count, *block), 0, where, values).reshape(x.packed.shape))
+
+
+@rule("index_put")
+def index_put(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> BatchedNested:
+    if values.dtype != input.dtype or not indices:
+        raise Decline("the dtypes differ, or there is no index")
+    x = batched(input)
+    items = _parse(x, tuple(ALL if i is None else i for i in indices))
+    return _write(x, items, values, accumulate)

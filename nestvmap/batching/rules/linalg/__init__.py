@@ -1,0 +1,1 @@
+"""Products, distances and solvers."""

@@ -1,0 +1,76 @@
+"""Distances between all pairs of rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import kernels
+from nestvmap.batching.layout import to_fixed
+from nestvmap.batching.registry import decomposition, rule
+from nestvmap.batching.rules.linalg.matmul import matched
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Size
+from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.toolkit.contraction import dims_of
+from nestvmap.batching.toolkit.lines import differentiated
+from nestvmap.batching.toolkit.stacks import Stack
+
+AUTOMATIC = "use_mm_for_euclid_dist_if_necessary"
+BY_PRODUCT = "use_mm_for_euclid_dist"
+EXACT = "donot_use_mm_for_euclid_dist"
+FEW_ROWS = 25  # up to here torch subtracts, which unlike a matrix product is exact near zero
+
+
+@rule("torch.cdist", keeps_order=True)
+def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Tensor:
+    if is_batched(p) or p < 0 or compute_mode not in (AUTOMATIC, BY_PRODUCT, EXACT):
+        raise Decline("p or the compute mode is invalid")
+    if x1.dtype != x2.dtype or x1.dtype not in (torch.float32, torch.float64):
+        raise Decline("the operands are not both float32 or both float64")
+    x2 = matched(x1, -1, x2, -1)
+    (n, width), (m, other_width) = dims_of(x1)[-2:], dims_of(x2)[-2:]
+    if type(width) is type(other_width) is Size:
+        if p == math.inf and (differentiated(x1) or differentiated(x2)):
+            raise Decline("the gradient of a tie depends on the op")
+        return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    x1, x2 = (to_fixed(x, [x.ndim - 1]) if is_batched(x) else x for x in (x1, x2))
+    if type(x2) is not BatchedNested and x2.ndim == 2:
+        return _to_shared(x1, x2, p, compute_mode)
+    if type(x1) is not BatchedNested and x1.ndim == 2:
+        return _to_shared(x2, x1, p, compute_mode).mT
+
+    stack, width = Stack([dims_of(x1), dims_of(x2)], x1.device), dims_of(x1)[-1]
+    if type(n) is not Size and type(m) is not Size:
+        out = torch.cdist(stack.fold(x1, n, width), stack.fold(x2, m, width), p, compute_mode)
+        return stack.unfold(out, (n, m), (n, m))
+    rows, columns = stack.ragged(n), stack.ragged(m)
+    if p == 2:
+        x, y = stack.fold(x1, rows, width), stack.fold(x2, columns, width)
+        offsets = stack.offsets(rows), stack.offsets(columns), stack.offsets(rows, columns)
+        out = kernels.pair_distance(x, y, *offsets, stack.total(rows, columns))
+    else:  # each pair as a stack of its own
+        x = stack.fold(x1.unsqueeze(-2), rows, columns, width).unsqueeze(2)
+        y = stack.fold(x2.unsqueeze(-3), rows, columns, width).unsqueeze(2)
+        out = torch.cdist(x, y, p)
+    return stack.unfold(out, (rows, columns), (n, m))
+
+
+def _to_shared(x: BatchedNested, points: Tensor, p: float, mode: str) -> BatchedNested:
+    """All rows in one call, by the method that torch picks for the smallest example."""
+    n = x.dims[-2]
+    many = n.at_least(FEW_ROWS + 1) if type(n) is Size else n > FEW_ROWS
+    if mode == AUTOMATIC and not many and points.shape[0] <= FEW_ROWS:
+        mode = EXACT
+    out = torch.cdist(x.packed.flatten(0, -2), points, p, mode)
+    return x.like(out.view(*x.packed.shape[:-1], points.shape[0]))
+
+
+@decomposition("torch.pdist")
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    n, _ = input.shape
+    i, j = torch.triu_indices(n, n, 1, device=input.device)
+    return torch.cdist(input[i].unsqueeze(1), input[j].unsqueeze(1), p).squeeze((1, 2))

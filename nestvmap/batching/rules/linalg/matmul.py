@@ -1,0 +1,254 @@
+"""Matrix and vector products. Each checks what torch checks, then labels its dims."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestvmap.batching.layout import batched, expand, to_fixed, to_ragged
+from nestvmap.batching.registry import rule
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Size, require_same
+from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
+from nestvmap.batching.toolkit.contraction import Term, contract, dims_of, require_multipliable
+from nestvmap.batching.toolkit.lines import is_inexact
+
+
+def matched(a: Tensor, i: int, b: Any, j: int) -> Tensor:
+    """`b`, after checking that its dim `j` equals dim `i` of `a` without broadcasting."""
+    m, n = dims_of(a)[i], dims_of(b)[j]
+    if m is not n:
+        require_same(m, n)
+        if type(m) is Size and type(n) is Size:
+            return to_ragged(b, j % b.ndim, m)
+    return b
+
+
+def _require_ranks(a: Tensor, m: int, b: Tensor, n: int) -> None:
+    if a.ndim != m or b.ndim != n:
+        raise Decline("an operand has the wrong number of dims")
+
+
+@rule("matmul Tensor.__matmul__ linalg.matmul", keeps_order=True)
+def matmul(input: Any, other: Any) -> Tensor:
+    last = input.ndim - 1
+    if last < 0 or not other.ndim:
+        raise Decline("an operand has no dims")
+    if type(other) is not BatchedNested and other.ndim <= 2:
+        if type(input) is not BatchedNested:
+            return input @ other
+        x = to_fixed(input, [last])
+        return wrap(x.run, x.packed @ other, (*x.dims[:-1], *other.shape[1:]), x.axes)
+    require_multipliable(input, other)
+    other = matched(input, -1, other, -min(other.ndim, 2))
+    rows, columns = ["m"][:last], ["n"][: other.ndim - 1]
+    a = Term(input, [*range(-input.ndim, -2), *rows, "k"])
+    b = Term(other, [*range(-other.ndim, -2), "k", *columns])
+    return contract(a, b, [*range(-max(input.ndim, other.ndim), -2), *rows, *columns])
+
+
+@rule("Tensor.__rmatmul__", keeps_order=True)
+def reflected_matmul(input: Tensor, other: Tensor) -> Tensor:
+    return matmul(other, input)
+
+
+@rule("mm", keeps_order=True)
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    _require_ranks(input, 2, mat2, 2)
+    return matmul(input, mat2)
+
+
+@rule("bmm", keeps_order=True)
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    _require_ranks(input, 3, mat2, 3)
+    return matmul(input, matched(input, 0, mat2, 0))
+
+
+@rule("mv", keeps_order=True)
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    _require_ranks(input, 2, vec, 1)
+    return matmul(input, vec)
+
+
+@rule("dot")
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    _require_ranks(input, 1, tensor, 1)
+    return matmul(input, tensor)
+
+
+@rule("vdot")
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    return dot(input.conj(), other)
+
+
+@rule("outer ger", keeps_order=True)
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    _require_ranks(input, 1, vec2, 1)
+    return input.unsqueeze(1) * vec2
+
+
+@rule("inner")
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    if not input.ndim or not other.ndim:
+        return input * other
+    return _tensordot(input, [-1], matched(input, -1, other, -1), [-1])
+
+
+@rule("tensordot")
+def tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Tensor:
+    if isinstance(dims, Tensor):
+        dims = dims.tolist() if dims.numel() > 1 else int(dims)
+    if not isinstance(dims, int):
+        return _tensordot(a, dims[0], b, dims[1])
+    if dims < 0:
+        raise Decline("the number of dims is negative")
+    return _tensordot(a, range(-dims, 0), b, range(dims))
+
+
+def _tensordot(a: Tensor, of_a: Sequence[int], b: Tensor, of_b: Sequence[int]) -> Tensor:
+    require_multipliable(a, b)
+    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    for i, j in zip(of_a, of_b, strict=True):
+        if left[i] in right or right[j] in left:
+            raise Decline("a dim is repeated")
+        right[j] = left[i]
+    free = [k for k in left + right if (k in left) != (k in right)]
+    return contract(Term(a, left), Term(b, right), free).to(a.dtype)
+
+
+@rule("linalg.vecdot")
+def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    if x.dtype != y.dtype or not (x.dtype.is_floating_point or x.dtype.is_complex):
+        raise Decline("the operands are not of one floating-point dtype")
+    if x.ndim == y.ndim == 1:
+        y = matched(x, dim, y, dim)
+    out = list(range(-max(x.ndim, y.ndim), 0))
+    del out[dim]
+    return contract(Term(x.conj(), range(-x.ndim, 0)), Term(y, range(-y.ndim, 0)), out)
+
+
+@rule("linalg.multi_dot")
+def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
+    first, *middle, last = tensors
+    if first.ndim > 2 or last.ndim > 2 or any(x.ndim != 2 for x in middle):
+        raise Decline("an operand has the wrong number of dims")
+    if last.ndim == 1:  # from the right, every step gives a vector
+        return functools.reduce(reflected_matmul, reversed(tensors))
+    return functools.reduce(matmul, tensors)
+
+
+@rule("kron")
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.ndim, other.ndim)
+    a, b = (
+        Term(x, [(d, side) for d in range(-x.ndim, 0)]) for side, x in enumerate((input, other))
+    )
+    out = contract(a, b, sorted([*a.labels, *b.labels]))  # type: ignore[type-var]
+    left, right = ((1,) * (rank - x.ndim) + tuple(dims_of(x)) for x in (input, other))
+    return out.reshape([m * n for m, n in zip(left, right)])
+
+
+@rule("bilinear")
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    _require_ranks(input2, input1.ndim, weight, 3)
+    require_multipliable(input1, weight)
+    require_multipliable(input2, weight)
+    batch = list(range(input1.ndim - 1))
+    for d in batch:
+        input2 = matched(input1, d, input2, d)
+    weight = matched(input2, -1, matched(input1, -1, weight, 1), 2)
+    half = contract(Term(input1, [*batch, "i"]), Term(weight, ["o", "i", "j"]), [*batch, "o", "j"])
+    out = contract(Term(half, [*batch, "o", "j"]), Term(input2, [*batch, "j"]), [*batch, "o"])
+    if bias is None:
+        return out
+    _require_ranks(bias, 1, weight, 3)
+    return accumulate(matched(weight, 0, bias, 0), out)
+
+
+def accumulate(input: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """`beta * input + alpha * product`, with the product's shape and dtype."""
+    if input.dtype != product.dtype:
+        raise Decline("the dtypes differ")
+    if not (product.is_floating_point() or product.is_complex()):
+        beta, alpha = (math.trunc(k) if isinstance(k, float) else k for k in (beta, alpha))
+    out: Any = batched(product)
+    if is_batched(alpha) or alpha != 1:
+        out = out * alpha
+    if beta == 0:  # torch then ignores the input, NaN included
+        expand(input, out.dims, out.axes)
+    else:
+        out = out + (input if not is_batched(beta) and beta == 1 else batched(input) * beta)
+    if out.dtype != product.dtype or out.ndim != product.ndim:
+        raise Decline("the sum does not fit the product")
+    for have, want in zip(out.dims, dims_of(product)):
+        require_same(have, want)
+    return out
+
+
+@rule("addmm", keeps_order=True)
+def addmm(input: Tensor, mat1: Any, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    linear = input.ndim < 2 and not any(map(is_batched, (input, mat2, beta, alpha)))
+    if linear and mat1.ndim == 2 and mat1.axes == (0,):
+        return mat1.like(torch.addmm(input, mat1.packed, mat2, beta=beta, alpha=alpha))
+    return accumulate(input, mm(mat1, mat2), beta, alpha)
+
+
+@rule("addmv")
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return accumulate(input, mv(mat, vec), beta, alpha)
+
+
+@rule("addr")
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if not is_inexact(input.dtype) and any(isinstance(k, float) for k in (beta, alpha)):
+        raise Decline("integers are scaled by a float")
+    return accumulate(input, outer(vec1, vec2), beta, alpha)
+
+
+@rule("baddbmm", keeps_order=True)
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    return accumulate(input, bmm(batch1, batch2), beta, alpha)
+
+
+@rule("addbmm")
+def addbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    _require_ranks(batch1, 3, batch2, 3)
+    batch2 = matched(batch1, 2, matched(batch1, 0, batch2, 0), 1)
+    return accumulate(input, _tensordot(batch1, [0, 2], batch2, [0, 1]), beta, alpha)
+
+
+@rule("torch._grouped_mm")
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """A mixture of shared experts: each takes its rows from all examples at once."""
+    if is_batched(mat2) or offs is None or bias is not None:
+        raise Decline("the matrices differ between examples, or there are no offsets, or a bias")
+    _require_ranks(input, 2, mat2, 3)
+    if offs.dtype != torch.int32 or offs.ndim != 1:
+        raise Decline("the offsets are not a vector of int32")
+    x = to_ragged(to_fixed(batched(input), [1]), 0)
+    run, device = x.run, x.device
+    ends = to_fixed(batched(offs), [0]).packed
+    counts = torch.constant_pad_nd(ends, (1, 0)).diff()
+    covered = (counts >= 0).all(1) & (ends[:, -1] == x.dims[0].partition.on(device))
+    run.require(covered, "the groups do not cover the rows")
+    starts = x.grid.offsets(device)[:-1, None]
+    rows = torch.arange(x.grid.total, device=device)
+    groups = torch.searchsorted((starts + ends).flatten(), rows, right=True) % ends.shape[1]
+    order = groups.argsort(stable=True)
+    merged = ends.sum(0, dtype=torch.int32)
+    out = F.grouped_mm(x.packed.index_select(0, order), mat2, offs=merged, out_dtype=out_dtype)
+    out = out.index_select(0, order.scatter(0, order, rows))
+    result = wrap(run, out, (x.dims[0], out.shape[1]), (0,))
+    return result if type(dims_of(input)[0]) is Size else to_fixed(result, [0])

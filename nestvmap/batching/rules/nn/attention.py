@@ -1,0 +1,193 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestvmap import kernels
+from nestvmap.batching.layout import batched, positions
+from nestvmap.batching.registry import rule
+from nestvmap.batching.rules.linalg.matmul import accumulate, matched, matmul
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Flag, Size, same
+from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.toolkit.contraction import dims_of, is_one, require_some
+from nestvmap.batching.toolkit.stacks import Stack
+
+
+@rule("F.scaled_dot_product_attention")
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """(..., L, E), (..., S, E) and (..., S, V) -> (..., L, V)."""
+    q, k, v, mask = query, key, value, attn_mask
+    if not (q.dtype == k.dtype == v.dtype and q.dtype.is_floating_point):
+        raise Decline("the operands are not of one floating-point dtype")
+    if is_batched(dropout_p) or not 0 <= dropout_p <= 1:
+        raise Decline("the dropout probability is invalid or differs between examples")
+    if mask is not None:
+        if is_causal is not False or mask.dtype not in (torch.bool, torch.float32, q.dtype):
+            raise Decline("the mask has the wrong dtype or comes with is_causal")
+        if mask.ndim < 2:
+            raise Decline("the mask has fewer than two dims")
+    k = matched(q, -1, k, -1)
+    v = matched(k, -2, v, -2)
+    (n, width), m, depth = dims_of(q)[-2:], dims_of(k)[-2], dims_of(v)[-1]
+    if type(is_causal) is Flag:
+        mask, is_causal = _triangle(n, m, q.device) | ~batched(is_causal, q.device), False
+    if scale is None:
+        scale = 1 / math.sqrt(max(width, 1)) if type(width) is not Size else width**-0.5
+    if is_batched(scale):
+        q, scale = (batched(q) * scale).to(q.dtype), 1.0
+    shapes = [dims_of(q), *(_shape_per_query(x, q) if enable_gqa else dims_of(x) for x in (k, v))]
+    stack = Stack(shapes, q.device)
+    if len(stack.dims) > q.ndim - 2 or not all(map(same, stack.dims, shapes[0])):
+        require_some((*stack.dims, n, m), "torch does not broadcast the query of an empty call")
+    call = _Call(stack, mask, float(dropout_p), is_causal, float(scale))
+
+    if any(type(dims_of(x)[-1]) is Size for x in (q, k, v)):
+        return call.by_definition(q, k, v)
+    if mask is not None:
+        _require_fits(mask, Stack(shapes[:2], q.device))
+    if type(n) is not Size and type(m) is not Size:
+        return call.dense(q, k, v, n, m, width, depth)
+    if not is_batched(k) and not is_batched(v):
+        return call.shared_keys(q, k, v, n, m, width, depth)
+    if dropout_p:
+        return call.by_definition(q, k, v)
+    return call.ragged(q, k, v, n, m, width, depth)
+
+
+def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
+    """The shape of grouped keys or values once they are repeated for each head of the query."""
+    dims, heads = dims_of(x), dims_of(q)[-3]
+    if dims[-3] is not heads and (Size in (type(heads), type(dims[-3])) or heads % dims[-3]):
+        raise Decline("the heads do not form groups of one size")
+    return (*dims[:-3], heads, *dims[-2:])
+
+
+def _require_fits(mask: Tensor, scores: Stack) -> None:
+    """Torch adds the mask to the scores in place, before the values widen them."""
+    leading = dims_of(mask)[:-2]
+    pairs = zip(reversed(leading), reversed(scores.dims))
+    if len(leading) > len(scores.dims) or any(is_one(b) and not is_one(a) for a, b in pairs):
+        raise Decline("the mask is larger than the scores")
+
+
+def _triangle(n: Any, m: Any, device: torch.device) -> Tensor:
+    rows, columns = (
+        positions(d, device) if type(d) is Size else torch.arange(d, device=device) for d in (n, m)
+    )
+    return columns <= rows.unsqueeze(1)
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """The mask as numbers to add to scores of this dtype."""
+    if type(mask) is BatchedNested:
+        return mask.like(_additive(mask.packed, dtype))
+    if mask.dtype != torch.bool:
+        return mask.to(torch.promote_types(mask.dtype, dtype))
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf)
+
+
+class _Call:
+    """The ways to compute one call. `n` and `m` count queries and keys."""
+
+    def __init__(self, stack: Stack, mask: Any, dropout: float, causal: bool, scale: float) -> None:
+        self.stack, self.mask = stack, mask
+        self.dropout, self.causal, self.scale = dropout, causal, scale
+
+    def key_heads(self, k: Tensor, v: Tensor) -> int | None:
+        """The heads that keys and values share among groups of query heads; None if not grouped."""
+        a, b = ((1, *dims_of(x))[-3] for x in (k, v))
+        heads = self.stack.dims[-1] if self.stack.dims else None
+        if heads is None or Size in (type(heads), type(a), type(b)):
+            return None
+        return a if a == b else b if a == 1 else a
+
+    def ragged(
+        self, q: Tensor, k: Tensor, v: Tensor, n: Any, m: Any, width: int, depth: int
+    ) -> Tensor:
+        stack, heads = self.stack, self.key_heads(k, v)
+        rows, columns = stack.ragged(n), stack.ragged(m)
+        bias = pair_offsets = None
+        if self.mask is not None:
+            bias = stack.fold(_additive(self.mask, q.dtype), rows, columns)
+            pair_offsets = stack.offsets(rows, columns)
+        out = kernels.attention(
+            stack.fold(q, rows, width),
+            stack.fold(k, columns, width, heads=heads),
+            stack.fold(v, columns, depth, heads=heads),
+            stack.offsets(rows),
+            stack.offsets(columns),
+            scale=self.scale,
+            causal=self.causal,
+            bias=bias,
+            pair_offsets=pair_offsets,
+            max_q=None if stack.run.traced else rows.high,
+            max_k=None if stack.run.traced else columns.high,
+        )
+        return stack.unfold(out, (rows, depth), (n, depth))
+
+    def dense(self, q: Tensor, k: Tensor, v: Tensor, n: int, m: int, width: int, depth: int) -> Any:
+        """Neither sequence is ragged, so the rows are torch's batch dim."""
+        stack, heads = self.stack, self.key_heads(k, v)
+        mask = None if self.mask is None else stack.fold(_additive(self.mask, q.dtype), n, m)
+        keys, values = stack.fold(k, m, width, heads=heads), stack.fold(v, m, depth, heads=heads)
+        out = self.fused(stack.fold(q, n, width), keys, values, mask, self.causal)
+        return stack.unfold(out, (n, depth), (n, depth))
+
+    def shared_keys(
+        self, q: Tensor, k: Tensor, v: Tensor, n: Size, m: int, width: int, depth: int
+    ) -> Tensor:
+        """Queries never meet each other, so those of all examples are one long sequence."""
+        stack, heads = self.stack, self.key_heads(k, v)
+        leading = stack.dims if heads is None else [*stack.dims[:-1], heads]
+        leading = [1 if type(d) is Size else d for d in leading]
+        keys, values = (x.expand(*leading, -1, -1)[None, None].flatten(1, -3) for x in (k, v))
+        mask = _triangle(n, m, q.device) if self.causal else self.mask
+        if mask is not None:
+            mask = stack.fold(_additive(mask, q.dtype), n, m).transpose(0, 1)[None]
+        out = self.fused(stack.fold(q, n, width).transpose(0, 1)[None], keys, values, mask, False)
+        return stack.unfold(out[0].transpose(0, 1), (n, depth), (n, depth))
+
+    def fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
+        grouped = bool(q.shape[1] != k.shape[1])
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, self.dropout, causal, scale=self.scale, enable_gqa=grouped
+        )
+
+    def by_definition(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """With the weights as a tensor, for dropout and for ragged widths."""
+        dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+        k, v = (self.repeated(x).to(wide) for x in (k, v))
+        scores: Any = batched(matmul(q.to(wide) * self.scale, k.mT))
+        n, m = scores.dims[-2:]
+        mask = _triangle(n, m, q.device) if self.causal else self.mask
+        if mask is not None:
+            scores = accumulate(_additive(mask, wide).to(wide), scores)
+        blind = (scores == -math.inf).all(-1, keepdim=True)  # these queries give zeros
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        if self.dropout:
+            weights = weights.like(F.dropout(weights.packed, self.dropout))
+        return matmul(weights, v).to(dtype)
+
+    def repeated(self, x: Tensor) -> Tensor:
+        """Grouped keys or values with a head for each head of the query."""
+        have, want = (1, *dims_of(x))[-3], (1, *self.stack.dims)[-1]
+        if Size in (type(have), type(want)) or have in (1, want):
+            return x
+        return x.repeat_interleave(want // have, -3)

@@ -1,0 +1,121 @@
+"""Linear layers, embeddings and PReLU. With shared parameters each is one op on the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nestvmap.batching.layout import batched, to_fixed
+from nestvmap.batching.registry import rule
+from nestvmap.batching.rules.linalg.matmul import accumulate, matched, matmul
+from nestvmap.batching.signals import Decline, Rerun
+from nestvmap.batching.size import Size
+from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
+from nestvmap.batching.toolkit.contraction import dims_of, is_one
+from nestvmap.batching.toolkit.lines import without_gradient
+
+
+@rule("F.linear", keeps_order=True)
+def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not input.ndim or not weight.ndim or (bias is not None and weight.ndim != 2):
+        raise Decline("an operand has the wrong number of dims")
+    shared = type(weight) is not BatchedNested and type(bias) is not BatchedNested
+    if shared and weight.ndim == 2 and (bias is None or bias.ndim < 2):
+        x = to_fixed(input, [input.ndim - 1])
+        packed = F.linear(x.packed, weight, bias)
+        return wrap(x.run, packed, (*x.dims[:-1], weight.shape[0]), x.axes)
+    out = matmul(input, weight.t())
+    return out if bias is None else accumulate(bias, out)
+
+
+@rule("F.embedding", keeps_order=True)
+def embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    if max_norm is not None or is_batched(padding_idx):
+        raise Decline("the rows are renormalised, or the padding index differs between examples")
+    ids = batched(input)
+    if type(weight) is not BatchedNested:
+        packed = F.embedding(ids.packed, weight, padding_idx, sparse=sparse)
+        out = wrap(ids.run, packed, (*ids.dims, weight.shape[1]), ids.axes)
+    else:
+        if sparse and weight.requires_grad and torch.is_grad_enabled():
+            ids.run.abort(Rerun("each example's table gets a sparse gradient"))
+        out = _look_up(ids, weight, padding_idx)
+    return _scale_gradient(out, ids, dims_of(weight)[0], sparse) if scale_grad_by_freq else out
+
+
+def _look_up(ids: BatchedNested, table: BatchedNested, padding: int | None) -> BatchedNested:
+    """Rows of each example's own table."""
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise Decline("the ids are not integers")
+    count, width = table.dims
+    if table.axes:
+        ids.run.require(ids.packed >= 0, "an id is negative")
+        out: Any = table[ids]
+    else:
+        index = ids.packed
+        ids.run.require((index >= 0) & (index < count), "an id is out of range")
+        owners = ids.grid.owners(ids.device)[(..., *(None,) * (index.ndim - 1))]
+        packed = table.packed[owners, index.clamp(0, count - 1) if ids.run.traced else index]
+        out = wrap(ids.run, packed, (*ids.dims, width), ids.axes)
+    if padding is None:
+        return out
+    if (padding >= count and padding > 0) or padding < -count:
+        raise Decline("the padding index is out of range")
+    padded = ids == (padding if padding >= 0 else padding + count)
+    return torch.where(padded.unsqueeze(-1), without_gradient(out), out)  # type: ignore[return-value]
+
+
+def _scale_gradient(out: BatchedNested, ids: BatchedNested, count: Any, sparse: bool) -> Tensor:
+    """The same values, with each row's gradient divided by how often its example has that id."""
+    if sparse or Size in (type(count), type(out.dims[-1])):
+        # Not a Decline: torch's own batching rule counts across examples.
+        ids.run.abort(Rerun("scale_grad_by_freq with a sparse or ragged table"))
+    owners = ids.grid.owners(ids.device)[(..., *(None,) * (ids.packed.ndim - 1))]
+    keys = (owners * count + ids.packed).contiguous()
+    ordered = keys.flatten().sort().values
+    times = torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
+    values = without_gradient(out.packed)
+    scaled = values + (out.packed - values) / times.unsqueeze(-1)
+    return out.like(scaled.where(values.isfinite(), out.packed))
+
+
+def by_channel(x: BatchedNested, f: Callable[[Tensor], Tensor]) -> BatchedNested:
+    """Apply an op on (N, C, *) whose samples and positions never meet, with rows as samples."""
+    x = to_fixed(x, [1])
+    return x.like(f(x.packed.flatten(0, x.physical(1) - 1)).reshape(x.packed.shape))
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    """A vector with one value for each channel of (N, C, *), shaped to broadcast against it."""
+    if vector.ndim != 1:
+        raise Decline("a parameter is not a vector")
+    vector = matched(x, 1, vector, 0)
+    return vector.reshape(dims_of(vector)[0], *(1,) * (x.ndim - 2))
+
+
+@rule("prelu", keeps_order=True)
+def prelu(input: Any, weight: Tensor) -> Tensor:
+    if weight.ndim > 1 or weight.dtype != input.dtype or not input.dtype.is_floating_point:
+        raise Decline("the weight is not a vector of the input's floating-point dtype")
+    single = all(map(is_one, dims_of(weight)))
+    if not single and input.ndim < 2:
+        raise Decline("the input has no channels")
+    if type(weight) is not BatchedNested:
+        if single:
+            return input.like(F.prelu(input.packed, weight))
+        return by_channel(input, lambda rows: F.prelu(rows, weight))
+    slope = weight.reshape(()) if single else per_channel(weight, input)
+    positive = input > 0
+    return torch.where(positive, input, slope * input.masked_fill(positive, 0))

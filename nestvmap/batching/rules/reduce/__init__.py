@@ -1,0 +1,1 @@
+"""Ops that combine or order the elements along dims."""

@@ -1,0 +1,263 @@
+"""Reductions. Over fixed dims each is one op on the buffer, over ragged dims a segment kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import kernels
+from nestvmap.batching.layout import Lines, as_size
+from nestvmap.batching.registry import Alias, Op, family, rule
+from nestvmap.batching.rules.shape.views import listed
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import require_same
+from nestvmap.batching.tensor import BatchedNested
+from nestvmap.batching.toolkit.lines import (
+    all_fixed,
+    cast,
+    dims_of,
+    fixed_dims,
+    is_inexact,
+    lines_of,
+    on_padded,
+    require_elements,
+    shared_by_ties,
+    widened,
+    without,
+)
+
+Kernel = Callable[[Tensor, Tensor], Tensor]
+
+
+def over_fixed(op: Op, x: BatchedNested, dims: list[int], keepdim: bool, **options: Any) -> Any:
+    packed, where = fixed_dims(x, dims)
+    return without(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
+
+
+def over_lines(kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+    lines = lines_of(x, dims)
+    return lines.reduced(kernel(lines.packed, lines.offsets), keepdim)
+
+
+def in_stages(
+    op: Op, kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool
+) -> BatchedNested:
+    """Reduce the fixed dims among `dims` first, which is cheap and leaves the kernel less to do."""
+    fixed, dtype = [d for d in dims if d not in x.axes], x.dtype
+    if not fixed:
+        return over_lines(kernel, x, dims, keepdim)
+    x = over_fixed(op, cast(x, widened(dtype)), fixed, keepdim)
+    ragged = [d if keepdim else d - sum(f < d for f in fixed) for d in dims if d not in fixed]
+    return cast(over_lines(kernel, x, ragged, keepdim), dtype)
+
+
+@rule("sum")
+def sum_(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    dims = dims_of(input, dim)
+    if all_fixed(input, dims):
+        return over_fixed(torch.sum, input, dims, keepdim, dtype=dtype)
+    x = cast(input, dtype)
+    if is_inexact(x.dtype):
+        return in_stages(torch.sum, kernels.segment_sum, x, dims, keepdim)
+    return cast(
+        in_stages(torch.sum, kernels.segment_sum, cast(x, torch.int64), dims, keepdim), dtype
+    )
+
+
+@rule("mean")
+def mean(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    dims = dims_of(input, dim)
+    if all_fixed(input, dims):
+        return over_fixed(torch.mean, input, dims, keepdim, dtype=dtype)
+    if not is_inexact(dtype or input.dtype):
+        raise Decline("the mean of integers needs a dtype")
+    x = cast(input, dtype and widened(dtype))
+    return cast(in_stages(torch.mean, kernels.segment_mean, x, dims, keepdim), dtype)
+
+
+@rule("Tensor.sum_to_size", alias=Alias.MAYBE)
+def sum_to_size(input: BatchedNested, *sizes: Any, size: Any = None) -> BatchedNested:
+    wanted = [as_size(n) for n in listed(sizes, size)]
+    extra = input.ndim - len(wanted)
+    if extra < 0:
+        raise Decline("the size has too many dims")
+    ones = [d for d, n in enumerate(wanted, extra) if type(n) is int and n == 1]
+    for d, n in enumerate(wanted, extra):
+        if d not in ones:
+            require_same(input.dims[d], n)
+    if not is_inexact(input.dtype):
+        raise Decline("the dtype depends on whether anything is summed")
+    x = sum_(input, ones, keepdim=True) if ones else input
+    return sum_(x, list(range(extra))) if extra else x
+
+
+@rule("nansum")
+def nansum(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    if input.dtype.is_complex:
+        raise Decline("the input is complex")
+    return sum_(
+        input.like(input.packed.masked_fill(input.packed.isnan(), 0)), dim, keepdim, dtype=dtype
+    )
+
+
+@rule("nanmean")
+def nanmean(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    if not input.dtype.is_floating_point or not is_inexact(dtype or input.dtype):
+        raise Decline("the mean needs floats")
+    count = sum_(input.like(~input.packed.isnan()), dim, keepdim).packed
+    total = nansum(input, dim, keepdim, dtype=dtype)
+    return total.like(total.packed / count)
+
+
+@rule("count_nonzero")
+def count_nonzero(input: BatchedNested, dim: Any = None) -> BatchedNested:
+    return sum_(input.like(input.packed != 0), dim)
+
+
+@rule("logsumexp special.logsumexp")
+def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedNested:
+    dims = dims_of(input, dim)
+    if isinstance(dim, (tuple, list)) and not dim:
+        raise Decline("no dim is named")
+    if all_fixed(input, dims):
+        return over_fixed(torch.logsumexp, input, dims, keepdim)
+    x = input if is_inexact(input.dtype) else cast(input, torch.get_default_dtype())
+    # Not in stages: a row of -inf would turn a gradient of zero into NaN.
+    return over_lines(kernels.segment_logsumexp, x, dims, keepdim)
+
+
+@rule("prod")
+def prod(
+    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> BatchedNested:
+    dims = dims_of(input, dim)
+    if len(dims) < 2 and all_fixed(input, dims):
+        packed, (where,) = fixed_dims(input, dims)
+        return without(input, dims, keepdim, packed.prod(where, keepdim, dtype=dtype))
+    lines = lines_of(input, dims)
+    (out,) = on_padded(lines, 1, lambda block: [block.prod(1, dtype=dtype)], reduces=True)
+    return lines.reduced(out, keepdim)
+
+
+def truth(op: Op) -> Op:
+    """`any` counts the true elements, and `all` the false ones."""
+    every = op.__name__ == "all"
+
+    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+        dims = [] if isinstance(dim, (tuple, list)) and not dim else dims_of(input, dim)
+        if all_fixed(input, dims):
+            return over_fixed(op, input, dims, keepdim)
+        found = input.packed.logical_not() if every else input.packed.bool()
+        count = sum_(input.like(found), dims, keepdim)
+        answer = count.packed == 0 if every else count.packed != 0
+        return count.like(answer.byte() if input.dtype == torch.uint8 else answer)
+
+    return apply
+
+
+family(truth, "any all")
+
+
+def _require_ordered(x: BatchedNested, dims: list[int]) -> None:
+    if x.dtype.is_complex:
+        raise Decline("complex numbers have no order")
+    require_elements(x, dims)
+
+
+def extreme(op: Op) -> Op:
+    largest = op.__name__ == "amax"
+
+    def apply(input: BatchedNested, dim: Any = (), keepdim: bool = False) -> BatchedNested:
+        dims = dims_of(input, dim)
+        if all_fixed(input, dims):
+            return over_fixed(op, input, dims, keepdim)
+        _require_ordered(input, dims)
+        kernel = kernels.segment_amax if largest else kernels.segment_amin
+        return over_lines(kernel, input, dims, keepdim)  # at once: all ties share the gradient
+
+    return apply
+
+
+family(extreme, "amax amin")
+amax, amin = extreme(torch.amax), extreme(torch.amin)
+
+
+@rule("aminmax")
+def aminmax(input: BatchedNested, *, dim: Any = None, keepdim: bool = False) -> Any:
+    dims = dims_of(input, dim)
+    if dim is None:
+        low, high = (selected(largest, input, dims, keepdim) for largest in (False, True))
+    else:
+        low, high = amin(input, dims, keepdim), amax(input, dims, keepdim)
+    return torch.return_types.aminmax((low, high))
+
+
+def located(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> list[BatchedNested]:
+    """The first extreme of each line, and its row-major index along `dims`."""
+    _require_ordered(x, dims)
+    if all_fixed(x, dims):
+        packed, where = fixed_dims(x, dims)
+        if len(where) == 1:
+            found = packed.max(where[0], keepdim) if largest else packed.min(where[0], keepdim)
+            return [without(x, dims, keepdim, part) for part in found]
+    lines = Lines(x, dims)
+    kernel = kernels.segment_max if largest else kernels.segment_min
+    return [lines.reduced(part, keepdim) for part in kernel(lines.packed, lines.offsets)]
+
+
+def selected(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+    """`amax` or `amin`, except that NaNs share the gradient as other ties do."""
+    reduce = amax if largest else amin
+    if not x.packed.requires_grad:
+        return reduce(x, dims, keepdim)
+    _require_ordered(x, dims)
+    lines = lines_of(x, dims)
+    kernel = kernels.segment_amax if largest else kernels.segment_amin
+    value = kernel(lines.packed.detach(), lines.offsets)
+    return lines.reduced(shared_by_ties(lines, value), keepdim)
+
+
+def max_or_min(op: Op) -> Op:
+    largest = op.__name__ == "max"
+    result = getattr(torch.return_types, op.__name__)
+
+    def reduce(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        if dim is not None:
+            return result(located(largest, input, dims_of(input, dim), keepdim))
+        return selected(largest, input, list(range(input.ndim)), False)
+
+    def apply(input: Any, *args: Any, **named: Any) -> Any:
+        # A tensor that is named `dim`, or comes with `keepdim`, is a dim.
+        if "other" in named or (len(args) == 1 and not named and isinstance(args[0], Tensor)):
+            return (torch.maximum if largest else torch.minimum)(input, *args, **named)
+        return reduce(input, *args, **named)
+
+    return apply
+
+
+family(max_or_min, "max min")
+
+
+def arg_extreme(op: Op) -> Op:
+    largest = op.__name__ == "argmax"
+
+    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+        if input.dtype == torch.bool:
+            raise Decline("the input is boolean")
+        return located(largest, input.like(input.packed.detach()), dims_of(input, dim), keepdim)[1]
+
+    return apply
+
+
+family(arg_extreme, "argmax argmin")

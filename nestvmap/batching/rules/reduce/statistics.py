@@ -1,0 +1,152 @@
+"""Variance and covariance."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap import kernels
+from nestvmap.batching.layout import batched
+from nestvmap.batching.registry import Op, decomposition, family
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import larger, require_same
+from nestvmap.batching.tensor import BatchedNested
+from nestvmap.batching.toolkit.lines import (
+    all_fixed,
+    dims_of,
+    fixed_dims,
+    is_inexact,
+    lengths_of,
+    lines_of,
+    require_shared,
+    to_rows,
+    without,
+)
+
+
+def root(squares: Tensor) -> Tensor:
+    """`sqrt` with a gradient of zero at zero, as norms and deviations have."""
+    zero = squares == 0
+    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def squared_magnitude(values: Tensor) -> Tensor:
+    return values.real.square() + values.imag.square() if values.is_complex() else values.square()
+
+
+def _moments(x: BatchedNested, dims: list[int], correction: float) -> tuple[Any, Tensor, Tensor]:
+    """The lines, and their variance and mean in double precision."""
+    lines = lines_of(x, dims)
+    wide = torch.float32 if x.device.type == "mps" else torch.float64
+    values = lines.packed.to(torch.promote_types(x.dtype, wide))
+    mean = kernels.segment_mean(values, lines.offsets)
+    centred = values - to_rows(lines, mean)
+    if values.dtype == x.dtype:  # with no spare digits, remove the mean's rounding error too
+        centred = centred - to_rows(lines, kernels.segment_mean(centred, lines.offsets))
+    squares = kernels.segment_sum(squared_magnitude(centred), lines.offsets)
+    count = lengths_of(lines).to(wide)
+    if correction > 1:  # there torch's gradient does not follow its values
+        x.run.require((count == 0) | (count > correction), "the correction reaches a length")
+    return lines, squares / (count - correction).clamp_min(0).where(count > 0, 0), mean
+
+
+def spread(op: Op) -> Op:
+    name = op.__name__
+    dense_op = getattr(torch, name)
+
+    def apply(
+        input: BatchedNested,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
+    ) -> Any:
+        if type(dim) is bool:
+            dim, unbiased = None, dim
+        require_shared(unbiased, correction)
+        correction = int(unbiased) if correction is None else correction
+        dims = dims_of(input, dim)
+        if all_fixed(input, dims):
+            packed, where = fixed_dims(input, dims)
+            out = dense_op(packed, where, correction=correction, keepdim=keepdim)
+            if isinstance(out, Tensor):
+                return without(input, dims, keepdim, out)
+            return tuple(without(input, dims, keepdim, part) for part in out)
+        if not is_inexact(input.dtype):
+            raise Decline("the input is not floating point")
+        lines, variance, mean = _moments(input, dims, correction)
+        if name.endswith("mean") and mean.is_cpu and not input.run.traced:
+            # Torch's running mean turns it into NaN or not, depending on where it stands.
+            input.run.require(~mean.isinf(), "a value is infinite")
+        out = root(variance) if name.startswith("std") else variance
+        out = lines.reduced(out.to(input.dtype.to_real()), keepdim)
+        return (out, lines.reduced(mean.to(input.dtype), keepdim)) if name.endswith("mean") else out
+
+    return apply
+
+
+family(spread, "var std var_mean std_mean")
+
+
+def _checked_weights(weights: Tensor, x: Tensor, floating: bool) -> Tensor:
+    kind = weights.dtype
+    if (
+        weights.ndim != 1
+        or kind.is_floating_point != floating
+        or kind.is_complex
+        or kind == torch.bool
+    ):
+        raise Decline("the weights have the wrong rank or dtype")
+    require_same(weights.shape[0], x.shape[1])
+    _require(weights >= 0, "a weight is negative")
+    return weights
+
+
+def _require(condition: Tensor, reason: str) -> None:
+    each = batched(condition)
+    each.run.require(each.packed, reason)
+
+
+@decomposition("cov")
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None
+) -> Tensor:
+    if input.ndim > 2 or input.dtype == torch.bool:
+        raise Decline("the input is not a matrix of numbers")
+    x = input if input.ndim == 2 else input.reshape(1, input.numel())
+    if fweights is None and aweights is None:
+        centred = x - x.sum(1, keepdim=True) / x.shape[1]
+        weighted, freedom = centred, larger(x.shape[1] - correction, 0)
+    else:
+        w: Any = 1 if fweights is None else _checked_weights(fweights, x, False)
+        w = w if aweights is None else w * _checked_weights(aweights, x, True)
+        total = w.sum()
+        _require(total != 0, "the weights sum to zero")
+        centred = x - (x * w).sum(1, keepdim=True) / total
+        scale = 1 if aweights is None else (w * aweights).sum() / total
+        freedom = (total - correction * scale).clamp_min(0)
+        # With one observation torch has special cases.
+        _require(torch.ones_like(total) * x.shape[1] > 1, "there is one weighted observation")
+        weighted = centred * w
+    return ((centred @ weighted.T.conj()) / freedom).squeeze()
+
+
+@decomposition("corrcoef")
+def corrcoef(input: Tensor) -> Tensor:
+    if input.dtype.is_complex:
+        raise Decline("the input is complex")
+    c = torch.cov(input)
+    if not c.ndim:
+        return c / c
+    deviation = c.diagonal().sqrt()
+    return (c / deviation[:, None] / deviation[None]).clamp(-1, 1)
+
+
+@decomposition("trace")
+def trace(input: Tensor) -> Tensor:
+    if input.ndim != 2 or input.dtype in (torch.bool, torch.bfloat16, torch.float16):
+        raise Decline("the input is not a matrix of a supported dtype")
+    return input.diagonal().sum()

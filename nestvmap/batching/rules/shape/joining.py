@@ -1,0 +1,158 @@
+"""Ops that join tensors along a dim."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.batching.layout import Frame, agree, batched, expand, to_ragged
+from nestvmap.batching.registry import decomposition, rule
+from nestvmap.batching.rules.shape.views import unsqueeze
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Size, same
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.toolkit.gathers import (
+    common_size,
+    dim_of,
+    dims_of,
+    per_row,
+    replaced,
+    stacked,
+)
+
+
+def _aligned(tensors: Sequence[Any]) -> bool:
+    """Whether all are per-example tensors of one rank with the same rows."""
+    x = tensors[0]
+    return all(
+        type(t) is BatchedNested
+        and t.axes == x.axes
+        and t.ndim == x.ndim
+        and all(t.dims[a] is x.dims[a] for a in x.axes)
+        for t in tensors
+    )
+
+
+@rule("torch.cat torch.concat torch.concatenate", keeps_order=True)
+def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
+    x = tensors[0]
+    if _aligned(tensors) and x.ndim > 1 and (d := dim_of(x, dim)) not in x.axes:
+        return x.like(torch.cat([t.packed for t in tensors], x.physical(d)))
+    rank = max(t.ndim for t in tensors)
+    dtype = functools.reduce(torch.promote_types, {t.dtype for t in tensors})
+    # An empty vector joins a tensor of any rank.
+    parts = [t for t in tensors if t.ndim == rank or t.ndim != 1 or not same(dims_of(t)[0], 0)]
+    if any(t.ndim != rank for t in parts):
+        raise Decline("the ranks differ")
+    dim = dim_of(parts[0], dim)
+    dims = [
+        functools.reduce(operator.add if d == dim else common_size, sizes)
+        for d, sizes in enumerate(zip(*map(dims_of, parts)))
+    ]
+    axes = max((t.axes for t in parts if type(t) is BatchedNested), key=len, default=())
+    frame = Frame(current(), dims, axes)
+    if dim in frame.axes:
+        packed = _interleave([to_ragged(batched(t), dim) for t in parts], dim, frame)
+    else:
+        pieces = [expand(t, replaced(dims, dim, dims_of(t)[dim]), frame.axes).packed for t in parts]
+        packed = torch.cat(pieces, dim + 1 - sum(a < dim for a in frame.axes))
+    return frame.wrap(packed if packed.dtype == dtype else packed.to(dtype))
+
+
+def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
+    """Join along a ragged dim: each part's rows go to their places among the frame's."""
+    if len(frame.axes) == 1:
+        blocks = [block for part in parts if (block := stacked(part, dim)) is not None]
+        if len(blocks) == len(parts):
+            return torch.cat(blocks, 1).flatten(0, 1)
+    grid, device, k = frame.grid, parts[0].device, frame.axes.index(dim)
+    pieces, places = [], []
+    start: Any = 0
+    for part in parts:
+        size = part.dims[dim]
+        part = expand(part, replaced(frame.dims, dim, size), frame.axes)
+        own = part.grid
+        at = [own.coordinate(j, device) for j in range(len(frame.axes))]
+        if type(start) is Size:
+            at[k] = at[k] + per_row(start, own, device)
+        pieces.append(part.packed)
+        places.append(grid.locate(own.owners(device), at))
+        if len(pieces) < len(parts):
+            start = start + size if type(start) is Size else size
+    rows = torch.arange(grid.total, device=device)
+    order = rows.scatter(0, agree(torch.cat(places), grid), rows)
+    return torch.cat(pieces).index_select(0, order)
+
+
+@rule("torch.stack", keeps_order=True)
+def stack(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
+    x = tensors[0]
+    if _aligned(tensors):
+        dim = x.wrap_dim(dim, extra=1)
+        packed = torch.stack([t.packed for t in tensors], x.physical(dim))
+        dims = (*x.dims[:dim], len(tensors), *x.dims[dim:])
+        return wrap(x.run, packed, dims, tuple(a + (a >= dim) for a in x.axes))
+    if any(t.ndim != x.ndim for t in tensors):
+        raise Decline("the ranks differ")
+    lifted = [unsqueeze(t, dim) if type(t) is BatchedNested else t.unsqueeze(dim) for t in tensors]
+    return cat(lifted, dim)
+
+
+@rule("torch.hstack", keeps_order=True)
+def hstack(tensors: Sequence[Tensor]) -> BatchedNested:
+    parts = [torch.atleast_1d(t) for t in tensors]
+    return cat(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@rule("torch.vstack torch.row_stack", keeps_order=True)
+def vstack(tensors: Sequence[Tensor]) -> BatchedNested:
+    return cat([torch.atleast_2d(t) for t in tensors], 0)
+
+
+@rule("torch.dstack", keeps_order=True)
+def dstack(tensors: Sequence[Tensor]) -> BatchedNested:
+    return cat([torch.atleast_3d(t) for t in tensors], 2)
+
+
+@rule("torch.column_stack", keeps_order=True)
+def column_stack(tensors: Sequence[Tensor]) -> BatchedNested:
+    return cat([t if t.ndim > 1 else torch.atleast_1d(t).unsqueeze(1) for t in tensors], 1)
+
+
+@decomposition("torch.block_diag")
+def block_diag(*tensors: Tensor) -> Tensor:
+    blocks = [torch.atleast_2d(t) for t in tensors]
+    width, rows = sum(b.shape[1] for b in blocks), []
+    left = 0
+    for block in blocks:
+        height, own = block.shape
+        before, after = (block.new_zeros(height, k) for k in (left, width - left - own))
+        rows.append(torch.cat([before, block, after], 1))
+        left = left + own
+    return torch.cat(rows)
+
+
+@decomposition("torch.cartesian_prod")
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    if len(tensors) < 2 or any(t.ndim != 1 for t in tensors):
+        raise Decline("the operands are not several vectors")
+    return torch.stack([t.flatten() for t in torch.meshgrid(*tensors, indexing="ij")], 1)
+
+
+@decomposition("torch.combinations")
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    if input.ndim != 1 or r < 1:
+        raise Decline("the input is not a vector, or r is not positive")
+    every = torch.arange(input.shape[0], device=input.device)
+    chosen = every[:, None]
+    for _ in range(r - 1):
+        last = chosen[:, -1:]
+        row, following = (last <= every if with_replacement else last < every).nonzero().unbind(1)
+        chosen = torch.cat([chosen[row], following[:, None]], 1)
+    return input[chosen]

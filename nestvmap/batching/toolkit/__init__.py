@@ -1,0 +1,1 @@
+"""What rules share and that is no rule."""

@@ -1,0 +1,90 @@
+"""Dense ops on whole ragged examples: pad those of like size into blocks, and cut the results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.batching.grid import Grid, grid_of
+from nestvmap.batching.size import Size
+from nestvmap.batching.state import Pass
+from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.toolkit.lines import SMALL, padded_width
+
+STEPS_PER_DOUBLING = 2  # sizes in one block differ by at most a factor of 2 ** (1 / this)
+
+
+class Blocks:
+    """The examples, grouped so that each group pads these `sizes` to about what they are.
+
+    A graph cannot have a varying number of groups, so when traced there is one.
+    """
+
+    def __init__(self, run: Pass, sizes: Sequence[Size], fixed: int = 0) -> None:
+        """`fixed` is the largest fixed size that the op compares with the padded ones."""
+        self.run, self.order = run, None
+        self.counts: list[int] = [run.count]
+        spare = fixed if run.traced else 0  # so that a graph knows which side is the longer one
+        self.widths = {id(size): [padded_width(size.partition, run) + spare] for size in sizes}
+        if run.traced or not sizes:
+            return
+        if run.count * math.prod(width for (width,) in self.widths.values()) <= SMALL:
+            return
+        key = torch.zeros_like(sizes[0].values)
+        for size in sizes:
+            step = (size.values.clamp_min(1).double().log2() * STEPS_PER_DOUBLING).ceil().long()
+            key = key * (step.max() + 1) + step
+        _, self.group, counts = key.unique(return_inverse=True, return_counts=True)
+        self.counts, self.order = counts.tolist(), self.group.argsort(stable=True)
+        for size in sizes:
+            widest = torch.ones_like(counts).scatter_reduce(0, self.group, size.values, "amax")
+            self.widths[id(size)] = widest.tolist()
+
+    def _rows(self, grid: Grid, shapes: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+        """Where the grid's rows lie when each group's examples are padded to its shape."""
+        owners = grid.owners(device)
+        if self.order is None:
+            rows = owners
+            for k, width in enumerate(shapes[0]):
+                rows = rows * width + grid.coordinate(k, device)
+            return rows
+        widths = self.group.new_tensor(shapes)[self.group]
+        slots = widths.prod(1)[self.order]
+        starts = (slots.cumsum(0) - slots)[self.order.argsort()]
+        widths, starts = (t.to(device, non_blocking=True)[owners] for t in (widths, starts))
+        rows = torch.zeros_like(owners)
+        for k in range(len(grid.sizes)):
+            rows = rows * widths[:, k] + grid.coordinate(k, device)
+        return rows + starts
+
+    def pad(self, x: Tensor) -> list[Tensor]:
+        """For each group, (examples, *dims) with zeros beyond each example. Shared stays shared."""
+        if type(x) is not BatchedNested:
+            return [x] * len(self.counts)
+        if not x.axes and self.order is None:
+            return [x.packed]
+        shapes = [[self.widths[id(x.dims[a])][g] for a in x.axes] for g in range(len(self.counts))]
+        spans = [count * math.prod(shape) for count, shape in zip(self.counts, shapes)]
+        slots = x.packed.new_zeros(sum(spans), *x.packed.shape[1:])
+        slots = slots.index_copy(0, self._rows(x.grid, shapes, x.device), x.packed)
+        parts = [slots] if self.order is None else slots.split(spans)
+        source, places = list(range(1, len(x.axes) + 1)), [a + 1 for a in x.axes]
+        return [
+            part.unflatten(0, (count, *shape)).movedim(source, places)
+            for part, count, shape in zip(parts, self.counts, shapes)
+        ]
+
+    def cut(self, parts: Sequence[Tensor], last: Sequence[Any]) -> BatchedNested:
+        """One (examples, *dims) for each group, as a tensor whose last dims have these sizes."""
+        lead = parts[0].ndim - 1 - len(last)
+        dims = [*parts[0].shape[1 : 1 + lead], *last]
+        axes = tuple(i for i, d in enumerate(dims) if type(d) is Size)
+        source, places = [a + 1 for a in axes], list(range(1, len(axes) + 1))
+        shapes = [[part.shape[a] for a in source] for part in parts]
+        slots = torch.cat([part.movedim(source, places).flatten(0, len(axes)) for part in parts])
+        rows = self._rows(grid_of(self.run, [dims[a] for a in axes]), shapes, slots.device)
+        return wrap(self.run, slots.index_select(0, rows), dims, axes)

@@ -1,0 +1,194 @@
+"""What the indexing rules share: from coordinates in one example to rows of the packed buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap.batching.grid import Grid
+from nestvmap.batching.layout import Frame, batched
+from nestvmap.batching.rules.shape.views import permute
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Number, Size, require_same, same
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
+
+
+def dims_of(x: Tensor) -> tuple[Any, ...]:
+    return x.dims if type(x) is BatchedNested else tuple(x.shape)
+
+
+def dim_of(x: Tensor, dim: Any) -> int:
+    """`dim` counted from the left, for a per-example or shared tensor that must have it."""
+    return range(x.ndim)[dim]
+
+
+def replaced(dims: Sequence[Any], dim: int, *sizes: Any) -> tuple[Any, ...]:
+    return (*dims[:dim], *sizes, *dims[dim + 1 :])
+
+
+def column(values: Tensor, ndim: int) -> Tensor:
+    """(rows,) -> (rows, 1, ...) of this rank."""
+    return values if ndim == 1 else values.view(values.shape[0], *(1,) * (ndim - 1))
+
+
+def per_row(number: Any, grid: Grid, device: torch.device) -> Any:
+    """A per-example number for each row of `grid`. A shared one stays as it is."""
+    if not isinstance(number, Number):
+        return number
+    values = number.partition.on(device) if type(number) is Size else number.values.to(device)
+    return values.index_select(0, grid.owners(device)) if grid.sizes else values
+
+
+def holds(condition: Any, reason: str) -> None:
+    """Decline unless a comparison is true of every example."""
+    if isinstance(condition, Number):
+        condition.run.require(condition.values, reason)
+    elif type(condition) is BatchedNested:
+        condition.run.require(condition.packed, reason)
+    elif not condition:
+        raise Decline(reason)
+
+
+def common_size(a: Any, b: Any) -> Any:
+    """The size of two dims that must be equal: ragged if either is."""
+    if type(a) is not Size:
+        a, b = b, a
+    if type(a) is Size and type(b) is not Size and a.run.traced and not same(a, b):
+        a.run.require(a.values == b, "sizes do not match")
+    else:
+        require_same(a, b)
+    return a
+
+
+def in_range(index: Tensor, n: Any, negative: bool = True) -> Tensor:
+    """An index into a dim of size `n` as int64 from 0 up. Declines if it leaves its example."""
+    if index.dtype not in (torch.int64, torch.int32):
+        raise Decline("an index is not an integer tensor")
+    x = batched(index) if type(n) is Size else index
+    values = packed_of(x).long()
+    if type(n) is Size:
+        n = column(per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
+    run = current()
+    if run.traced or not values.is_cpu or not _within(values, n):
+        if negative:
+            values = torch.where(values < 0, values + n, values)
+        run.require((values >= 0) & (values < n), "an index is out of range")
+    if run.traced:  # a compiler may read before it asserts
+        values = values.clamp(max=n - 1).clamp(min=0)
+    if type(x) is BatchedNested and values is x.packed:
+        return x
+    return x.like(values) if type(x) is BatchedNested else values
+
+
+def _within(values: Tensor, n: Any) -> bool:
+    """The common case, in few calls: nothing is negative or too large."""
+    return not values.numel() or (int(values.min()) >= 0 and int((n - values).min()) > 0)
+
+
+def stacked(x: BatchedNested, dim: int) -> Tensor | None:
+    """(batch, n, *fixed dims), if `dim` is the one ragged dim and is n in every example."""
+    if x.run.traced or x.axes != (dim,) or (n := x.dims[dim].constant) is None:
+        return None
+    return x.packed.unflatten(0, (x.run.count, n))
+
+
+def map_index(f: Callable[..., Tensor], length: Any, device: torch.device, *numbers: Any) -> Any:
+    """`f(arange(length), *numbers)`, where the length and the numbers may each be a `Size`."""
+    if type(length) is Size:
+        index = wrap(length.run, length.partition.positions(device), (length,), (0,))
+    elif any(type(k) is Size for k in numbers):
+        index = batched(torch.arange(length, device=device))
+    else:
+        return f(torch.arange(length, device=device), *numbers)
+    grid, at = index.grid, index.packed
+    spread = (column(per_row(k, grid, device), at.ndim) if type(k) is Size else k for k in numbers)
+    values = f(at, *spread)
+    return index if values is at else index.like(values)
+
+
+def ramp(start: Any, length: Any, step: Any, device: torch.device) -> Any:
+    """`start + step * arange(length)`, where any of the three may be a `Size`."""
+
+    def line(at: Tensor, start: Any, step: Any) -> Tensor:
+        at = at if type(step) is int and step == 1 else at * step
+        return at if type(start) is int and start == 0 else at + start
+
+    return map_index(line, length, device, start, step)
+
+
+def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
+    """`x` with `dim` replaced by the dims of `index`, which is int64 and known to be in range."""
+    if (
+        type(x) is BatchedNested
+        and type(index) is BatchedNested
+        and (x.axes, index.axes, index.ndim, index.device) == ((dim,), (0,), 1, x.device)
+    ):
+        starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
+        packed = x.packed.index_select(0, index.packed + starts)
+        return wrap(x.run, packed, replaced(x.dims, dim, index.dims[0]), x.axes)
+    if type(x) is not BatchedNested and type(index) is BatchedNested and not dim:
+        packed = x.index_select(0, index.packed.flatten().to(x.device))
+        packed = packed.view(*index.packed.shape, *x.shape[1:])
+        return wrap(index.run, packed, (*index.dims, *x.shape[1:]), index.axes)
+    return take(x, {dim: index}, dim)
+
+
+def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
+    """`x` read at these int64 indices, by dim, which are known to be in range.
+
+    They broadcast, and their shape follows the first `place` of the dims that remain.
+    """
+    axes = x.axes if type(x) is BatchedNested else ()
+    if not any(d in axes or type(i) is BatchedNested for d, i in indices.items()):
+        return _take_shared(x, indices, place)
+    run, device, dims = current(), x.device, dims_of(x)
+    picked = Frame.of(list(indices.values()))
+    # One address for each index and each place in the ragged dims that remain. The indices' ragged
+    # dims lie in memory where the dim that they read did.
+    kept = [a for a in axes if a not in indices]
+    cut = next((k for k, a in enumerate(axes) if a in indices), len(kept))
+    order = [*range(cut), *(len(kept) + a for a in picked.axes), *range(cut, len(kept))]
+    frame = Frame(run, [*(dims[a] for a in kept), *picked.dims], order)
+    grid, fixed = frame.grid, [d for d in picked.dims if type(d) is not Size]
+    at = {d: frame.place(i).to(device) for d, i in indices.items()}
+    direct = [d for d in indices if d not in axes]
+    key = [at[d] for d in direct]
+    if type(x) is BatchedNested:
+        for k, a in enumerate(kept):
+            at[a] = column(grid.coordinate(order.index(k), device), len(fixed) + 1)
+        owners = column(grid.owners(device), len(fixed) + 1)
+        key.insert(0, x.grid.locate(owners, [at[a] for a in axes]))
+        source = x.packed.movedim([x.physical(d) for d in direct], list(range(1, len(key))))
+    else:
+        source = x.movedim(direct, list(range(len(key))))
+    if len(key) == 1:
+        rows = key[0].expand(grid.total, *fixed).flatten()
+        packed = source.index_select(0, rows).view(grid.total, *fixed, *source.shape[1:])
+    else:
+        packed = source[tuple(key)]
+    others = [d for d in range(x.ndim) if d not in indices and d not in axes]
+    out = wrap(run, packed, [*frame.dims, *(dims[d] for d in others)], frame.axes)
+    now = {d: k for k, d in enumerate(kept)} | {d: k for k, d in enumerate(others, len(frame.dims))}
+    wanted = [now[d] for d in sorted(now)]
+    wanted[place:place] = range(len(kept), len(frame.dims))
+    return out if wanted == sorted(wanted) else permute(out, wanted)
+
+
+def _take_shared(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
+    """`take` where every example reads the same places of fixed dims."""
+    if type(x) is not BatchedNested:
+        read = x.movedim(list(indices), list(range(place, place + len(indices))))
+        key: Any = (*(slice(None),) * place, *indices.values())
+        return read[key]
+    rest = [d for d in range(x.ndim) if d not in indices]
+    before = 1 + sum(d not in x.axes for d in rest[:place])
+    packed = _take_shared(x.packed, {x.physical(d): i for d, i in indices.items()}, before)
+    rank = max(i.ndim for i in indices.values())
+    dims = [x.dims[d] for d in rest]
+    dims[place:place] = packed.shape[before : before + rank]
+    axes = tuple(k + rank * (k >= place) for k in map(rest.index, x.axes))
+    return wrap(x.run, packed, dims, axes)

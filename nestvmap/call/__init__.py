@@ -1,0 +1,1 @@
+"""One call: its arguments, the passes that it takes, and its results."""

@@ -1,0 +1,277 @@
+"""The results of a call: from each group's values to one batch in the caller's order."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.memory import alias
+from nestvmap.batching.size import Number, Real
+from nestvmap.batching.state import Pass, outlived
+from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.call import trees
+from nestvmap.call.inputs import Mapped, nested_under_transform
+from nestvmap.errors import RaggedShapeError
+from nestvmap.nested import Jagged, Partition, pack
+from nestvmap.nested.partition import from_array
+
+_NUMERIC = (Tensor, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass
+class Leaf:
+    value: Any
+    dim: int | None
+    name: str
+
+
+@dataclass
+class Results:
+    """What the function returned for some examples, by the path of each leaf."""
+
+    indices: Sequence[int]
+    leaves: list[Leaf]
+    forms: dict[str, Any]
+    build: trees.Build
+
+
+def flatten(out: Any, out_dims: Any, indices: Sequence[int]) -> Results:
+    leaves: list[Leaf] = []
+    forms: dict[str, Any] = {}
+    if isinstance(out_dims, tuple) and len(out_dims) == 1 and isinstance(out, _NUMERIC):
+        out_dims = out_dims[0]  # as torch allows
+    return Results(indices, leaves, forms, _visit(out, out_dims, "result", leaves, forms))
+
+
+def _visit(
+    value: Any, dim: Any, name: str, leaves: list[Leaf], forms: dict[str, Any]
+) -> trees.Build:
+    if value is None:
+        forms[name] = "None"
+        return lambda values: None
+    node = trees.open_node(value)
+    if node is not None:
+        kind = tuple if type(value) is torch.Size else type(value)
+        forms[name] = f"a {kind.__name__} of {len(node.keys)}"
+        if not isinstance(value, (dict, tuple, list)):
+            forms[f"the static part of {name}"] = node.form
+        dims = trees.dims_for(node, dim, name, "out_dims")
+        return trees.join(
+            node,
+            [
+                _visit(x, d, f"{name}[{key!r}]", leaves, forms)
+                for key, x, d in zip(node.keys, node.children, dims)
+            ],
+        )
+    if not (dim is None or isinstance(dim, int)):
+        raise trees.mismatch(dim, name, "out_dims")
+    numeric = isinstance(value, _NUMERIC) or getattr(value, "shape", 0) == ()
+    if dim is not None and not numeric:
+        raise ValueError(
+            f"vmap: `{name}` is a {type(value).__name__}. The function must return tensors, "
+            "numbers or None, in tuples, lists, dicts or other pytrees."
+        )
+    forms[name] = "a tensor"
+    return trees.take(leaves, Leaf(value, dim, name))
+
+
+def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
+    """One leaf of a pass's result as a dense batch or a `Jagged`."""
+    value = alias.latest(run, value)
+    if type(value) is BatchedNested and value.run is not run:
+        raise outlived("tensor")
+    if dim is None:
+        if is_batched(value):
+            raise _not_shared(name)
+        return value
+    if type(value) is BatchedNested:  # a `Jagged` marks its buffer, which may be the caller's
+        packed = value.packed[:] if value.axes and value.memory else value.packed
+        repeats = any(type(stride) is int and stride == 0 for stride in packed.stride())
+        return to_batch(value.like(packed.contiguous() if repeats else packed))
+    if isinstance(value, Number):
+        dtype = torch.get_default_dtype() if type(value) is Real else None
+        return value.values.to(run.device, dtype, copy=True)
+    value = _as_tensor(value, run.device)
+    run.shared.add(value)
+    return value.expand(run.count, *value.shape).clone()
+
+
+def _as_tensor(value: Any, device: torch.device) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.tensor(value, device=device)
+
+
+def _not_shared(name: str) -> ValueError:
+    return ValueError(f"vmap: out_dim is None for `{name}`, but it differs between examples.")
+
+
+def stack(examples: Sequence[Results], device: torch.device) -> Results:
+    """The results of single examples on plain tensors, as one group's."""
+    leaves = []
+    for column in _columns(examples):
+        first = column[0]
+        if first.dim is None:
+            leaves.append(_agreed(column))
+            continue
+        tensors = [_as_tensor(leaf.value, device) for leaf in column]
+        forms = [(t.ndim, t.dtype) for t in tensors]
+        _check_alike(first.name, examples, forms, tensors.__getitem__)
+        if any(t.layout != torch.strided for t in tensors):
+            leaves.append(Leaf(torch.stack(tensors), first.dim, first.name))
+        else:
+            with _recording(tensors):
+                leaves.append(Leaf(pack(tensors, first.name), first.dim, first.name))
+    indices = [example.indices[0] for example in examples]
+    return Results(indices, leaves, examples[0].forms, examples[0].build)
+
+
+def merge(groups: list[Results]) -> Results:
+    if len(groups) == 1:
+        return groups[0]
+    groups = sorted(groups, key=lambda group: group.indices[0])
+    indices = list(itertools.chain.from_iterable(group.indices for group in groups))
+    ordered = indices == sorted(indices)
+    order = None if ordered else from_array(array("q", indices)).argsort()
+    leaves = []
+    for column in _columns(groups):
+        first, batches = column[0], [leaf.value for leaf in column]
+        if first.dim is None:
+            leaves.append(_agreed(column))
+            continue
+        kinds = [(len(batch.shape) - 1, batch.dtype) for batch in batches]
+        _check_alike(first.name, groups, kinds, lambda i: batches[i][0])  # noqa: B023
+        with _recording([b.values() if isinstance(b, Jagged) else b for b in batches]):
+            with _torch.no_autocast():
+                whole = _cat(batches)
+            leaves.append(Leaf(whole if order is None else whole[order], first.dim, first.name))
+    return Results(range(len(indices)), leaves, groups[0].forms, groups[0].build)
+
+
+def _recording(tensors: list[Tensor]) -> Any:
+    """Keep the history of results for which the function turned gradients on."""
+    return torch.set_grad_enabled(torch.is_grad_enabled() or any(t.grad_fn for t in tensors))
+
+
+def keep_ragged(results: Results, mapped: Sequence[Mapped]) -> None:
+    """After a run on plain tensors, declare ragged the dims that have an input's one length.
+
+    As in the fallback, a dim counts if no input has a fixed dim of that size, or it is in place.
+    """
+    shapes = [m.batch._dims for m in mapped if m.nested or isinstance(m.value, Jagged)]
+    fixed = {d for dims in shapes for d in dims if not isinstance(d, Partition)}
+    places = {
+        (len(dims), i, d.min)
+        for dims in shapes
+        for i, d in enumerate(dims)
+        if isinstance(d, Partition) and d.min == d.max
+    }
+    lengths = {n for _, _, n in places} - fixed
+    for leaf in results.leaves:
+        if leaf.dim == 0 and type(leaf.value) is Tensor:
+            shape = leaf.value.shape[1:]
+            ragged = [
+                i + 1 for i, n in enumerate(shape) if n in lengths or (len(shape), i, n) in places
+            ]
+            if ragged:
+                with _recording([leaf.value]):
+                    leaf.value = pack(leaf.value.unbind(), leaf.name, ragged)
+
+
+def _cat(batches: list[Any]) -> Any:
+    ragged = [batch.ragged_dims[0] for batch in batches if isinstance(batch, Jagged)] or [
+        d for d in range(1, batches[0].ndim) if len({batch.shape[d] for batch in batches}) > 1
+    ]
+    if not ragged:
+        return torch.cat(batches)
+    return Jagged.cat([b if isinstance(b, Jagged) else _as_jagged(b, ragged[0]) for b in batches])
+
+
+def _as_jagged(batch: Tensor, dim: int) -> Jagged:
+    rows = Partition(torch.full((len(batch),), batch.shape[dim], device="cpu"))
+    dims = (*batch.shape[1:dim], rows, *batch.shape[dim + 1 :])
+    return Jagged(batch.movedim(dim, 1).flatten(0, 1), dims, (dim - 1,), rows)
+
+
+def _columns(groups: Sequence[Results]) -> list[list[Leaf]]:
+    first = groups[0]
+    for other in groups[1:]:
+        if other.forms != first.forms:
+            name = next(
+                n for n in first.forms | other.forms if first.forms.get(n) != other.forms.get(n)
+            )
+            raise RaggedShapeError(
+                f"vmap: the results differ in structure: `{name}` is "
+                f"{first.forms.get(name, 'missing')} for example {first.indices[0]} and "
+                f"{other.forms.get(name, 'missing')} for example {other.indices[0]}."
+            )
+    by_name = [{leaf.name: leaf for leaf in group.leaves} for group in groups]
+    return [[leaves[leaf.name] for leaves in by_name] for leaf in first.leaves]
+
+
+def _check_alike(name: str, groups: Sequence[Results], kinds: list[Any], example: Any) -> None:
+    for i, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            a, b = (
+                f"shape {tuple(example(k).shape)} and dtype {kinds[k][1]} for example "
+                f"{groups[k].indices[0]}"
+                for k in (0, i)
+            )
+            raise RaggedShapeError(
+                f"vmap: the results differ in rank or dtype: `{name}` has {a}, but {b}."
+            )
+
+
+def _agreed(column: list[Leaf]) -> Leaf:
+    first = column[0].value
+    for leaf in column[1:]:
+        tensors = isinstance(first, Tensor) and isinstance(leaf.value, Tensor)
+        if not (
+            leaf.value is first or (first.equal(leaf.value) if tensors else first == leaf.value)
+        ):
+            raise _not_shared(leaf.name)
+    return column[0]
+
+
+def finish(results: Results, mapped: Sequence[Mapped]) -> Any:
+    """The results as the caller gets them: nested tensors if the ragged inputs were."""
+    nested = [argument for argument in mapped if argument.nested]
+    return results.build([_placed(leaf, nested) for leaf in results.leaves])
+
+
+def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
+    value, dim = leaf.value, leaf.dim
+    if dim is None:
+        return value
+    if isinstance(value, Jagged):
+        if dim != 0:
+            raise ValueError(
+                f"vmap: out_dim is {dim} for `{leaf.name}`, which is ragged (shape {value.shape}). "
+                "A ragged result has its batch in dim 0."
+            )
+        return _as_nested(value, nested, leaf.name) if nested else value
+    if not -value.ndim <= dim < value.ndim:
+        raise IndexError(
+            f"vmap: out_dim is {dim} for `{leaf.name}`, but with the batch it has only "
+            f"{value.ndim} dims."
+        )
+    return value.movedim(0, dim) if dim else value
+
+
+def _as_nested(batch: Jagged, inputs: list[Mapped], name: str) -> Tensor:
+    packed, dims, axes, rows = batch._parts
+    layout = inputs[0].value.layout if len(axes) == 1 else torch.strided
+    if torch.compiler.is_dynamo_compiling():
+        return batch.to_nested(layout)
+    if _torch.unwrapped(packed) is not packed:
+        raise nested_under_transform(f"`{name}`")
+    for given in (argument.batch._rows for argument in inputs if layout == torch.jagged):
+        if given.equals(rows):  # torch.nested combines tensors only if they share their offsets
+            dims = tuple(given if isinstance(d, Partition) else d for d in dims)
+            return Jagged(packed, dims, axes, given).to_nested(layout)
+    return batch.to_nested(layout)

@@ -1,0 +1,79 @@
+"""Writes to mapped inputs. They reach the caller once, after every example has succeeded."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.memory.storages import Storages
+from nestvmap.call.inputs import Column, Mapped
+from nestvmap.nested import Jagged
+
+
+@dataclass
+class Write:
+    targets: Sequence[Tensor]  # the caller's tensors
+    values: Sequence[Tensor]
+    rows: Any = ...  # the part of each target that is written
+
+    def may_be_refused(self) -> bool:
+        """Whether torch may object, which depends on how the write or the view was made."""
+        for target in self.targets:
+            base = _torch.view_base(target)
+            risky = target.is_leaf or (base is not None and (base.is_leaf or len(self.targets) > 1))
+            if target.requires_grad and risky:
+                return True
+            if target.is_inference() and not torch.is_inference_mode_enabled():
+                return True
+        return False
+
+    def commit(self) -> None:
+        for target, value in zip(self.targets, self.values):
+            target[self.rows] = value
+
+
+def buffer_of(batch: Tensor | Jagged) -> Tensor:
+    return batch.values() if isinstance(batch, Jagged) else batch
+
+
+def plan(column: Column, indices: Sequence[int], new: Tensor | Jagged) -> Write:
+    """How to give the examples at `indices` their new values."""
+    source = column.items
+    if not isinstance(source, Mapped) or source.nested:
+        items = source.examples if isinstance(source, Mapped) else source
+        return Write([items[i] for i in indices], new.unbind())
+    buffer = buffer_of(source.value)
+    rows: Any = ...
+    if len(indices) < source.count:
+        rows = torch.tensor(indices, device="cpu")
+        if isinstance(source.value, Jagged):
+            rows = source.value._with(torch.arange(len(buffer), device="cpu"))[rows].values()
+    return Write([buffer], [buffer_of(new)], rows)
+
+
+def order_matters(written: Sequence[Tensor], mapped: Sequence[Mapped], shared: Storages) -> bool:
+    """Whether one example could see another's write: its memory is mapped twice, or also shared."""
+    if any(t in shared for t in written):
+        return True
+    storages = {id(_torch.storage_of(t)) for t in written}
+    spans = []
+    for argument in mapped:
+        whole = not (isinstance(argument.value, list) or argument.nested)
+        leaves = [buffer_of(argument.value)] if whole else argument.examples
+        for t in _torch.pytree.tree_leaves(list(leaves)):
+            if isinstance(t, Tensor) and t.numel() and id(_torch.storage_of(t)) in storages:
+                t = _torch.unwrapped(t)
+                reach = 1
+                for stride, size in sorted(zip(t.stride(), t.shape)):
+                    if size > 1 and stride < reach:
+                        return True
+                    reach += (size - 1) * stride
+                spans.append((t.data_ptr(), t.data_ptr() + reach * t.element_size()))
+    spans.sort()
+    return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))

@@ -1,0 +1,120 @@
+"""Ops that write: compute the new value out of place, then hand it to the target."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching import autocast
+from nestvmap.batching.layout import batched, expand
+from nestvmap.batching.memory import alias
+from nestvmap.batching.registry import RULES, Op, name_of
+from nestvmap.batching.signals import Decline, Rerun
+from nestvmap.batching.size import require_same
+from nestvmap.batching.state import Pass
+from nestvmap.batching.tensor import BatchedNested, map_operands, operands, packed_of
+from nestvmap.batching.traits import RESHAPE_IN_PLACE, Traits
+from nestvmap.fallback import Call
+
+
+def write_op(
+    run: Pass, op: Op, traits: Traits, call: Call, targets: list[Tensor], varies: bool, draws: bool
+) -> Any:
+    """Run an op that writes to `targets`. `varies` says whether examples write different values."""
+    args, kwargs = call
+    plain = [t for t in targets if type(t) is not BatchedNested]
+    for t in plain:
+        if not alias.is_new(run.token, t):
+            run.abort(Rerun(f"{name_of(op)} writes to a tensor that no op in the call made", True))
+    if not varies:
+        for t in plain:
+            if memory := run.memories.get(id(_torch.storage_of(t))):
+                if op in RESHAPE_IN_PLACE or traits.needs_real:
+                    run.abort(Rerun(f"{name_of(op)} changes a tensor that has views"))
+                memory.version += 1
+        out = op(*args, **kwargs)
+        alias.mark_new(run.token, out, operands(call, []))
+        return out
+    given = targets[0]
+    first = args[0] if args else next(iter(kwargs.values()))
+    in_place = given is first and (traits.in_place or kwargs.get("inplace"))
+    if len(targets) > 1 or traits.custom or not (in_place or given is kwargs.get("out")):
+        run.abort(Rerun(f"{name_of(op)} writes to several tensors, or as a side effect"))
+    target = given if type(given) is BatchedNested else alias.widen(run, given)
+    if op in RESHAPE_IN_PLACE:
+        return _reshape_in_place(run, op, call, target)
+
+    def operand(x: Any) -> Any:
+        x = alias.latest(run, x)
+        if type(x) is BatchedNested and x.memory is not None and x.memory.is_input:
+            return x.like(x.packed.clone())  # autograd may save it, and the caller's will change
+        return x
+
+    args, kwargs = map_operands(operand, call)
+    uncast = _torch.any_autocast() and (traits.in_place or "out" in kwargs)  # as in torch
+    with autocast.off(target.device.type) if uncast else contextlib.nullcontext():
+        value = _new_value(run, op, traits, args, kwargs, draws)
+    try:
+        if value.ndim != target.ndim or not torch.can_cast(value.dtype, target.dtype):
+            raise Decline("the result does not fit")
+        for have, want in zip(value.dims, target.dims):
+            require_same(have, want)
+    except Decline:
+        run.abort(Rerun(f"the result of {name_of(op)} does not fit its target", may_fail=True))
+    value = expand(value, target.dims)
+    read = [packed_of(x) for x in operands((args, kwargs), [])]
+    storage = _torch.storage_of(value.packed)
+    copy = any(isinstance(x, Tensor) and _torch.storage_of(x) is storage for x in read)
+    alias.write(target, value.like(value.packed.to(target.dtype, copy=copy)))
+    return None if traits.name == "__setitem__" else alias.as_held(target)
+
+
+def _new_value(
+    run: Pass, op: Op, traits: Traits, args: Any, kwargs: dict[str, Any], draws: bool
+) -> BatchedNested:
+    kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+    if not traits.in_place:
+        kwargs.update({"inplace": False} if "inplace" in kwargs else {})
+        return batched(run.batch(op, args, kwargs, draws)[0])
+    twin = _out_of_place(op)
+    if op not in RULES and twin in RULES:
+        return batched(run.batch(twin, args, kwargs, draws)[0])
+    return batched(run.batch(op, args, kwargs, draws, pure=_on_a_copy(op))[0])
+
+
+def _out_of_place(op: Op) -> Any:
+    name = op.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    places = (Tensor, torch, torch.nn.functional)
+    home = [place for place in places if getattr(place, op.__name__, None) is op]
+    return getattr(home[0], name, None) if home else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _on_a_copy(op: Op) -> Op:
+    @functools.wraps(op)
+    def pure(*args: Any, **kwargs: Any) -> Tensor:
+        if args:
+            copy = args[0].clone()
+            op(copy, *args[1:], **kwargs)
+        else:
+            name = next(iter(kwargs))
+            copy = kwargs[name].clone()
+            op(**{**kwargs, name: copy})
+        return copy
+
+    return pure
+
+
+def _reshape_in_place(run: Pass, op: Op, call: Call, target: BatchedNested) -> BatchedNested:
+    if target.memory is not None:
+        run.abort(Rerun(f"{name_of(op)} changes a tensor that has views or is an input"))
+    new = run.batch(_out_of_place(op), *call)[0]
+    target.packed, target.dims, target.axes, target.ndim = new.packed, new.dims, new.axes, new.ndim
+    target.row_major = False
+    return target

@@ -1,0 +1,231 @@
+"""torch.func's `grad`, `vjp` and `jvp` inside the function, one result per example.
+
+Examples never meet, so torch's own transform of the packed tensors is each example's transform,
+provided that every example has its own (stride 0) copy of a shared operand.
+
+`scope` is the pass, or under torch.compile the tracer. Dynamo traces the functions that take one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.layout import batched, expand
+from nestvmap.batching.memory import alias
+from nestvmap.batching.signals import Decline, Rerun
+from nestvmap.batching.size import require_same
+from nestvmap.batching.tensor import BatchedNested, is_batched
+
+pytree = _torch.pytree
+
+
+def _as_example(run: Any, x: Any) -> BatchedNested:
+    if not isinstance(x, Tensor):
+        run.abort(Rerun("a torch.func transform got something other than a tensor", may_fail=True))
+    x = alias.latest(run, x)
+    form = batched(x)
+    form = form.like(form.packed)  # a snapshot, whose layout later writes cannot change
+    alias.attach(form, x, None)
+    return form
+
+
+def _packed(run: Any, x: BatchedNested) -> Tensor:
+    return x.packed
+
+
+def _packed_like(run: Any, x: Any, form: BatchedNested) -> Tensor:
+    x = _as_example(run, x)
+    try:
+        for have, want in zip(x.dims, form.dims, strict=True):
+            require_same(have, want)
+    except (Decline, ValueError):
+        unbatched(run, "a tangent does not have the shape of its tensor")
+    return expand(x, form.dims, form.axes).packed
+
+
+def _own_memory(run: Any, packed: Tensor) -> Tensor:
+    """Forward mode writes into a tensor with its primal's strides, so no stride may be 0."""
+    return packed.contiguous()
+
+
+def _with_values(run: Any, form: BatchedNested, packed: Tensor, same: bool) -> BatchedNested:
+    x = form.like(packed)
+    if same:  # in the loop, a tensor keeps its memory on its way into and out of a transform
+        alias.attach(x, form, None)
+    return x
+
+
+def _move_level(run: Any, level: Any) -> Any:
+    """Tell the pass which functorch level its ops run at: the present one unless given."""
+    before, run.level = run.level, _torch.functorch_level() if level == "here" else level
+    return before
+
+
+def _check_context(run: Any) -> None:
+    run.check_context(True)
+
+
+def _carried(run: Any, x: Any) -> Any:
+    x = alias.latest(run, x)
+    return _as_example(run, x) if is_batched(x) else x
+
+
+def unbatched(run: Any, reason: str) -> None:
+    run.abort(Rerun(reason, may_fail=True))
+
+
+class _Tree:
+    """A pytree of tensors, as per-example tensors and as their packed buffers."""
+
+    def __init__(self, scope: Any, tree: Any, shared: Any = False) -> None:
+        """Where `shared` (one flag, or one for each leaf), a shared tensor stays that way."""
+        leaves, self.spec = pytree.tree_flatten(tree)
+        self.scope = scope
+        flags = shared if isinstance(shared, list) else [shared] * len(leaves)
+        self.forms = [
+            scope.apply(_carried if flag and isinstance(x, Tensor) else _as_example, x)
+            for x, flag in zip(leaves, flags)
+        ]
+        self.packed = [scope.apply(_packed, x) if scope.varies(x) else x for x in self.forms]
+
+    def holding(self, buffers: Any, same: bool = False) -> Any:
+        """The same tree with other buffers: derivatives, or the `same` values at another level."""
+        leaves = [
+            self.scope.apply(_with_values, form, packed, same)
+            if self.scope.varies(form)
+            else packed
+            for form, packed in zip(self.forms, buffers)
+        ]
+        return pytree.tree_unflatten(leaves, self.spec)
+
+    def pack(self, tree: Any) -> list[Tensor]:
+        """Buffers in this tree's layout, for its tangents."""
+        leaves, spec = pytree.tree_flatten(tree)
+        if spec != self.spec:
+            self.scope.apply(unbatched, "tangents do not have the structure of their tensors")
+        return [
+            self.scope.apply(_packed_like, x, form) if self.scope.varies(form) else x
+            for x, form in zip(leaves, self.forms)
+        ]
+
+
+class _Inside:
+    """The user's function as one of packed buffers. It remembers the form of the results."""
+
+    def __init__(
+        self,
+        scope: Any,
+        func: Callable[[Any], Any],
+        primals: Any,
+        has_aux: bool,
+        shared: Any = False,
+    ) -> None:
+        scope.apply(_check_context)
+        self.scope, self.func, self.has_aux = scope, func, has_aux
+        self.primals = _Tree(scope, primals, shared)
+        self.out: Any = None
+        self.aux: Any = None
+
+    def run(self, buffers: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        scope = self.scope
+        scope.paused = False
+        outside = scope.apply(_move_level, "here")
+        try:
+            out, aux = self.func(self.primals.holding(buffers, same=True)), []
+            if self.has_aux:
+                if not (isinstance(out, tuple) and len(out) == 2):
+                    scope.apply(unbatched, "with has_aux, the function must return a pair")
+                out, aux = out
+            self.out, self.aux = _Tree(scope, out), _Tree(scope, aux, shared=True)
+        finally:
+            scope.apply(_move_level, outside)
+            scope.paused = True
+        return self.out.packed, self.aux.packed
+
+
+def _unseen(scope: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    scope.paused = True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        scope.paused = False
+
+
+def grad_and_value(
+    scope: Any, stock: Any, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
+) -> Any:
+    places = [argnums] if isinstance(argnums, int) else list(argnums)
+    valid = all(isinstance(i, int) and -len(args) <= i < len(args) for i in places)
+    if not (valid and places and len({i % len(args) for i in places}) == len(places)):
+        scope.apply(unbatched, "argnums is invalid")
+
+    def with_primals(primals: Any) -> Any:
+        given = list(args)
+        for i, primal in zip(places, primals):
+            given[i] = primal
+        return func(*given, **kwargs)
+
+    inside = _Inside(scope, with_primals, tuple([args[i] for i in places]), has_aux)
+
+    def total(buffers: list[Tensor]) -> Any:
+        losses, aux = inside.run(buffers)
+        if not inside.out.spec.is_leaf() or inside.out.forms[0].ndim:
+            scope.apply(unbatched, "the function given to grad must return a scalar")
+        return losses[0].sum(), (losses, aux)
+
+    grads, (_, (losses, aux)) = _unseen(scope, stock, total, 0, True, (inside.primals.packed,), {})
+    grads, loss = inside.primals.holding(grads), inside.out.holding(losses)
+    return (
+        grads[0] if isinstance(argnums, int) else grads,
+        (loss, inside.aux.holding(aux, same=True)) if has_aux else loss,
+    )
+
+
+def vjp(
+    scope: Any, stock: Any, func: Any, *primals: Any, argnums: Any = None, has_aux: bool = False
+) -> Any:
+    if argnums is not None:
+        scope.apply(unbatched, "jacrev is not batched inside vmap")
+    inside = _Inside(scope, lambda given: func(*given), primals, has_aux)
+    out, pull, aux = _unseen(scope, stock, inside.run, inside.primals.packed, has_aux=True)
+
+    def pullback(cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:
+        scope.apply(_check_context)
+        (grads,) = _unseen(scope, pull, inside.out.pack(cotangents), retain_graph, create_graph)
+        return inside.primals.holding(grads)
+
+    out = inside.out.holding(out, same=True)
+    return (out, pullback, inside.aux.holding(aux, same=True)) if has_aux else (out, pullback)
+
+
+def jvp(
+    scope: Any,
+    stock: Any,
+    func: Any,
+    primals: Any,
+    tangents: Any,
+    argnums: Any,
+    *,
+    strict: bool = False,
+    has_aux: bool,
+) -> Any:
+    if argnums is not None or not isinstance(primals, tuple):
+        scope.apply(unbatched, "jacfwd is not batched inside vmap")
+    # Forward mode sums nothing, so an operand whose tangent is shared too needs no copies.
+    shared = [not scope.varies(form) for form in _Tree(scope, tangents, shared=True).forms]
+    if len(shared) != len(pytree.tree_leaves(primals)):
+        scope.apply(unbatched, "tangents do not have the structure of their tensors")
+    inside = _Inside(scope, lambda given: func(*given), primals, has_aux, shared)
+    points, directions = [
+        [scope.apply(_own_memory, x) for x in buffers]
+        for buffers in (inside.primals.packed, inside.primals.pack(tangents))
+    ]
+    out, pushed, aux = _unseen(
+        scope, stock, inside.run, (points,), (directions,), None, strict=strict, has_aux=True
+    )
+    out, pushed = inside.out.holding(out, same=True), inside.out.holding(pushed)
+    return (out, pushed, inside.aux.holding(aux, same=True)) if has_aux else (out, pushed)
