@@ -11,11 +11,10 @@ from nestvmap.errors import (
     RaggedShapeError,
     SplitError,
 )
-from nestvmap.explanation import explain
 from nestvmap.extend import register_rule
-from nestvmap.interpreter.hooks import install, uninstall
+from nestvmap.install import install, uninstall
 from nestvmap.nested import Jagged, jagged
-from nestvmap.transform import vmap
+from nestvmap.transform import explain, vmap
 
 __all__ = [
     "FallbackError",

@@ -9,6 +9,14 @@ class RaggedShapeError(NestvmapError):
     """Shapes, ranks or dtypes do not fit together, in one example or across the batch."""
 
 
+class RaggedIndexError(RaggedShapeError, IndexError):
+    """A shape error that torch raises as `IndexError`, so that handlers for that still apply."""
+
+
+class RaggedValueError(RaggedShapeError, ValueError):
+    """The same for `ValueError`, which torch's own vmap raises for unequal batch sizes."""
+
+
 class FallbackError(NestvmapError):
     """Something had to run example by example, and `fallback="error"` forbids that."""
 

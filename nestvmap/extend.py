@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import RULES, Rule
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import (
     BatchedNested,

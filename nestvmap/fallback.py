@@ -13,10 +13,12 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import to_fixed, to_ragged
 from nestvmap.batching.memory import alias
+from nestvmap.batching.number import Number
 from nestvmap.batching.randomness import Rewind
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, name_of
 from nestvmap.batching.signals import Decline, Rerun, Split
-from nestvmap.batching.size import Number, Size
+from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import (
     BatchedNested,
@@ -34,14 +36,14 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]  # an op's positional and keyword 
 SMALLEST_GROUP = 8  # for fewer examples of one shape, separate calls beat torch's vmap
 
 
-def settle(x: Any) -> Any:
+def fix_uniform_dims(x: Any) -> Any:
     """An operand with every size on which all examples agree made fixed."""
     if type(x) is BatchedNested:
         return to_fixed(x, [a for a in x.axes if x.dims[a].constant is not None])
     return x.constant if type(x) is Size and x.constant is not None else x
 
 
-def borrow(run: Pass, op: Op, call: Call) -> Any:
+def under_torch_vmap(run: Pass, op: Op, call: Call) -> Any:
     """Run an op with no ragged operand under torch's own vmap."""
     found = operands(call, [])
     if any(isinstance(x, Number) or (type(x) is BatchedNested and x.axes) for x in found):
@@ -50,7 +52,7 @@ def borrow(run: Pass, op: Op, call: Call) -> Any:
     return map_operands(lambda t: dense(run, t), _torch_vmap(run, op, call, columns, run.count))
 
 
-def try_first(op: Op, call: Call) -> None:
+def try_first_example(op: Op, call: Call) -> None:
     """Raise what the op raises for the first example, which has no ragged dim.
 
     Our rules decline a bad call, and torch's may then accept it by taking the batch for a dim.
@@ -102,7 +104,7 @@ def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool) -> Any:
             continue
         made = [_torch.storage_of(t) for t in operands((results[i],), [])]
         if None in made:
-            run.abort(Rerun(f"{name_of(op)} returns a sparse tensor"))
+            run.abort(Rerun(LoopOnly.SPARSE, name_of(op)))
         for x, piece in zip(found, mine):
             if isinstance(piece, Tensor) and _torch.storage_of(piece) in made:
                 aliased[id(x)] = x
@@ -111,11 +113,11 @@ def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool) -> Any:
         del errors[everywhere:]  # their tracebacks hold this frame
         if everywhere:
             raise errors.pop()  # every example raises here, so the user's handlers may see it
-        run.abort(Rerun(f"{name_of(op)} raises for some examples", may_fail=True))
+        run.abort(Rerun(LoopOnly.BAD_CALL, f"{name_of(op)} raises for some examples"))
     out = _rebind(run, op, [results[i] for i in range(run.count)])
-    out = keep_ragged(out, found)
+    out = restore_ragged_dims(out, found)
     if len(aliased) > 1:
-        run.abort(Rerun(f"{name_of(op)} returns views of several tensors"))
+        run.abort(Rerun(LoopOnly.REAL_TENSOR, f"{name_of(op)}, with views of several tensors,"))
     for parent in aliased.values():
         for view in operands((out,), []):
             alias.attach(view, parent, None)
@@ -167,16 +169,16 @@ def _rebind(run: Pass, op: Op, results: Sequence[Any]) -> Any:
 
     first, kinds = results[0], [kind(result) for result in results]
     if len(set(kinds)) > 1:
-        run.abort(Split(f"the rank or the number of results of {name_of(op)}", kinds))
+        run.abort(Split(Divergence.RESULT_FORM, kinds, name_of(op)))
     if isinstance(first, Tensor):
         return from_batch(run, pack(results))
     if not operands(results, []):
-        return run.decide(results, f"the result of {name_of(op)}")
+        return run.decide(results, Divergence.PYTHON_RESULT, name_of(op))
     parts = [_rebind(run, op, column) for column in zip(*results)]
     return type(first)(*parts) if hasattr(first, "_make") else type(first)(parts)
 
 
-def keep_ragged(out: Any, given: Sequence[Any]) -> Any:
+def restore_ragged_dims(out: Any, given: Sequence[Any]) -> Any:
     """Declare ragged again the dims of a result that come from sizes whose values all agree.
 
     The op is a black box, so a dim counts if it has such a size and either no fixed dim has that

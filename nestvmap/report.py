@@ -1,7 +1,9 @@
-"""What happened in a call that was not one batched pass: the policies, the warnings, the record."""
+"""What happened in a call: the record that `explain` prints, the warnings and the policies."""
 
 from __future__ import annotations
 
+import itertools
+import linecache
 import os
 import sys
 import warnings
@@ -11,9 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nestvmap.batching.reasons import Reason
 from nestvmap.errors import FallbackError, PerformanceWarning, SplitError
 
 POLICIES = ("allow", "warn", "error")
+# An op ran by our rule, by torch's own, or by a rule that chose a call for each example.
+BATCHED = ("rule", "torch", "separate")
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
@@ -43,7 +48,7 @@ def user_line(trace: TracebackType | None = None) -> Line:
 class Event:
     """Something that a line of the user's code did, summed over the call."""
 
-    kind: str  # "rule", "fallback", "split" or "loop"
+    kind: str  # one of BATCHED, or "fallback", "split", "loop" or "bug"
     what: str  # the op or expression
     file: str
     line: int
@@ -51,24 +56,11 @@ class Event:
     count: int = 0
     groups: int = 0  # for a split: into how many
     seconds: float = 0.0
+    remedy: str = ""
 
 
-_ADVICE = {
-    "len()": "len(x) must be one Python int and splits the batch; x.shape[0] does not.",
-    "a size used": "Pass the size itself to torch: torch.arange(n) for range(n), x[:k] for min.",
-    "a condition": "torch.where computes both branches and keeps the batch whole.",
-    "a tensor used": "Keep the value as a tensor.",
-    "tolist()": "Keep the values as a tensor.",
-    "the structure": "Give all items the same keys and constants, with empty tensors for gaps.",
-    "split": "Make the rank and the number of results independent of the example.",
-    "fallback": "Use an op that has a rule, or add one with nestvmap.register_rule.",
-    "loop": "Move this step out of the mapped function, so that the rest runs batched.",
-}
-
-
-def advice(kind: str, what: str) -> str:
-    """What to change to avoid an event."""
-    return next((text for start, text in _ADVICE.items() if what.startswith(start)), _ADVICE[kind])
+BUG_REMEDY = "The result is right. Unless the rule is your own, please report this."
+FALLBACK_REMEDY = "Use an op that has a rule, or add one with nestvmap.register_rule."
 
 
 class Recorder:
@@ -81,27 +73,35 @@ class Recorder:
         self.events: dict[tuple[Any, ...], Event] = {}
         self._warnings: dict[tuple[Any, ...], tuple[str, Line]] = {}
 
-    def record(self, kind: str, what: str, line: Line, reason: str = "") -> Event:
+    def record(self, kind: str, what: str, line: Line, reason: str = "", remedy: str = "") -> Event:
         key = (kind, what, line.file, line.number, reason)
         if key not in self.events:
-            self.events[key] = Event(kind, what, line.file, line.number, reason)
+            self.events[key] = Event(kind, what, line.file, line.number, reason, remedy=remedy)
         self.events[key].count += 1
         return self.events[key]
 
     def fell_back(self, op: str, reason: str, line: Line) -> Event:
         self._apply("fallback", f"{op} runs example by example: {reason}.", line)
-        return self.record("fallback", op, line, reason)
+        return self.record("fallback", op, line, reason, FALLBACK_REMEDY)
 
-    def looped(self, reason: str, line: Line) -> Event:
-        text = f"The function runs on plain tensors, one example at a time: {reason}."
-        self._apply("fallback", f"{text} Its Python side effects can repeat.", line)
-        return self.record("loop", "the whole function", line, reason)
+    def rule_failed(self, op: str, error: Exception, line: Line) -> None:
+        """A rule raised for a call that the op accepts. The result came another way."""
+        cause = f"its rule raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        if self.fallback != "allow":
+            text = f"{op} ran without its batching rule, as {cause}. {BUG_REMEDY}"
+            self._warnings.setdefault(("bug", line.file, line.number), (text, line))
+        self.record("bug", op, line, cause, BUG_REMEDY)
 
-    def divided(self, what: str, groups: int, line: Line) -> Event:
+    def looped(self, reason: Reason, cause: str, line: Line) -> Event:
+        text = f"The function runs on plain tensors, one example at a time: {cause}."
+        self._apply("fallback", f"{text} Its Python side effects can repeat. {reason.remedy}", line)
+        return self.record("loop", "the whole function", line, cause, reason.remedy)
+
+    def divided(self, reason: Reason, what: str, groups: int, line: Line) -> Event:
         text = f"The batch splits, because {what} differs between examples."
         again = "The function runs again for each group, so its Python side effects can repeat."
-        self._apply("split", f"{text} {again} {advice('split', what)}", line)
-        event = self.record("split", what, line)
+        self._apply("split", f"{text} {again} {reason.remedy}", line)
+        event = self.record("split", what, line, remedy=reason.remedy)
         event.groups += groups
         return event
 
@@ -128,3 +128,58 @@ class Recorder:
                     line.scope.setdefault("__warningregistry__", {}),
                 )  # fmt: skip
                 already.add(key)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """How a call ran. Print it, or read its fields."""
+
+    result: Any  # what vmap returned
+    events: tuple[Event, ...] = ()  # in the order in which they first happened
+    passes: int = 0  # how many times the function ran on a batch
+    seconds: float = 0.0
+
+    @property
+    def rules(self) -> list[Event]:
+        """The ops that ran batched."""
+        return [event for event in self.events if event.kind in BATCHED]
+
+    @property
+    def fallbacks(self) -> list[Event]:
+        """The ops, and the runs of the whole function, that went example by example."""
+        return [event for event in self.events if event.kind in ("fallback", "loop")]
+
+    @property
+    def splits(self) -> list[Event]:
+        return [event for event in self.events if event.kind == "split"]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"passes: {self.passes}, ops by rule: {sum(event.count for event in self.rules)}, "
+            f"fallbacks: {len(self.fallbacks)}, splits: {len(self.splits)}, "
+            f"time: {_time(self.seconds)}"
+        ]
+        files = list(dict.fromkeys(event.file for event in self.events))
+        ordered = sorted(self.events, key=lambda event: (files.index(event.file), event.line))
+        for (file, number), group in itertools.groupby(ordered, lambda e: (e.file, e.line)):
+            source = linecache.getline(file, number).strip()
+            lines += ["", f"{os.path.basename(file)}:{number}  {source}".rstrip()]
+            events = list(group)
+            for kind in BATCHED:
+                if ops := [event for event in events if event.kind == kind]:
+                    names = ", ".join(event.what for event in ops)
+                    lines.append(_row(kind, sum(event.seconds for event in ops), names))
+            for event in events:
+                if event.kind not in BATCHED:
+                    detail = f"{event.groups} groups" if event.kind == "split" else event.reason
+                    lines.append(_row(event.kind, event.seconds, f"{event.what}: {detail}"))
+                    lines.append(f"{'':24}{event.remedy}")
+        return "\n".join(lines)
+
+
+def _row(kind: str, seconds: float, text: str) -> str:
+    return f"  {kind:9}{_time(seconds):>11}  {text}"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms"

@@ -1,7 +1,8 @@
-"""`vmap`, the public transform."""
+"""`vmap` and `explain`."""
 
 from __future__ import annotations
 
+import time
 import types
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from nestvmap.call.inputs import Mapped, batch_size, find_mapped, parameter_name
 from nestvmap.call.scheduler import Call
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter import hooks
-from nestvmap.report import POLICIES, Recorder
+from nestvmap.report import POLICIES, Recorder, Report
 
 
 def vmap(
@@ -48,6 +49,23 @@ def vmap(
             then runs once per group, so its side effects can repeat.
     """
     return _entry(Batched(f, in_dims, out_dims, randomness, chunk_size, fallback, split))
+
+
+def explain(f: Callable[..., Any], in_dims: Any = 0, **options: Any) -> Callable[..., Report]:
+    """Like `vmap`, but the function returns a report of which lines ran batched and which did not.
+
+    `options` are vmap's. `fallback` and `split` default to "allow", as the report covers both.
+    """
+    batched = Batched(f, in_dims, **{"fallback": "allow", "split": "allow", **options})
+
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        recorder = Recorder(batched.fallback, batched.split, timed=True)
+        start = time.perf_counter()
+        result = batched.run(args, kwargs, recorder)
+        seconds = time.perf_counter() - start
+        return Report(result, tuple(recorder.events.values()), recorder.passes, seconds)
+
+    return explained
 
 
 def stock_vmap(

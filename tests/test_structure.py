@@ -9,7 +9,10 @@ import torch
 
 PACKAGE = Path(__file__).parent.parent / "nestvmap"
 LEAVES = ("errors", "_compat")
-LAYERS = ["kernels", "nested", "batching", "fallback"]  # then everything else
+# From the bottom up. A module imports only from its own layer and those before it.
+LAYERS = """errors _compat kernels nested batching report fallback interpreter call compiler
+transform install extend data testing __init__""".split()  # noqa: SIM905
+FAMILIES = {"elementwise", "shape", "index", "reduce", "linalg", "nn", "signal", "create"}
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -41,13 +44,25 @@ def is_private(name):
 
 
 def test_layers():
-    def rank(name):
-        return -1 if name in LEAVES else LAYERS.index(name) if name in LAYERS else len(LAYERS)
-
     for parts, tree in SOURCES.items():
         for name in imported(tree):
             if name.startswith("nestvmap."):
-                assert rank(name.split(".")[1]) <= rank(parts[0]), f"{parts} imports {name}"
+                layer = name.split(".")[1]
+                assert LAYERS.index(layer) <= LAYERS.index(parts[0]), f"{parts} imports {name}"
+
+
+def test_rules_are_in_families_and_nothing_else_in_batching_imports_them():
+    for parts, tree in SOURCES.items():
+        if parts[:2] == ("batching", "rules"):
+            assert parts[2] in FAMILIES | {"__init__"}, parts
+        elif parts[0] == "batching":
+            assert not [name for name in imported(tree) if ".rules" in name], parts
+
+
+def test_the_tests_mirror_the_source():
+    tests = Path(__file__).parent
+    for folder in {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}:
+        assert (PACKAGE / folder).is_dir() or folder == Path("examples"), folder
 
 
 def test_private_names_are_only_in_the_leaves():

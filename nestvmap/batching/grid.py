@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.batching.size import Size, constant_size, product
+from nestvmap.batching.arithmetic import product
+from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.state import Pass
 from nestvmap.nested import Partition
 

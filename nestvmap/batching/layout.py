@@ -11,8 +11,9 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.batching.grid import Grid, grid_of
+from nestvmap.batching.number import Number
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, Size, constant_size, make_size, require_same, same
+from nestvmap.batching.size import Size, constant_size, make_size, require_same, same
 from nestvmap.batching.state import Pass, current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.nested import Partition

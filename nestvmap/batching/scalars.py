@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
+from nestvmap.batching.number import Flag
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Flag
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import is_batched
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from nestvmap.batching.reasons import LoopOnly, Reason
+
 
 class Decline(Exception):
     """A rule cannot batch this call. The fallback runs instead and reports the reason."""
@@ -23,9 +25,9 @@ class Signal(BaseException):
 class Split(Signal):
     """Python asked for one value and the examples gave these answers."""
 
-    def __init__(self, what: str, answers: Sequence[Hashable]) -> None:
-        super().__init__(what)
-        self.what, self.answers = what, answers
+    def __init__(self, reason: Reason, answers: Sequence[Hashable], subject: str = "") -> None:
+        super().__init__(reason.about(subject))
+        self.reason, self.answers = reason, answers
 
 
 class Rerun(Signal):
@@ -34,9 +36,9 @@ class Rerun(Signal):
     With `may_fail`, the loop probably raises, and its error is worth more than a `FallbackError`.
     """
 
-    def __init__(self, reason: str, may_fail: bool = False) -> None:
-        super().__init__(reason)
-        self.reason, self.may_fail = reason, may_fail
+    def __init__(self, reason: Reason, subject: str = "", may_fail: bool = False) -> None:
+        super().__init__(reason.about(subject))
+        self.reason, self.may_fail = reason, may_fail or reason is LoopOnly.BAD_CALL
 
 
 class Stop(Signal):

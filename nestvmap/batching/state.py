@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.memory.storages import Storages
+from nestvmap.batching.reasons import NotCompiled, Reason
 from nestvmap.batching.signals import Rerun, Signal, Split, Unmet
 from nestvmap.errors import NestvmapError
 
@@ -51,11 +52,12 @@ class Pass:
         self.paused = False  # while torch's own transforms work on packed tensors
         self.depth = 0  # how many rules are running
         self.signal: Signal | None = None
+        self.crashes: list[tuple[Any, Exception]] = []  # of rules, during the user's current op
         self.numbers: list[Any] = []
         self.cache: dict[Hashable, Any] = {}  # sizes and grids
         self.memories: dict[int, Any] = {}  # by storage, for plain tensors with per-example views
         self.shared = Storages()  # of the plain tensors that were read
-        self.widened = False  # whether any plain tensor has a per-example twin
+        self.has_twins = False  # whether any plain tensor has a per-example twin
         self.token = object()  # marks the storages made during this pass
 
     def compute(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -89,20 +91,20 @@ class Pass:
         elif not condition.all():
             raise Unmet(reason)
 
-    def decide(self, answers: Tensor | Sequence[Any], what: str) -> Any:
+    def decide(self, answers: Tensor | Sequence[Any], reason: Reason, subject: str = "") -> Any:
         """The answer that all examples give to a question from Python, or else split the batch."""
         if self.traced:
-            self.abort(Rerun(f"{what} depends on the examples' sizes or values"))
+            self.abort(Rerun(NotCompiled.VALUE_NEEDED, reason.about(subject)))
         if isinstance(answers, Tensor):
             exact = not (answers.is_floating_point() or answers.is_complex())
             if exact and (answers == answers[0]).all():
                 return answers[0].tolist()
             if exact and answers.ndim == 1:
-                self.abort(Split(what, answers.tolist()))
+                self.abort(Split(reason, answers.tolist(), subject))
             answers = answers.tolist()
         keys = [repr(answer) for answer in answers]  # NaN equals NaN, and 0.0 is not -0.0
         if len(set(keys)) > 1:
-            self.abort(Split(what, keys))
+            self.abort(Split(reason, keys, subject))
         return answers[0]
 
     def close(self) -> None:

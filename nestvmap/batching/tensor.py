@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.arithmetic import product
 from nestvmap.batching.grid import Grid, grid_of
+from nestvmap.batching.number import Number
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun
-from nestvmap.batching.size import NUMBERS, Number, Size, make_size, product
+from nestvmap.batching.size import NUMBERS, Size, make_size
 from nestvmap.batching.state import THREAD, Pass, outlived
 from nestvmap.nested import Jagged, Partition
 
@@ -106,7 +109,7 @@ class BatchedNested(Tensor):
         if not self.shape:
             raise TypeError("len() of a 0-d tensor")
         n = self.dims[0]
-        return n.item("len() of a ragged tensor") if type(n) is Size else n
+        return n.item(Divergence.LENGTH) if type(n) is Size else n
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape:
@@ -216,5 +219,5 @@ def map_operands(f: Callable[[Any], Any], item: Any) -> Any:
 def _stray(args: Any, kwargs: Any) -> Any:
     for x in operands((args, kwargs), []):
         if type(x) is BatchedNested and x.run is not None and x.run.alive:
-            x.run.abort(Rerun("a tensor reached code that bypasses torch's overrides"))
+            x.run.abort(Rerun(LoopOnly.BYPASS, "tensor"))
     raise outlived("tensor")

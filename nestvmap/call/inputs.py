@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.batching.size import LIMIT
+from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.call import trees
-from nestvmap.errors import NestvmapError, RaggedShapeError
+from nestvmap.errors import NestvmapError, RaggedValueError
 from nestvmap.nested import Jagged, Partition, from_nested, pack
 from nestvmap.nested.partition import from_array
 
@@ -144,20 +144,16 @@ def batch_size(mapped: Sequence[Mapped]) -> int:
     first = mapped[0]
     for other in mapped[1:]:
         if other.count != first.count:
-            raise BatchSizeError(
+            raise RaggedValueError(
                 f"vmap: the batch sizes differ: `{first.name}` has {first.count} examples and "
                 f"`{other.name}` has {other.count}."
             )
     if first.count == 0:
-        raise BatchSizeError(
+        raise RaggedValueError(
             f"vmap: `{first.name}` is empty. A batch needs at least one example, as the shapes of "
             "the results come from running the function."
         )
     return first.count
-
-
-class BatchSizeError(RaggedShapeError, ValueError):
-    """Torch's own vmap raises `ValueError` for these."""
 
 
 @dataclass

@@ -16,26 +16,18 @@ from torch.overrides import TorchFunctionMode
 
 from nestvmap._compat import _torch
 from nestvmap.batching import randomness
-from nestvmap.batching.memory import alias
+from nestvmap.batching.memory import policy
 from nestvmap.batching.registry import Op, name_of, resolve
-from nestvmap.batching.signals import Rerun, Signal, Stop
+from nestvmap.batching.signals import Signal, Stop
 from nestvmap.batching.tensor import operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.call import trees
 from nestvmap.call.inputs import Mapped
-from nestvmap.errors import MutationError, RaggedShapeError
+from nestvmap.errors import RaggedIndexError, RaggedShapeError, RaggedValueError
 from nestvmap.interpreter.tape import Draw, Tape
 
 ACCUMULATES = frozenset(resolve("Tensor.backward autograd.backward"))
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|broadcast|numel|length", re.IGNORECASE)
-
-
-class RaggedIndexError(RaggedShapeError, IndexError):
-    """Torch raises some shape errors as `IndexError`; handlers for that still apply."""
-
-
-class RaggedValueError(RaggedShapeError, ValueError):
-    """The same for `ValueError`."""
 
 
 _SHAPE_ERRORS = {
@@ -43,20 +35,6 @@ _SHAPE_ERRORS = {
     IndexError: RaggedIndexError,
     ValueError: RaggedValueError,
 }
-
-
-def _shared_write(op: Op, target: Tensor) -> MutationError:
-    hint = (
-        " This looks like BatchNorm's statistics: call model.eval(), or use "
-        "track_running_stats=False."
-        if "_norm" in name_of(op) or (target.ndim == 0 and target.dtype == torch.int64)
-        else " Return the value instead, map over the tensor, or clone it inside the function."
-    )
-    return MutationError(
-        f"{name_of(op)} writes to a tensor of shape {tuple(target.shape)} that comes from outside "
-        "the vmap call and is not mapped, so every example would write to it. Nothing was "
-        f"changed.{hint}"
-    )
 
 
 def _copied(tree: Any) -> Any:
@@ -82,8 +60,8 @@ def _describe(mapped: Sequence[Mapped], i: int) -> str:
 class Loop(TorchFunctionMode):
     """Runs the examples of one call, and remembers what they overwrote."""
 
-    def __init__(self, device: torch.device, policy: str, rewind: randomness.Rewind) -> None:
-        self.device, self.policy, self.rewind = device, policy, rewind
+    def __init__(self, device: torch.device, draws: str, rewind: randomness.Rewind) -> None:
+        self.device, self.randomness, self.rewind = device, draws, rewind
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._saved: set[int] = set()
         self._writes = False  # whether the function is known to write to its inputs
@@ -155,8 +133,8 @@ class Loop(TorchFunctionMode):
             self._failure = id(error), op, shapes
             raise
         if self._marks and isinstance(out, (Tensor, tuple, list)):
-            alias.mark_new(self._token, out, operands((args, kwargs) if kwargs else args, []))
-        if draws and self.policy == "same" and not self.rewind.repeats(op, out):
+            policy.mark_new(self._token, out, operands((args, kwargs) if kwargs else args, []))
+        if draws and self.randomness == "same" and not self.rewind.repeats(op, out):
             self._end(Stop(randomness.ragged_draw(op)))
         return out
 
@@ -164,24 +142,24 @@ class Loop(TorchFunctionMode):
         draws, targets = traits.draws(args, kwargs), traits.targets(args, kwargs)
         if not self._marks and (draws or targets or traits.autograd or traits.exposes):
             self._marks = True  # noting what each op makes doubles its cost, so it starts only now
-            self._end(Rerun("an op with effects"))
+            self._end(Signal())
         self._repeatable &= op not in ACCUMULATES
-        if draws and self.policy == "error":
+        if draws and self.randomness == "error":
             self._end(Stop(randomness.forbidden(op)))
-        if draws and self.policy == "same":
+        if draws and self.randomness == "same":
             self.rewind.note(self.device, kwargs)
         for target in args[:1] if traits.exposes else targets:
-            storage = alias.memory_key(target)
-            if alias.is_new(self._token, target):
+            storage = policy.memory_key(target)
+            if policy.is_new(self._token, target):
                 continue
             leaves = _torch.pytree.tree_leaves(self._mapped)
-            own = [x for x in leaves if isinstance(x, Tensor) and alias.memory_key(x) is storage]
+            own = [x for x in leaves if isinstance(x, Tensor) and policy.memory_key(x) is storage]
             if not own and not traits.exposes:
                 self._question(op, target, storage)
             recorded = any(t.requires_grad for t in operands((args, kwargs), []))
             if own and recorded and self._repeatable and not (self._writes or traits.exposes):
                 self._writes = True
-                self._end(Rerun("a write to an input"))
+                self._end(Signal())
             if id(storage) not in self._saved:
                 self._saved.add(id(storage))
                 self.overwritten += [(x, x.clone()) for x in own]
@@ -194,12 +172,12 @@ class Loop(TorchFunctionMode):
         see whether the same storage comes up.
         """
         if not self._repeatable or any(storage is suspect for suspect in self._suspects):
-            self._end(Stop(_shared_write(op, target)))
+            self._end(Stop(policy.shared_write(op, target)))
         if self._cleared == len(self._suspects):
             self._suspects.append(storage)
-            self._end(Rerun("a write to a tensor of unknown origin"))
+            self._end(Signal())
         self._cleared += 1
-        storage.nestvmap_origin = self._token
+        policy.adopt(self._token, target)
 
     def _end(self, signal: Signal) -> NoReturn:
         self._signal = signal

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import alias
-from nestvmap.batching.size import Number, Real
+from nestvmap.batching.number import Number, Real
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.call import trees
@@ -158,7 +158,7 @@ def _recording(tensors: list[Tensor]) -> Any:
     return torch.set_grad_enabled(torch.is_grad_enabled() or any(t.grad_fn for t in tensors))
 
 
-def keep_ragged(results: Results, mapped: Sequence[Mapped]) -> None:
+def infer_ragged_results(results: Results, mapped: Sequence[Mapped]) -> None:
     """After a run on plain tensors, declare ragged the dims that have an input's one length.
 
     As in the fallback, a dim counts if no input has a fixed dim of that size, or it is in place.

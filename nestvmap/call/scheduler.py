@@ -14,8 +14,9 @@ from nestvmap._compat import _torch
 from nestvmap.batching.memory import alias
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.randomness import Rewind, generator_state
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Signal, Split, Stop
-from nestvmap.batching.size import CONDITION, make_number
+from nestvmap.batching.size import make_number
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.call import outputs, trees, writeback
@@ -72,7 +73,7 @@ class Call:
             self._check_order()
             merged = outputs.merge(self.results)
             if self.looped:
-                outputs.keep_ragged(merged, self.mapped)
+                outputs.infer_ragged_results(merged, self.mapped)
             out = outputs.finish(merged, self.mapped)
         except BaseException:
             self.loop.undo()
@@ -91,7 +92,8 @@ class Call:
             return [make_group(self.mapped, indices)]
         except Unlike as unlike:
             name, parts = unlike.name, _classes(unlike.forms)
-        self.recorder.divided(f"the structure or value of `{name}`", len(parts), user_line())
+        what = Divergence.STRUCTURE.about(name)
+        self.recorder.divided(Divergence.STRUCTURE, what, len(parts), user_line())
         parts = parts if indices is None else [[indices[i] for i in part] for part in parts]
         return [group for part in parts for group in self._by_structure(part)]
 
@@ -107,17 +109,18 @@ class Call:
             self.loop_ops += max(ops - reached, 0) * len(group.indices)
             if isinstance(signal, Split):
                 parts = _parts(group, signal, peels)
-                event = self.recorder.divided(signal.what, len(parts), signal.line)
+                event = self.recorder.divided(signal.reason, str(signal), len(parts), signal.line)
                 event.seconds += time.perf_counter() - start
                 self.groups, self.wasted = self.groups + len(parts) - 1, self.wasted + ops
                 pending += [(group.take(p), ops, tape.draws) for p in parts if self._worth(len(p))]
                 indices = group.indices
                 rest = [indices[i] for p in parts if not self._worth(len(p)) for i in p]
                 if rest:
-                    reason = "the batch splits into too many groups"
-                    self._plain(sorted(rest), reason, signal.line, tape.draws)
+                    self._plain(
+                        sorted(rest), Rerun(LoopOnly.TOO_MANY_GROUPS), signal.line, tape.draws
+                    )
             elif isinstance(signal, Rerun):
-                self._plain(group.indices, signal.reason, signal.line, tape.draws, signal)
+                self._plain(group.indices, signal, signal.line, tape.draws)
             elif isinstance(signal, Stop):
                 raise signal.error
 
@@ -144,11 +147,11 @@ class Call:
                     raise
                 if run.signal is None:
                     text = str(error).partition("\n")[0].rstrip(".")
-                    run.signal = Rerun(f"batched, it raised {type(error).__name__}: {text}", True)
+                    run.signal = Rerun(LoopOnly.EXCEPTION, f"{type(error).__name__}: {text}", True)
                     run.signal.line, run.signal.__cause__ = user_line(error.__traceback__), error
             if run.signal is None:
                 if state is not None and not (run.drew or state.equal(torch.get_rng_state())):
-                    run.abort(Rerun("something drew random numbers out of vmap's sight"))
+                    run.abort(Rerun(LoopOnly.HIDDEN_DRAW))
                 self._leave(run, group, values, out)
         except Signal as signal:
             if signal is not run.signal and run.signal is None:
@@ -175,25 +178,24 @@ class Call:
             if type(x) is BatchedNested and x.memory.version
         ]
         if any(write.may_be_refused() for write in writes):
-            run.abort(Rerun("a write to an input that autograd protects", may_fail=True))
+            run.abort(Rerun(LoopOnly.BAD_CALL, "a write to an input that autograd protects"))
         self.results.append(results)
         self.writes += writes
 
     def _plain(
         self,
         indices: Sequence[int],
-        reason: str,
+        signal: Rerun,
         line: Line,
         draws: Sequence[Draw] = (),
-        signal: Rerun | None = None,
     ) -> None:
         def report() -> Any:
             try:
-                return self.recorder.looped(reason, line)
+                return self.recorder.looped(signal.reason, str(signal), line)
             except FallbackError as error:
-                raise error from (signal and signal.__cause__)
+                raise error from signal.__cause__
 
-        event = None if signal is not None and signal.may_fail else report()
+        event = None if signal.may_fail else report()
         self.looped = True
         start, examples = time.perf_counter(), []
         for i in indices:
@@ -210,8 +212,7 @@ class Call:
         if written and writeback.order_matters(written, self.mapped, self.shared):
             self.loop.undo()
             self.results, self.writes = [], []
-            reason = "it writes to memory that several examples or arguments share"
-            self._plain(range(self.count), reason, user_line())
+            self._plain(range(self.count), Rerun(LoopOnly.SHARED_MEMORY), user_line())
 
 
 def _parts(group: Group, signal: Split, peels: Counter[Hashable]) -> list[list[int]]:
@@ -221,7 +222,7 @@ def _parts(group: Group, signal: Split, peels: Counter[Hashable]) -> list[list[i
     each size becomes a group at once, so that no trip is repeated.
     """
     parts = _classes(signal.answers)
-    if signal.what != CONDITION or not (sizes := group.sizes()):
+    if signal.reason is not Divergence.SIZE_CONDITION or not (sizes := group.sizes()):
         return parts
     peels[signal.line[:2]] += any(
         all(column[i] == column[part[0]] for column in sizes for i in part) for part in parts
@@ -241,7 +242,7 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
         assert isinstance(column.batch, Tensor)
         return make_number(run, column.batch)
     if type(writeback.buffer_of(column.batch)) not in _torch.ORDINARY:
-        run.abort(Rerun("a mapped argument is a tensor subclass"))
+        run.abort(Rerun(LoopOnly.SUBCLASS, "vmap"))
     x, source = from_batch(run, column.batch), column.items
     alias.memory_of(run, x).is_input = True
     if not isinstance(source, Mapped):

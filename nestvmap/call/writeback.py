@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.memory import policy
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.call.inputs import Column, Mapped
 from nestvmap.nested import Jagged
@@ -23,15 +24,7 @@ class Write:
     rows: Any = ...  # the part of each target that is written
 
     def may_be_refused(self) -> bool:
-        """Whether torch may object, which depends on how the write or the view was made."""
-        for target in self.targets:
-            base = _torch.view_base(target)
-            risky = target.is_leaf or (base is not None and (base.is_leaf or len(self.targets) > 1))
-            if target.requires_grad and risky:
-                return True
-            if target.is_inference() and not torch.is_inference_mode_enabled():
-                return True
-        return False
+        return any(policy.autograd_may_refuse(t, len(self.targets) > 1) for t in self.targets)
 
     def commit(self) -> None:
         for target, value in zip(self.targets, self.values):

@@ -18,11 +18,13 @@ from torch import Tensor
 
 from nestvmap._compat import _dynamo, _torch
 from nestvmap.batching.layout import agree
-from nestvmap.batching.memory import alias
+from nestvmap.batching.memory import alias, policy
+from nestvmap.batching.number import Number, Real
 from nestvmap.batching.randomness import Rewind
+from nestvmap.batching.reasons import NotCompiled
 from nestvmap.batching.registry import RULES, Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Signal, Stop
-from nestvmap.batching.size import Number, Real, Size, make_number, make_size
+from nestvmap.batching.size import Size, make_number, make_size
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, wrap
 from nestvmap.batching.traits import traits_of
@@ -131,7 +133,7 @@ def is_math(number: int) -> bool:
 
 @torch.compiler.assume_constant_result
 def outcome() -> Any:
-    """(why the last node failed or None, its results, whether a plain tensor has been widened)."""
+    """(why the last node failed or None, its results, whether a plain tensor has a twin)."""
     return _THIS.outcome
 
 
@@ -158,8 +160,8 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
     tensors: list[Tensor] = []
     with _active(run), _dynamo.sizes_from_values():
         try:
-            if run.widened and (node := _dynamo.current_node()) is not None:
-                _check_widened(run, node)
+            if run.has_twins and (node := _dynamo.current_node()) is not None:
+                _check_twins(run, node)
             args, kwargs = session.load(args), session.load(kwargs)
             out = run.dispatch(function, args, kwargs) if of_torch else function(run, *args)
             if function in _COUNT_IN_BACKWARD and type(out) is BatchedNested:
@@ -173,7 +175,7 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
             failure = f"{name_of(function)} raised {type(error).__name__}: {error}"
     if failure is not None and _dynamo.current_node() is None:
         raise NestvmapError(f"vmap could not be compiled: {failure}")
-    _THIS.outcome = failure, described, run.widened
+    _THIS.outcome = failure, described, run.has_twins
     session.token = token.clone()
     if function is end:
         _THIS.session = None
@@ -233,7 +235,7 @@ def note_new(run: Run, result: Any, arguments: Any) -> None:
     found = operands(arguments, [])
     for x in found:
         run.shared.add(x)
-    alias.mark_new(run.token, result, found)
+    policy.mark_new(run.token, result, found)
 
 
 def leave(run: Run, value: Any, dim: int | None, name: str) -> Any:
@@ -257,7 +259,7 @@ def end(run: Run) -> None:
     for (x, buffer, writable), storage in zip(inputs, storages):
         if x.memory.version:
             if not writable or buffer in run.shared or storages.count(storage) > 1:
-                run.abort(Rerun("a write to an input that is a list or shares its memory"))
+                run.abort(Rerun(NotCompiled.INPUT_WRITE))
             if node is not None:
                 _dynamo.guard_own_memory(buffer)
             buffer.copy_(alias.latest(run, x).packed)
@@ -267,9 +269,9 @@ def _check_kept(run: Run) -> None:
     """Refuse to store a value that would be read as garbage, where eager mode makes it raise."""
     for x in _dynamo.kept_values(__package__):
         if issubclass(type(x), TracedNumber):
-            run.abort(Rerun("a per-example size is stored outside the call"))
+            run.abort(Rerun(NotCompiled.STORED, "a per-example size"))
         if issubclass(type(x), Tensor) and alias.latest(run, x) is not x:
-            run.abort(Rerun("a tensor with per-example writes is stored outside the call"))
+            run.abort(Rerun(NotCompiled.STORED, "a tensor with per-example writes"))
 
 
 def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:
@@ -285,7 +287,7 @@ def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -
             tainted.add(node)
 
 
-def _check_widened(run: Run, node: torch.fx.Node) -> None:
+def _check_twins(run: Run, node: torch.fx.Node) -> None:
     """The same since the last step, for a plain tensor that lacks its per-example writes."""
     while (node := node.prev).target is not step:
         for given in node.all_input_nodes:
@@ -296,4 +298,4 @@ def _check_widened(run: Run, node: torch.fx.Node) -> None:
 
 def _bypassed(node: torch.fx.Node) -> Rerun:
     name = getattr(node.target, "__name__", node.target)
-    return Rerun(f"Dynamo traces `{name}` without asking torch's overrides")
+    return Rerun(NotCompiled.DYNAMO_BYPASS, str(name))

@@ -27,7 +27,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, token: Tensor) -> None:
         self.token = token
         self.paused = False
-        self.widened = False
+        self.has_twins = False
         self.values: dict[str, Any] = {}
         self.inputs: list[tuple[Partition, Any]] = []
 
@@ -51,7 +51,7 @@ class Tracer(TorchFunctionMode):
         effects = not simple or "out" in kwargs or "inplace" in kwargs
         if varies and steps.is_math(number):
             return self.apply(steps.call_math, number, *args)
-        if varies or effects or (found and self.widened):
+        if varies or effects or (found and self.has_twins):
             return self._step(number, True, *self._name((args, kwargs), []))
         out = op(*args, **kwargs)  # Dynamo's own business, like any op outside vmap
         made: list[Any] = []
@@ -71,7 +71,7 @@ class Tracer(TorchFunctionMode):
     def _step(self, number: int, is_op: bool, args: Any, kwargs: Any) -> Any:
         with _torch.no_torch_function():
             self.token, *tensors = steps.step(self.token, number, is_op, args, kwargs)
-            failure, described, self.widened = steps.outcome()
+            failure, described, self.has_twins = steps.outcome()
             if failure is not None:
                 _dynamo.graph_break(failure)
             return self._build(described, tensors)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching import layout
-from nestvmap.batching.size import ARITHMETIC, COMPARISONS, SHIFTS
+from nestvmap.batching.arithmetic import ARITHMETIC, COMPARISONS, SHIFTS
 from nestvmap.batching.state import outlived
 from nestvmap.interpreter import hooks
 

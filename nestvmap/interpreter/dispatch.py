@@ -10,22 +10,22 @@ from torch.overrides import TorchFunctionMode
 
 from nestvmap import fallback
 from nestvmap._compat import _torch
-from nestvmap.batching import autocast, randomness, rules, scalars  # noqa: F401
-from nestvmap.batching.memory import alias
-from nestvmap.batching.memory.results import attach_borrowed, settle_memory
-from nestvmap.batching.registry import RULES, Alias, Op, Rule, name_of
-from nestvmap.batching.signals import Decline, Rerun, Signal, Stop, Unmet
+from nestvmap.batching import randomness
+from nestvmap.batching.memory import alias, policy
+from nestvmap.batching.memory.results import give_aliasing
+from nestvmap.batching.reasons import LoopOnly, NotCompiled
+from nestvmap.batching.registry import Op, Rule, name_of
+from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BATCHED, BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.errors import FallbackError
+from nestvmap.interpreter import ladder
 from nestvmap.interpreter.inplace import write_op
 from nestvmap.interpreter.tape import Tape
+from nestvmap.kernels.thresholds import TALLY
 from nestvmap.report import Event, Recorder, user_line
-
-# NumPy's spellings, which torch's argument parser accepts too.
-KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 class Mode(TorchFunctionMode):
@@ -58,7 +58,8 @@ class Run(Pass):
         self.mode = Mode(self)
         self.ops = 0
         self.drew, self.tape = False, Tape()
-        self.event: Event | None = None
+        self.event: Event | None = None  # for `explain`: of the last op, if it fell back
+        self.way = "rule"  # and how it ran
         # The autograd context at the start. A change means that the function opened its own.
         self.level = self.first_level = _torch.functorch_level()
         self.grad_mode = torch.is_grad_enabled()
@@ -84,18 +85,19 @@ class Run(Pass):
         return is_batched(x)
 
     def timed(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.event, before, start = None, self.ops, time.perf_counter()
+        self.event, ops, calls, start = None, self.ops, TALLY.calls, time.perf_counter()
         out = self.dispatch(op, args, kwargs)
         seconds = time.perf_counter() - start
-        if self.ops > before:
-            event = self.event or self.recorder.record("rule", name_of(op), user_line())
+        if self.ops > ops:
+            kind = "separate" if TALLY.calls > calls else self.way
+            event = self.event or self.recorder.record(kind, name_of(op), user_line())
             event.seconds += seconds
         return out
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
         traits = TRAITS.get(op) or traits_of(op)
-        if self.widened:
+        if self.has_twins:
             args, kwargs = map_operands(lambda x: alias.latest(self, x), (args, kwargs))
         found = operands(args, [])
         if kwargs:
@@ -118,12 +120,12 @@ class Run(Pass):
         if not self.depth:
             self.check_context(varies)
         if varies and foreign:  # it may override the op, and would see all examples as one
-            self.abort(Rerun(f"{name_of(op)} is given a tensor subclass"))
+            self.abort(Rerun(LoopOnly.SUBCLASS, name_of(op)))
         if varies and traits.needs_real:
-            self.abort(Rerun(f"{name_of(op)} needs a real tensor"))
+            self.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
         if traits.custom and not varies and torch.is_grad_enabled():  # noqa: SIM102
             if any(x.requires_grad for x in found):
-                self.abort(Rerun(f"{name_of(op)} has its own backward for one example"))
+                self.abort(Rerun(LoopOnly.OWN_BACKWARD, name_of(op)))
         if not traits.simple or "out" in kwargs or "inplace" in kwargs:
             return self._with_effects(op, traits, (args, kwargs), found, varies)
         return self._pure(op, (args, kwargs), found, varies)
@@ -133,16 +135,16 @@ class Run(Pass):
     ) -> Any:
         if not varies:
             out = op(*call[0], **call[1])
-            alias.mark_new(self.token, out, found)
+            policy.mark_new(self.token, out, found)
             return out
         out, rule = self.batch(op, call[0], call[1], draws)
-        return settle_memory(self, op, rule, call, found, out)
+        return give_aliasing(self, op, rule, call, found, out)
 
     def _with_effects(
         self, op: Op, traits: Traits, call: fallback.Call, found: list[Any], varies: bool
     ) -> Any:
         if traits.autograd:
-            self.abort(Rerun(f"{name_of(op)} works on one example's autograd graph"))
+            self.abort(Rerun(LoopOnly.AUTOGRAD_GRAPH, name_of(op)))
         if traits.exposes:
             alias.expose(self, found[0])
         draws = traits.draws(*call)
@@ -162,13 +164,13 @@ class Run(Pass):
             and self.watches_functions
             and not torch.is_inference_mode_enabled()
         ):
-            self.abort(Rerun("an autograd.Function has its own backward for one example"))
+            self.abort(Rerun(LoopOnly.OWN_BACKWARD, "an autograd.Function"))
         if _torch.saved_tensor_hook() is not self.hook:
-            self.abort(Rerun("checkpointing or a saved-tensor hook runs after the call"))
+            self.abort(Rerun(LoopOnly.SAVED_TENSOR_HOOK))
         if not self.grad_mode and self.level == self.first_level and torch.is_grad_enabled():
-            self.abort(Rerun("the function turns gradients on, and the call has them off"))
+            self.abort(Rerun(LoopOnly.GRADIENTS_ON))
         if varies and _torch.functorch_level() != self.level:
-            self.abort(Rerun("this torch.func transform is not batched inside vmap"))
+            self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform"))
 
     def _allow_draw(self, op: Op, kwargs: dict[str, Any], found: list[Any]) -> bool:
         """Apply `randomness`. Returns whether each example draws for itself."""
@@ -203,84 +205,35 @@ class Run(Pass):
         taped = draws and self.randomness == "different" and not (self.depth or self.traced)
         if taped and (before := self.tape.replay(self, op)) is not None:
             return before, None
-        rule = None if draws and self.randomness == "same" else RULES.get(op)
+        job = ladder.Job(self, op, (args, kwargs), draws, pure or op)
         self.depth += 1
         try:
-            if rule is None:
-                out, rule = self._otherwise(None, op, pure or op, (args, kwargs), draws, None)
-            else:
-                try:
-                    out = self._apply(rule, op, args, kwargs)
-                except Exception as error:
-                    call = args, kwargs
-                    out, rule = self._otherwise(
-                        rule, op, pure or op, call, draws, _unless_fatal(error)
-                    )
+            out = self._climb(job)
+            if self.crashes and self.depth == 1:  # the op has a result, so they were at fault
+                for crashed, error in self.crashes:
+                    self.recorder.rule_failed(name_of(crashed), error, user_line())
         finally:
             self.depth -= 1
+            if not self.depth:
+                self.way = job.way
+                self.crashes.clear()
         if taped:
             self.tape.record(op, out, reusable=self.level == self.first_level)
-        return out, rule
+        return out, job.rule
 
-    def _otherwise(
-        self, rule: Rule | None, op: Op, pure: Op, call: fallback.Call, draws: bool, failure: Any
-    ) -> tuple[Any, Rule | None]:
-        """An op without a rule, or whose rule has given up with `failure`."""
-        reason = failure and _reason(failure)
+    def _climb(self, job: ladder.Job) -> Any:
         try:
-            return self._settled(rule, op, pure, call, draws, failure)
-        except Exception as error:
-            kind = Unmet if isinstance(_unless_fatal(error), Unmet) else Decline
-            reason = reason or _reason(error)
-        if self.depth > 1:  # within a rule: the op that the user called falls back instead
-            raise kind(f"{name_of(op)}: {reason}")
+            return ladder.climb(job)
+        except Decline as declined:
+            name = name_of(job.op)
+            if self.depth > 1:  # within a rule: the op that the user called falls back instead
+                raise type(declined)(f"{name}: {job.reason}") from None
         if self.traced:
-            self.abort(Rerun(f"{name_of(op)} needs the fallback: {reason}"))
-        out = fallback.unbind_compute_rebind(self, pure, call, draws)
+            self.abort(Rerun(NotCompiled.FALLBACK, f"{name} needs the fallback: {job.reason}"))
+        out = fallback.unbind_compute_rebind(self, job.pure, job.call, job.draws)
+        job.rule, job.way = None, "fallback"
         try:
-            self.event = self.recorder.fell_back(name_of(op), reason, user_line())
+            self.event = self.recorder.fell_back(name, job.reason, user_line())
         except FallbackError as error:
             self.abort(Stop(error))
-        return out, None
-
-    def _apply(self, rule: Rule, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs and not kwargs.keys().isdisjoint(KEYWORDS):
-            kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-        if rule.scalars:
-            args, kwargs = scalars.parse(rule.scalars, args, kwargs)
-        if _torch.any_autocast():
-            return autocast.run_rule(rule.function, op, args, kwargs)
-        return rule.function(*args, **kwargs)
-
-    def _settled(
-        self, rule: Rule | None, op: Op, pure: Op, call: fallback.Call, draws: bool, failure: Any
-    ) -> tuple[Any, Rule | None]:
-        """Try again with the sizes on which all examples agree as fixed ones."""
-        given = operands(call, [])
-        settled = map_operands(fallback.settle, call)
-        if rule is not None and any(a is not b for a, b in zip(given, operands(settled, []))):
-            try:
-                return fallback.keep_ragged(self._apply(rule, op, *settled), given), rule
-            except Exception as error:
-                failure = _unless_fatal(error)
-        if isinstance(failure, Unmet | RuntimeError | IndexError) and not self.traced:
-            raise Unmet(_reason(failure))
-        borrowed = fallback.borrow(self, pure, settled)
-        if rule is not None and not (draws or self.traced):
-            fallback.try_first(pure, settled)
-        out = fallback.keep_ragged(borrowed, given)
-        if self.depth > 1 or (rule is not None and rule.alias not in (Alias.FRESH, Alias.NEW)):
-            return out, rule
-        # The rule's word on aliasing is for the calls that it takes.
-        return out, None if attach_borrowed(borrowed, settled, out, given) else rule
-
-
-def _unless_fatal(error: Exception) -> Exception:
-    if _torch.is_control_flow(error):
-        raise error
-    return error
-
-
-def _reason(failure: Exception | None) -> str:
-    text = str(failure).partition("\n")[0].rstrip(".")
-    return text if isinstance(failure, Decline) else f"{type(failure).__name__}: {text}"
+        return out

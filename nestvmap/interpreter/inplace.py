@@ -12,7 +12,8 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching import autocast
 from nestvmap.batching.layout import batched, expand
-from nestvmap.batching.memory import alias
+from nestvmap.batching.memory import alias, policy
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import RULES, Op, name_of
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same
@@ -29,23 +30,22 @@ def write_op(
     args, kwargs = call
     plain = [t for t in targets if type(t) is not BatchedNested]
     for t in plain:
-        if not alias.is_new(run.token, t):
-            run.abort(Rerun(f"{name_of(op)} writes to a tensor that no op in the call made", True))
+        policy.require_new(run, t, traits.name)
     if not varies:
         for t in plain:
             if memory := run.memories.get(id(_torch.storage_of(t))):
                 if op in RESHAPE_IN_PLACE or traits.needs_real:
-                    run.abort(Rerun(f"{name_of(op)} changes a tensor that has views"))
+                    run.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
                 memory.version += 1
         out = op(*args, **kwargs)
-        alias.mark_new(run.token, out, operands(call, []))
+        policy.mark_new(run.token, out, operands(call, []))
         return out
     given = targets[0]
     first = args[0] if args else next(iter(kwargs.values()))
     in_place = given is first and (traits.in_place or kwargs.get("inplace"))
     if len(targets) > 1 or traits.custom or not (in_place or given is kwargs.get("out")):
-        run.abort(Rerun(f"{name_of(op)} writes to several tensors, or as a side effect"))
-    target = given if type(given) is BatchedNested else alias.widen(run, given)
+        run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, f"from {name_of(op)} to more than its result"))
+    target = given if type(given) is BatchedNested else alias.make_twin(run, given)
     if op in RESHAPE_IN_PLACE:
         return _reshape_in_place(run, op, call, target)
 
@@ -65,7 +65,7 @@ def write_op(
         for have, want in zip(value.dims, target.dims):
             require_same(have, want)
     except Decline:
-        run.abort(Rerun(f"the result of {name_of(op)} does not fit its target", may_fail=True))
+        run.abort(Rerun(LoopOnly.BAD_CALL, f"the result of {name_of(op)} does not fit its target"))
     value = expand(value, target.dims)
     read = [packed_of(x) for x in operands((args, kwargs), [])]
     storage = _torch.storage_of(value.packed)
@@ -113,7 +113,7 @@ def _on_a_copy(op: Op) -> Op:
 
 def _reshape_in_place(run: Pass, op: Op, call: Call, target: BatchedNested) -> BatchedNested:
     if target.memory is not None:
-        run.abort(Rerun(f"{name_of(op)} changes a tensor that has views or is an input"))
+        run.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
     new = run.batch(_out_of_place(op), *call)[0]
     target.packed, target.dims, target.axes, target.ndim = new.packed, new.dims, new.axes, new.ndim
     target.row_major = False

@@ -16,6 +16,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.memory import alias
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
@@ -25,7 +26,7 @@ pytree = _torch.pytree
 
 def _as_example(run: Any, x: Any) -> BatchedNested:
     if not isinstance(x, Tensor):
-        run.abort(Rerun("a torch.func transform got something other than a tensor", may_fail=True))
+        run.abort(Rerun(LoopOnly.BAD_CALL, "a torch.func transform got a value that is no tensor"))
     x = alias.latest(run, x)
     form = batched(x)
     form = form.like(form.packed)  # a snapshot, whose layout later writes cannot change
@@ -43,7 +44,7 @@ def _packed_like(run: Any, x: Any, form: BatchedNested) -> Tensor:
         for have, want in zip(x.dims, form.dims, strict=True):
             require_same(have, want)
     except (Decline, ValueError):
-        unbatched(run, "a tangent does not have the shape of its tensor")
+        _refuse(run, "a tangent does not have the shape of its tensor")
     return expand(x, form.dims, form.axes).packed
 
 
@@ -74,8 +75,12 @@ def _carried(run: Any, x: Any) -> Any:
     return _as_example(run, x) if is_batched(x) else x
 
 
-def unbatched(run: Any, reason: str) -> None:
-    run.abort(Rerun(reason, may_fail=True))
+def _refuse(run: Any, mistake: str) -> None:
+    run.abort(Rerun(LoopOnly.BAD_CALL, mistake))
+
+
+def unbatched(run: Any, transform: str) -> None:
+    run.abort(Rerun(LoopOnly.TRANSFORM, transform, may_fail=True))
 
 
 class _Tree:
@@ -106,7 +111,7 @@ class _Tree:
         """Buffers in this tree's layout, for its tangents."""
         leaves, spec = pytree.tree_flatten(tree)
         if spec != self.spec:
-            self.scope.apply(unbatched, "tangents do not have the structure of their tensors")
+            self.scope.apply(_refuse, "tangents do not have the structure of their tensors")
         return [
             self.scope.apply(_packed_like, x, form) if self.scope.varies(form) else x
             for x, form in zip(leaves, self.forms)
@@ -138,7 +143,7 @@ class _Inside:
             out, aux = self.func(self.primals.holding(buffers, same=True)), []
             if self.has_aux:
                 if not (isinstance(out, tuple) and len(out) == 2):
-                    scope.apply(unbatched, "with has_aux, the function must return a pair")
+                    scope.apply(_refuse, "with has_aux, the function must return a pair")
                 out, aux = out
             self.out, self.aux = _Tree(scope, out), _Tree(scope, aux, shared=True)
         finally:
@@ -161,7 +166,7 @@ def grad_and_value(
     places = [argnums] if isinstance(argnums, int) else list(argnums)
     valid = all(isinstance(i, int) and -len(args) <= i < len(args) for i in places)
     if not (valid and places and len({i % len(args) for i in places}) == len(places)):
-        scope.apply(unbatched, "argnums is invalid")
+        scope.apply(_refuse, "argnums is invalid")
 
     def with_primals(primals: Any) -> Any:
         given = list(args)
@@ -174,7 +179,7 @@ def grad_and_value(
     def total(buffers: list[Tensor]) -> Any:
         losses, aux = inside.run(buffers)
         if not inside.out.spec.is_leaf() or inside.out.forms[0].ndim:
-            scope.apply(unbatched, "the function given to grad must return a scalar")
+            scope.apply(_refuse, "the function given to grad must return a scalar")
         return losses[0].sum(), (losses, aux)
 
     grads, (_, (losses, aux)) = _unseen(scope, stock, total, 0, True, (inside.primals.packed,), {})
@@ -189,7 +194,7 @@ def vjp(
     scope: Any, stock: Any, func: Any, *primals: Any, argnums: Any = None, has_aux: bool = False
 ) -> Any:
     if argnums is not None:
-        scope.apply(unbatched, "jacrev is not batched inside vmap")
+        scope.apply(unbatched, "jacrev")
     inside = _Inside(scope, lambda given: func(*given), primals, has_aux)
     out, pull, aux = _unseen(scope, stock, inside.run, inside.primals.packed, has_aux=True)
 
@@ -214,11 +219,11 @@ def jvp(
     has_aux: bool,
 ) -> Any:
     if argnums is not None or not isinstance(primals, tuple):
-        scope.apply(unbatched, "jacfwd is not batched inside vmap")
+        scope.apply(unbatched, "jacfwd")
     # Forward mode sums nothing, so an operand whose tangent is shared too needs no copies.
     shared = [not scope.varies(form) for form in _Tree(scope, tangents, shared=True).forms]
     if len(shared) != len(pytree.tree_leaves(primals)):
-        scope.apply(unbatched, "tangents do not have the structure of their tensors")
+        scope.apply(_refuse, "tangents do not have the structure of their tensors")
     inside = _Inside(scope, lambda given: func(*given), primals, has_aux, shared)
     points, directions = [
         [scope.apply(_own_memory, x) for x in buffers]

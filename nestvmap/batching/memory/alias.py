@@ -23,9 +23,11 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import batched, expand
+from nestvmap.batching.memory import policy
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, dense, operands
+from nestvmap.batching.tensor import BatchedNested, dense
 
 
 class Memory:
@@ -34,12 +36,12 @@ class Memory:
     def __init__(self, storage: Any = None) -> None:
         self.version = 0
         self.storage = storage  # of the plain tensor that it began as
-        self.base: Tensor | None = None  # once widened: that plain tensor
+        self.base: Tensor | None = None  # once it has a twin: that plain tensor
         self.twins: dict[int, tuple[Tensor, BatchedNested]] = {}
         self.is_input = False
 
     def expire(self) -> None:
-        """Make a widened tensor that escaped the call raise, as its own values are stale."""
+        """Make a tensor with a twin that escaped the call raise, as its own values are stale."""
         for plain, _ in self.twins.values():
             if type(plain) is Tensor:
                 plain.__class__ = BatchedNested
@@ -55,31 +57,9 @@ class Link:
     opaque: bool = False  # a write through it does more than set the elements that it shows
 
 
-def mark_new(token: object, result: Any, arguments: list[Any]) -> None:
-    """Note the storages that an op on plain tensors has just made. NumPy's cannot be resized."""
-    for t in (result,) if isinstance(result, Tensor) else operands((result,), []):
-        storage = _torch.storage_of(t)
-        if storage is not None and storage.resizable():
-            for argument in arguments:
-                if _torch.storage_of(argument) is storage:
-                    break
-            else:
-                storage.nestvmap_origin = token
-
-
-def memory_key(plain: Tensor) -> Any:
-    """The tensor's storage or, as a sparse one has none, the tensor."""
-    storage = _torch.storage_of(plain)
-    return plain if storage is None else storage
-
-
-def is_new(token: object, plain: Tensor) -> bool:
-    return getattr(memory_key(plain), "nestvmap_origin", None) is token
-
-
 def expose(run: Pass, plain: Tensor) -> None:
     """Note that NumPy or the like now shares a tensor made in the pass, and may write to it."""
-    if is_new(run.token, plain):
+    if policy.is_new(run.token, plain):
         storage = _torch.storage_of(plain)
         run.cache["exposed", id(storage)] = storage
         if id(storage) in run.memories:
@@ -93,7 +73,7 @@ def memory_of(run: Pass, x: Tensor) -> Memory:
         return x.memory
     storage = _torch.storage_of(x)
     if ("exposed", id(storage)) in run.cache:
-        run.abort(Rerun("a tensor shares its memory with code outside torch"))
+        run.abort(Rerun(LoopOnly.EXPOSED))
     if id(storage) not in run.memories:
         run.memories[id(storage)] = Memory(storage)
     return run.memories[id(storage)]
@@ -110,12 +90,12 @@ def latest(run: Pass, x: Any) -> Any:
     if type(x) is BatchedNested:
         if x.memory is not None and x.seen != x.memory.version:
             if x.link is None:
-                run.abort(Rerun("whether a write is seen here depends on the tensor's strides"))
+                run.abort(Rerun(LoopOnly.STRIDES, "whether a write is seen here"))
             parent = latest(run, x.link.parent)
             with torch.set_grad_enabled(x.link.grad_mode):
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
-    elif run.widened and isinstance(x, Tensor):
+    elif run.has_twins and isinstance(x, Tensor):
         memory = run.memories.get(id(_torch.storage_of(x)))
         if memory is not None and memory.base is not None:
             return latest(run, _twin(run, memory, x))
@@ -128,10 +108,9 @@ def as_held(x: BatchedNested) -> Tensor:
     return next((plain for plain, twin in pairs if twin is x), x)
 
 
-def widen(run: Pass, plain: Tensor) -> BatchedNested:
+def make_twin(run: Pass, plain: Tensor) -> BatchedNested:
     """The per-example twin of a plain tensor that is about to be written to."""
-    if not is_new(run.token, plain):
-        run.abort(Rerun("a write to a tensor from outside the call", may_fail=True))
+    policy.require_new(run, plain, "an op")
     memory = memory_of(run, plain)
     if memory.base is None:
         base = _torch.view_base(plain)
@@ -140,10 +119,10 @@ def widen(run: Pass, plain: Tensor) -> BatchedNested:
             base = plain.as_strided((memory.storage.nbytes() // plain.element_size(),), (1,), 0)
             base = plain if plain.numel() == base.numel() and plain.is_contiguous() else base
         if base.requires_grad and base.is_leaf:
-            run.abort(Rerun("a write to a leaf that requires grad", may_fail=True))
+            run.abort(Rerun(LoopOnly.BAD_CALL, "a write to a leaf that requires grad"))
         root = batched(base)
         root.memory, root.seen, root.row_major = memory, memory.version, base.is_contiguous()
-        memory.base, memory.twins[id(base)], run.widened = base, (base, root), True
+        memory.base, memory.twins[id(base)], run.has_twins = base, (base, root), True
     return latest(run, plain)
 
 
@@ -155,7 +134,7 @@ def _twin(run: Pass, memory: Memory, plain: Tensor) -> BatchedNested:
             (plain.is_inference() or _torch.view_base(plain) is base)
             and (base.is_contiguous() and base.storage_offset() == 0 and plain.dtype == base.dtype)
         ):
-            run.abort(Rerun("a write is seen through an alias that cannot be followed"))
+            run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "to an alias that cannot be followed"))
         index = torch.arange(base.numel(), device=base.device)
         index = index.as_strided(plain.shape, plain.stride(), plain.storage_offset())
 
@@ -177,16 +156,16 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
     while root.link is not None:
         links.append(root.link)
         parent = root.link.parent
-        root = latest(run, parent) if type(parent) is BatchedNested else widen(run, parent)
+        root = latest(run, parent) if type(parent) is BatchedNested else make_twin(run, parent)
     memory = root.memory
     if any(link.opaque for link in links):
-        run.abort(Rerun("a write through `.data` or an overlapping view", may_fail=True))
+        run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "through `.data` or an overlapping view", True))
     if memory is not None and memory.storage is not None and memory.base is None:
-        run.abort(Rerun("a write to what may be a view of a shared tensor", may_fail=True))
+        run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "to what may be a view of a shared tensor", True))
     detached = any(link.detaches or not link.grad_mode for link in links)
     tracked = torch.is_grad_enabled() and value.packed.requires_grad
     if detached and (tracked or _torch.forward_mode_active()):
-        run.abort(Rerun("a differentiable write through a detached view", may_fail=True))
+        run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "through a detached view, with gradients", True))
 
     if links:  # the same views, taken of the element numbers, say where the values go
         old = root.packed

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.batching.memory import alias
-from nestvmap.batching.registry import Alias, Op, Rule, resolve
+from nestvmap.batching.memory import alias, policy
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.registry import Alias, Op, Rule, name_of, resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass
@@ -24,7 +25,7 @@ SCALARS = frozenset((int, type(None), Size))
 OVERLAPS = frozenset(resolve("expand expand_as broadcast_to unfold"))
 
 
-def settle_memory(
+def give_aliasing(
     run: Pass, op: Op, rule: Rule | None, call: tuple[Any, Any], found: list[Any], out: Any
 ) -> Any:
     """`found` are the operands of `call`, and `out` is what `rule` (None: no rule) made of it."""
@@ -40,20 +41,20 @@ def settle_memory(
         row_major = _row_major(tensors[:1])
         kind = VIEW if row_major else MAYBE
     if type(out) is BatchedNested:
-        return _settle(run, op, kind, call, tensors, row_major, None, out)
+        return _alias_one(run, op, kind, call, tensors, row_major, None, out)
     places = itertools.count()
     return map_operands(
-        lambda y: _settle(run, op, kind, call, tensors, row_major, next(places), y), out
+        lambda y: _alias_one(run, op, kind, call, tensors, row_major, next(places), y), out
     )
 
 
-def _settle(
+def _alias_one(
     run: Pass, op: Op, kind: Any, call: Any, tensors: list[Any], row_major: bool, place: Any, y: Any
 ) -> Any:
     """One result; `place` says which, if there are several."""
     if type(y) is not BatchedNested:
         if kind is FRESH and type(y) not in NUMBERS:
-            alias.mark_new(run.token, y, [x for x in tensors if type(x) is not BatchedNested])
+            policy.mark_new(run.token, y, [x for x in tensors if type(x) is not BatchedNested])
         return y
     reused = y.memory is not None
     if reused and kind is None:  # the fallback has seen what it aliases
@@ -71,7 +72,7 @@ def _settle(
     elif kind is MAYBE:
         alias.attach(y, tensors[place or 0 if len(tensors) > 1 else 0], None)
     elif (storage := _torch.storage_of(y.packed)) is None:
-        run.abort(Rerun("a sparse tensor"))
+        run.abort(Rerun(LoopOnly.SPARSE, name_of(op)))
     else:
         for x in tensors:
             if _torch.storage_of(packed_of(x)) is storage:
@@ -83,16 +84,16 @@ def _settle(
     return y
 
 
-def attach_borrowed(borrowed: Any, settled: Any, out: Any, given: list[Any]) -> bool:
+def attach_views(dense: Any, fixed: Any, out: Any, given: list[Any]) -> bool:
     """Mark the views among the results of torch's own rule, and say whether there were any.
 
-    Settling may copy. So look for shared memory between `borrowed` and the call `settled`, and
-    record it between their ragged forms, `out` and `given`.
+    Making uniform dims fixed may copy. So look for shared memory between `dense` and the call
+    `fixed`, and record it between their ragged forms, `out` and `given`.
     """
     attached = False
-    for y, result in zip(operands((borrowed,), []), operands((out,), [])):
+    for y, result in zip(operands((dense,), []), operands((out,), [])):
         storage = _torch.storage_of(packed_of(y))
-        for x, parent in zip(operands(settled, []), given):
+        for x, parent in zip(operands(fixed, []), given):
             if isinstance(x, Tensor) and _torch.storage_of(packed_of(x)) is storage is not None:
                 alias.attach(result, parent, None)
                 attached = True

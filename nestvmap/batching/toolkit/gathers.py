@@ -10,9 +10,10 @@ from torch import Tensor
 
 from nestvmap.batching.grid import Grid
 from nestvmap.batching.layout import Frame, batched
+from nestvmap.batching.number import Number
 from nestvmap.batching.rules.shape.views import permute
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, Size, require_same, same
+from nestvmap.batching.size import Size, require_same, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import Lines
+from nestvmap.batching.number import Number
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, Size
+from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.nested import Partition

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import smaller
 from nestvmap.batching.layout import (
     Frame,
     batched,
@@ -22,7 +23,7 @@ from nestvmap.batching.layout import (
 )
 from nestvmap.batching.registry import Op
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, require_same, smaller
+from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.blocks import Blocks

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.grid import grid_of
-from nestvmap.batching.size import Number, Size, make_size
+from nestvmap.batching.number import Number
+from nestvmap.batching.size import Size, make_size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, to_batch, wrap
 

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import product
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import agree, reorder, to_fixed, to_ragged
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, constant_size, product
+from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, map_operands, wrap
 from nestvmap.batching.toolkit.lines import differentiated

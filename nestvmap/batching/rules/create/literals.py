@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.layout import batched, to_fixed
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, same
+from nestvmap.batching.size import same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, packed_of
 from nestvmap.batching.toolkit.lines import is_inexact

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.layout import Frame, as_size, batched
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Op, decomposition, family, rule
 from nestvmap.batching.rules.create.factories import (
     check_options,
@@ -19,7 +21,7 @@ from nestvmap.batching.rules.create.factories import (
 )
 from nestvmap.batching.rules.create.literals import as_scalar
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import LIMIT, Number, Size
+from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.gathers import dims_of, holds
 

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import larger, smaller
 from nestvmap.batching.layout import to_fixed
+from nestvmap.batching.number import Number
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline, Rerun
-from nestvmap.batching.size import Number, larger, same, smaller
+from nestvmap.batching.size import same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch
 
@@ -24,7 +27,7 @@ def _scalars(x: BatchedNested) -> Tensor:
 
 @rule("__bool__ is_nonzero")
 def truth(input: BatchedNested) -> bool:
-    return input.run.decide(_scalars(input) != 0, "a condition on a tensor")
+    return input.run.decide(_scalars(input) != 0, Divergence.TENSOR_CONDITION)
 
 
 def _number(name: str, convert: Callable[[Any], Any]) -> None:
@@ -36,7 +39,7 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
         if name == "__int__" and values.is_floating_point():
             input.run.require(values.isfinite(), "a value is not finite")
             values = values.trunc() + 0
-        return convert(input.run.decide(values, "a tensor used as a Python number"))
+        return convert(input.run.decide(values, Divergence.TENSOR_AS_NUMBER))
 
 
 _number("item", lambda value: value)
@@ -49,7 +52,7 @@ _number("__complex__", complex)
 @rule("tolist")
 def tolist(input: BatchedNested) -> Any:
     rows = input.packed if input.run.traced else [x.tolist() for x in to_batch(input).unbind()]
-    return input.run.decide(rows, "tolist()")
+    return input.run.decide(rows, Divergence.TENSOR_AS_LIST)
 
 
 @rule("Tensor.__format__")
@@ -105,7 +108,7 @@ def nbytes(input: BatchedNested) -> Any:
 @rule("is_contiguous")
 def is_contiguous(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> bool:
     if not input.row_major or memory_format != torch.contiguous_format:
-        current().abort(Rerun("is_contiguous depends on strides that a batch does not have"))
+        current().abort(Rerun(LoopOnly.STRIDES, "is_contiguous"))
     return True
 
 

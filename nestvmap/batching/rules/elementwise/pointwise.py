@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, batched
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Alias, Op, family, resolve, rule
 from nestvmap.batching.rules.create.literals import require_fits
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import NUMBERS, Number, Size
+from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
 from nestvmap.batching.toolkit.lines import is_inexact
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import Frame, agree, as_size, batched, positions, to_ragged
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.shape.reshape import reshaped
 from nestvmap.batching.rules.shape.views import listed
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import make_size, product
+from nestvmap.batching.size import make_size
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.gathers import holds, per_row, ramp
 from nestvmap.batching.toolkit.lines import require_shared

@@ -14,15 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.arithmetic import branch, larger, smaller
 from nestvmap.batching.layout import (
     Frame,
     as_size,
     batched,
     to_fixed,
 )
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, Size, branch, larger, same, smaller
+from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.gathers import ramp

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap.batching.layout import batched, positions
+from nestvmap.batching.number import Flag
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.linalg.matmul import accumulate, matched, matmul
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Flag, Size, same
+from nestvmap.batching.size import Size, same
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.contraction import dims_of, is_one, require_some
 from nestvmap.batching.toolkit.stacks import Stack

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, to_fixed
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import decomposition, rule
 from nestvmap.batching.rules.nn.losses import reduced, reduction_of, require_shape
 from nestvmap.batching.rules.reduce.reductions import sum_
@@ -137,7 +138,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     if options is not None:
         # Not a Decline: under torch's own vmap the chunked op computes no gradients.
-        current().abort(Rerun("linear_cross_entropy is asked to work in chunks"))
+        current().abort(Rerun(LoopOnly.OPTION, "linear_cross_entropy in chunks"))
     if input.ndim not in (1, 2) or linear_weight.ndim != 2:
         raise Decline("the operands are not matrices")
     if ignore_index is not None and target.dtype.is_floating_point:

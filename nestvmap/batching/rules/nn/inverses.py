@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import as_size
 from nestvmap.batching.registry import Op, as_user_code, decomposition, family
 from nestvmap.batching.rules.nn.losses import require_shape
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import product, require_same
+from nestvmap.batching.size import require_same
 from nestvmap.batching.toolkit.gathers import holds
 from nestvmap.batching.toolkit.lines import require_shared
 from nestvmap.batching.toolkit.windows import dims_of, per_dim, require_filled

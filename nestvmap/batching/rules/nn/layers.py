@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import batched, to_fixed
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.linalg.matmul import accumulate, matched, matmul
 from nestvmap.batching.signals import Decline, Rerun
@@ -50,7 +51,7 @@ def embedding(
         out = wrap(ids.run, packed, (*ids.dims, weight.shape[1]), ids.axes)
     else:
         if sparse and weight.requires_grad and torch.is_grad_enabled():
-            ids.run.abort(Rerun("each example's table gets a sparse gradient"))
+            ids.run.abort(Rerun(LoopOnly.SPARSE, "F.embedding"))
         out = _look_up(ids, weight, padding_idx)
     return _scale_gradient(out, ids, dims_of(weight)[0], sparse) if scale_grad_by_freq else out
 
@@ -81,7 +82,7 @@ def _scale_gradient(out: BatchedNested, ids: BatchedNested, count: Any, sparse: 
     """The same values, with each row's gradient divided by how often its example has that id."""
     if sparse or Size in (type(count), type(out.dims[-1])):
         # Not a Decline: torch's own batching rule counts across examples.
-        ids.run.abort(Rerun("scale_grad_by_freq with a sparse or ragged table"))
+        ids.run.abort(Rerun(LoopOnly.OPTION, "scale_grad_by_freq with a sparse or ragged table"))
     owners = ids.grid.owners(ids.device)[(..., *(None,) * (ids.packed.ndim - 1))]
     keys = (owners * count + ids.packed).contiguous()
     ordered = keys.flatten().sort().values

@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap import kernels
+from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import Lines, as_size, batched, to_fixed
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.nn.layers import by_channel, per_channel
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, product, require_same
+from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.contraction import dims_of, require_some
 

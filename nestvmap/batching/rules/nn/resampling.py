@@ -12,10 +12,11 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap.batching.layout import as_size
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.nn.pooling import SPAN_TAPS, adaptive_average
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, Size
+from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.per_example import ragged_places, separately

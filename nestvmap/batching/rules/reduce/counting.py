@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
+from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import (
     Lines,
     agree,
@@ -17,10 +18,11 @@ from nestvmap.batching.layout import (
     to_fixed,
     to_ragged,
 )
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.reduce.sorting import follows_ties, in_order, ranking
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number, Size, larger, make_size, require_same
+from nestvmap.batching.size import Size, make_size, require_same
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.lines import doublings, per_row, require_elements, require_shared
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap.batching.layout import Frame, Lines, batched
+from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Op, family
 from nestvmap.batching.rules.reduce.sorting import (
     at_rank,
@@ -21,7 +22,6 @@ from nestvmap.batching.rules.reduce.sorting import (
     selection,
 )
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Number
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.lines import (
     all_fixed,

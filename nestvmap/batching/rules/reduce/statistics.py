@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
+from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import batched
 from nestvmap.batching.registry import Op, decomposition, family
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import larger, require_same
+from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.lines import (
     all_fixed,

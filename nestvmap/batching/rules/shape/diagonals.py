@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import as_size, batched
 from nestvmap.batching.registry import Alias, Op, decomposition, family, rule
 from nestvmap.batching.rules.create.factories import frame_of, packed_shape
@@ -14,7 +15,7 @@ from nestvmap.batching.rules.create.literals import as_scalar, refuse_leaf
 from nestvmap.batching.rules.index.indexing import overwrite
 from nestvmap.batching.rules.shape.slicing import at_most
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, larger
+from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.gathers import (
     column,

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import Frame, as_size, batched, to_ragged
 from nestvmap.batching.registry import decomposition, rule
 from nestvmap.batching.rules.create.literals import as_scalar
 from nestvmap.batching.rules.shape.slicing import section
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, larger
+from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.gathers import holds, map_index, per_row, take_along
 

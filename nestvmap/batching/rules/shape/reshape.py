@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import agree, as_size, batched, reorder, to_fixed, to_ragged
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.shape.views import listed
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, constant_size, product, require_same
+from nestvmap.batching.size import Size, constant_size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 
 

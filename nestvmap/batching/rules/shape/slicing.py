@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching import algebra
+from nestvmap.batching.arithmetic import LIMIT, branch, larger, smaller
 from nestvmap.batching.layout import as_size, batched, to_fixed
+from nestvmap.batching.reasons import Divergence
 from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import LIMIT, Size, branch, larger, smaller
+from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.gathers import (
@@ -139,14 +141,14 @@ def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
 def unbind(input: BatchedNested, dim: int = 0) -> tuple[Tensor, ...]:
     dim = dim_of(input, dim)
     if dim in input.axes:
-        input.dims[dim].item("the number of slices along a ragged dim")
+        input.dims[dim].item(Divergence.SLICES)
     x = to_fixed(input, [dim])
     dims, axes = replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes)
     return tuple(wrap(x.run, part, dims, axes) for part in x.packed.unbind(x.physical(dim)))
 
 
 def _agreed(count: Any) -> int:
-    return count.item("the number of pieces of a split") if type(count) is Size else count
+    return count.item(Divergence.PIECES) if type(count) is Size else count
 
 
 @rule("split_with_sizes unsafe_split_with_sizes", alias=Alias.VIEW)

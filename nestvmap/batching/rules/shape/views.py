@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching import layout
+from nestvmap.batching.arithmetic import branch
 from nestvmap.batching.layout import Frame, as_size, batched, to_fixed
 from nestvmap.batching.registry import Alias, family, rule
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, branch
+from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 
 

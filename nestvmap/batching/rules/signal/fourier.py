@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap import kernels
+from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import Lines, as_size, batched, positions, to_ragged
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, family
 from nestvmap.batching.signals import Decline, Rerun
-from nestvmap.batching.size import Size, larger
+from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.lines import by_length, cast, is_inexact, on_padded
 
@@ -126,7 +128,7 @@ def several_dims(op: Op) -> Op:
             dim = range(-(x.ndim if s is None else len(s)), 0)
         dims = [x.wrap_dim(d) for d in ((dim,) if isinstance(dim, int) else dim)]
         if not dims:  # not a Decline: torch's own batching rule would transform every dim
-            x.run.abort(Rerun("a Fourier transform over no dim", may_fail=True))
+            x.run.abort(Rerun(LoopOnly.BAD_CALL, "a Fourier transform over no dim"))
         if len(set(dims)) < len(dims):
             raise Decline("a dim is repeated")
         if not any(d in x.axes for d in dims) and not any(map(is_batched, s or ())):

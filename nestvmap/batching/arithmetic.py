@@ -1,0 +1,243 @@
+"""Python's operators on per-example numbers, with exactly the answers that Python gives."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching import algebra
+from nestvmap.batching.number import Expired, Flag, Number, Real
+from nestvmap.batching.signals import Decline
+from nestvmap.batching.size import Size, constant_size, make_size
+from nestvmap.batching.state import Pass
+from nestvmap.nested import Partition
+
+LIMIT = 2**61  # past this, int64 could wrap where Python's int would not
+COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
+BITWISE = (operator.and_, operator.or_, operator.xor)
+DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+ARITHMETIC = (operator.add, operator.sub, operator.mul, *DIVISIONS, operator.pow, *BITWISE)
+SHIFTS = (operator.lshift, operator.rshift)
+EXACT: dict[Any, Any] = {torch.maximum: max, torch.minimum: min}
+
+
+def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
+    """`op(a, b)` for each example, as Python would compute it. One of the two is a `Number`."""
+    run = (a if isinstance(a, Number) else b).run
+    other = b if isinstance(a, Number) else a
+    # A tensor's reflected method dispatches, unless it is plain and the mode is off.
+    if isinstance(other, Tensor) and torch.overrides.has_torch_function((other,)):
+        return NotImplemented
+    if run.traced:
+        a, b = (int(x) if type(x) is torch.SymInt else x for x in (a, b))
+    if _fits(a) and _fits(b):
+        with _torch.no_torch_function():
+            try:
+                return _combine(run, op, a, b)
+            except Decline:
+                pass
+    elif op in (operator.eq, operator.ne) and not isinstance(other, SupportsFloat | complex):
+        return NotImplemented
+    return EXACT.get(op, op)(*(x.item() if isinstance(x, Number) else x for x in (a, b)))
+
+
+def _fits(x: Any) -> bool:
+    return isinstance(x, Number | float) or (isinstance(x, int) and abs(x) < LIMIT)
+
+
+def _combine(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
+    whole = not (isinstance(a, float) or isinstance(b, float))
+    if not run.traced and (not whole or op is operator.truediv):
+        for x in (a, b):
+            if isinstance(x, int) and max(map(abs, _bounds(x))) > 2**53:
+                raise Decline("a float cannot hold the integer")
+    if op in COMPARISONS:
+        return _compare(run, op, a, b, whole)
+    if (op in BITWISE or op in EXACT) and isinstance(a, bool) and isinstance(b, bool):
+        return Flag(run, op(_values(run, a, torch.bool), _values(run, b, torch.bool)))
+    if op in DIVISIONS and not (_bounds(b)[0] or 0) > 0:
+        run.require(_values(run, b, torch.float64) != 0, "division by zero")
+    if whole and op is operator.pow and type(b) is int and 0 < b <= 4:
+        return product([a] * b) * 1
+    if op in SHIFTS and type(b) is int and 0 <= b < 60 and whole:
+        return a * 2**b if op is operator.lshift else a // 2**b
+    if op in SHIFTS or (op is operator.pow and whole and not (type(b) is int and b < 0)):
+        raise Decline("the result may not fit 64 bits")
+    if whole and op not in (operator.truediv, operator.pow):
+        return _integer(run, op, a, b)
+    if op in BITWISE:
+        raise Decline("floats have no bits")
+    x, y = _values(run, a, torch.float64), _values(run, b, torch.float64)
+    values = op(x, y)
+    if op in EXACT:  # Python keeps the first unless the second beats it, which a NaN never does
+        values = torch.where(y.isnan(), x, values)
+    if op is operator.pow:
+        run.require(values.isfinite(), "a power is not a real number")
+    return Real(run, values)
+
+
+def _compare(run: Pass, op: Callable[..., Any], a: Any, b: Any, whole: bool) -> bool | Flag:
+    if a is b and whole:
+        return op(0, 0)
+    answer = algebra.compare(op, _bounds(a), _bounds(b))
+    if answer is None and run.traced:
+        gap = algebra.polynomial(operator.sub, _terms(a), _terms(b)) if whole else None
+        if gap is not None and gap.keys() <= {()}:
+            return op(gap.get((), 0), 0)
+        if not run.depth:  # only the user's own branches are worth a guard
+            answer = algebra.compare(op, _bounds(a, guarded=True), _bounds(b, guarded=True))
+    if answer is not None:
+        return answer
+    dtype = torch.int64 if whole else torch.float64
+    values = op(_values(run, a, dtype), _values(run, b, dtype))
+    if not run.traced and (agreed := int(values.sum())) in (0, run.count):
+        return agreed > 0
+    return Flag(run, values)
+
+
+def _integer(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Size:
+    if not run.traced:
+        (j, j_high), (k, k_high) = _bounds(a), _bounds(b)
+        if j == j_high and k == k_high and abs(value := int(EXACT.get(op, op)(j, k))) < LIMIT:
+            return constant_size(run, value)
+    left, right = _terms(a), _terms(b)
+    terms = algebra.polynomial(op, left, right)
+    if terms is not None and terms.keys() <= {()}:
+        return constant_size(run, terms.get((), 0))
+    key: Any = (
+        (op, frozenset(left.items()), frozenset(right.items()))
+        if terms is None
+        else frozenset(terms.items())
+    )
+    if key in run.cache:
+        return run.cache[key]
+    if op in (torch.maximum, torch.minimum):
+        for x, y in ((a, b), (b, a)):
+            wins = operator.ge if op is torch.maximum else operator.le
+            if x is y or algebra.compare(wins, _bounds(x), _bounds(y)):
+                return x if type(x) is Size else constant_size(run, x) if type(x) is int else +x
+    if not run.traced and op in (operator.add, operator.sub, operator.mul):
+        j, k = (max(map(abs, _bounds(x))) for x in (a, b))
+        if (j * k if op is operator.mul else j + k) >= LIMIT:
+            raise Decline("the result may not fit 64 bits")
+    values = op(_values(run, a, torch.int64), _values(run, b, torch.int64))
+    known = len(run.numbers)
+    if run.traced:
+        total = _total(run, op, a, b)
+        size = Size(run, Partition(values, total), algebra.bounds(op, _bounds(a), _bounds(b)))
+        size.total = total
+        size.guarded = algebra.bounds(op, _bounds(a, guarded=True), _bounds(b, guarded=True))
+    else:
+        size = make_size(run, values)
+    if terms is not None and len(run.numbers) > known:
+        size.terms = terms
+    run.cache[key] = size
+    return size
+
+
+def _total(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
+    """The sum of a linear combination, which spares a graph from reading it."""
+    j, k = (x * run.count if type(x) is int else getattr(x, "total", None) for x in (a, b))
+    if j is None or k is None:
+        return None
+    if op is operator.mul and int in (type(a), type(b)):
+        return a * k if type(a) is int else j * b
+    return op(j, k) if op in (operator.add, operator.sub) else None
+
+
+def _terms(x: Any) -> algebra.Terms:
+    if type(x) is Flag:
+        return {(-id(x),): 1}
+    return x.terms if type(x) is Size else {(): int(x)}
+
+
+def _bounds(x: Any, guarded: bool = False) -> algebra.Bounds:
+    if type(x) is Size:
+        return x.guarded if guarded else (x.low, x.high)
+    return (0, 1) if type(x) is Flag else (None, None) if type(x) is Real else (x, x)
+
+
+def _values(run: Pass, x: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(x, Number):
+        return x.values if x.values.dtype == dtype else x.values.to(dtype)
+    return torch.scalar_tensor(x, dtype=dtype, device=run.host)
+
+
+def branch(a: Any, comparison: Callable[..., Any], b: Any) -> bool:
+    """For a rule that cannot go on without one answer: compare sizes as the user's `if` does.
+
+    In eager mode this may split the batch. When traced it guards on the inputs' lengths.
+    """
+    run = next((x.run for x in (a, b) if isinstance(x, Number)), None)
+    if run is not None and run.traced:
+        answer = algebra.compare(comparison, _bounds(a, guarded=True), _bounds(b, guarded=True))
+        if answer is not None:
+            return answer
+    return bool(comparison(a, b))
+
+
+def larger(a: Any, b: Any) -> Any:
+    """`max` that does not split the batch."""
+    varies = isinstance(a, Number) or isinstance(b, Number)
+    return combine(torch.maximum, a, b) if varies else max(a, b)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    """`min` that does not split the batch."""
+    varies = isinstance(a, Number) or isinstance(b, Number)
+    return combine(torch.minimum, a, b) if varies else min(a, b)
+
+
+def product(dims: Iterable[Any]) -> Any:
+    """The product of fixed and ragged sizes; an int if all are fixed."""
+    dims = list(dims)
+    ragged = [d for d in dims if isinstance(d, Number)]
+    fixed = math.prod(d for d in dims if not isinstance(d, Number))
+    return functools.reduce(operator.mul, ragged if ragged and fixed == 1 else [*ragged, fixed])
+
+
+def _rounded(x: Number, rounding: Callable[[Tensor], Tensor], exact: Callable[..., int]) -> Any:
+    if type(x) is not Real:
+        return combine(operator.mul, x, 1)
+    with _torch.no_torch_function():
+        try:
+            x.run.require(x.values.abs() < LIMIT, "a number is too large to be a size")
+        except Decline:
+            return exact(x.item())
+        return make_size(x.run, rounding(x.values).long())
+
+
+def _round(x: Number, digits: int | None = None) -> Any:
+    return _rounded(x, torch.round, round) if digits is None else round(x.item(), digits)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "neg": lambda x: x * -1,
+    "pos": lambda x: x * 1,
+    "abs": lambda x: combine(torch.maximum, +x, -x) + 0,  # which turns -0.0 into 0.0
+    "invert": lambda x: -1 - x,
+    "divmod": lambda a, b: (combine(operator.floordiv, a, b), combine(operator.mod, a, b)),
+    "rdivmod": lambda b, a: (combine(operator.floordiv, a, b), combine(operator.mod, a, b)),
+    "trunc": lambda x: _rounded(x, torch.trunc, math.trunc),
+    "floor": lambda x: _rounded(x, torch.floor, math.floor),
+    "ceil": lambda x: _rounded(x, torch.ceil, math.ceil),
+    "round": _round,
+    "sym_max": lambda a, b: combine(torch.maximum, a, b),
+    "sym_min": lambda a, b: combine(torch.minimum, a, b),
+    "sym_float": lambda x: x * 1.0,
+}
+for _op in (*ARITHMETIC, *SHIFTS, *COMPARISONS):
+    _name = _op.__name__.rstrip("_")
+    _METHODS[_name] = lambda a, b, op=_op: combine(op, a, b)
+    if _op not in COMPARISONS:
+        _METHODS[f"r{_name}"] = lambda a, b, op=_op: combine(op, b, a)
+for _name, _method in _METHODS.items():
+    setattr(Number, f"__{_name}__", _method)
+    setattr(Expired, f"__{_name}__", Expired.fail)

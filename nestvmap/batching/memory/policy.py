@@ -1,0 +1,77 @@
+"""What the user's function may write to. Passes and the loop both ask here.
+
+Memory that the call made is free to write. A mapped input belongs to its example, and the write
+reaches the caller once. Anything else is shared: every example would write to it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.registry import Op, name_of
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.state import Pass
+from nestvmap.batching.tensor import operands
+from nestvmap.errors import MutationError
+
+
+def mark_new(token: object, result: Any, arguments: list[Any]) -> None:
+    """Note the storages that an op on plain tensors has just made. NumPy's cannot be resized."""
+    for t in (result,) if isinstance(result, Tensor) else operands((result,), []):
+        storage = _torch.storage_of(t)
+        if storage is not None and storage.resizable():
+            for argument in arguments:
+                if _torch.storage_of(argument) is storage:
+                    break
+            else:
+                storage.nestvmap_origin = token
+
+
+def memory_key(plain: Tensor) -> Any:
+    """The tensor's storage or, as a sparse one has none, the tensor."""
+    storage = _torch.storage_of(plain)
+    return plain if storage is None else storage
+
+
+def is_new(token: object, plain: Tensor) -> bool:
+    """Whether an op made this memory in the pass or loop that `token` stands for."""
+    return getattr(memory_key(plain), "nestvmap_origin", None) is token
+
+
+def adopt(token: object, plain: Tensor) -> None:
+    """Count this memory as new, although no op was seen to make it."""
+    memory_key(plain).nestvmap_origin = token
+
+
+def require_new(run: Pass, plain: Tensor, writer: str) -> None:
+    """A pass writes to a plain tensor only if it made it. Only the loop can judge any other."""
+    if not is_new(run.token, plain):
+        run.abort(Rerun(LoopOnly.OUTSIDE_WRITE, writer, may_fail=True))
+
+
+def autograd_may_refuse(target: Tensor, among_others: bool = False) -> bool:
+    """Whether torch may object to a write, which depends on how the write or the view was made."""
+    base = _torch.view_base(target)
+    risky = target.is_leaf or (base is not None and (base.is_leaf or among_others))
+    return (target.requires_grad and risky) or (
+        target.is_inference() and not torch.is_inference_mode_enabled()
+    )
+
+
+def shared_write(op: Op, target: Tensor) -> MutationError:
+    hint = (
+        " This looks like BatchNorm's statistics: call model.eval(), or use "
+        "track_running_stats=False."
+        if "_norm" in name_of(op) or (target.ndim == 0 and target.dtype == torch.int64)
+        else " Return the value instead, map over the tensor, or clone it inside the function."
+    )
+    return MutationError(
+        f"{name_of(op)} writes to a tensor of shape {tuple(target.shape)} that comes from outside "
+        "the vmap call and is not mapped, so every example would write to it. Nothing was "
+        f"changed.{hint}"
+    )

@@ -1,0 +1,141 @@
+"""Why examples leave the batch, each reason with its remedy.
+
+Warnings, `explain` and `docs/reasons.md` all take their words from here. In a text, `{}` stands for
+the op or argument concerned.
+"""
+
+from __future__ import annotations
+
+import enum
+
+
+class Reason(enum.Enum):
+    def __init__(self, text: str, remedy: str) -> None:
+        self.text, self.remedy = text, remedy
+
+    def about(self, subject: str) -> str:
+        return self.text.format(subject)
+
+
+class Divergence(Reason):
+    """What Python asked for, and got different answers to. The batch splits."""
+
+    LENGTH = (
+        "len() of a ragged tensor",
+        "len(x) must be one Python int and splits the batch; x.shape[0] does not.",
+    )
+    SIZE_AS_NUMBER = (
+        "a size used as a Python number",
+        "Pass the size itself to torch: torch.arange(n) for range(n), x[:k] for min.",
+    )
+    SIZE_AS_TEXT = "a size used as text", "Return the size, and format it outside the function."
+    SIZE_CONDITION = (
+        "a condition on a size",
+        "torch.where computes both branches and keeps the batch whole.",
+    )
+    TENSOR_CONDITION = (
+        "a condition on a tensor",
+        "torch.where computes both branches and keeps the batch whole.",
+    )
+    TENSOR_AS_NUMBER = "a tensor used as a Python number", "Keep the value as a tensor."
+    TENSOR_AS_LIST = "tolist()", "Keep the values as a tensor."
+    SLICES = (
+        "the number of slices along a ragged dim",
+        "Apply an op to the whole tensor instead of iterating over it.",
+    )
+    PIECES = "the number of pieces of a split", "Cut into a fixed number of pieces, or use unfold."
+    RESULT_FORM = (
+        "the rank or the number of results of {}",
+        "Make the rank and the number of results independent of the example.",
+    )
+    PYTHON_RESULT = "the result of {}", "Use an op that returns a tensor."
+    STRUCTURE = (
+        "the structure or value of `{}`",
+        "Give all items the same keys and constants, with empty tensors for gaps.",
+    )
+
+
+class LoopOnly(Reason):
+    """What a batch cannot stand in for. The examples run one at a time, on plain tensors."""
+
+    REAL_TENSOR = (
+        "{} needs a real tensor",
+        "Do this outside the function, on the examples or on the results.",
+    )
+    SIZE_AS_KEY = (
+        "a size is used as a key",
+        "Index a tensor with the size, or cache the value for the longest length and slice it.",
+    )
+    BYPASS = (
+        "a per-example {} reached code that bypasses torch's overrides",
+        "Call the Python form of that code, or wrap it with torch.library.custom_op.",
+    )
+    SUBCLASS = "{} is given a tensor subclass", "Convert it with as_subclass(torch.Tensor)."
+    SPARSE = "{} makes a sparse tensor or gradient", "Use the dense form of the op."
+    OPTION = "{} has no batched form", "Leave that option out, or do this outside the function."
+    AUTOGRAD_GRAPH = (
+        "{} works on one example's autograd graph",
+        "Use torch.func.grad inside the function, or call backward outside it.",
+    )
+    OWN_BACKWARD = (
+        "{} has its own backward for one example",
+        "Write it with ordinary ops, or as a custom op with nestvmap.register_rule.",
+    )
+    SAVED_TENSOR_HOOK = (
+        "checkpointing or a saved-tensor hook runs after the call",
+        "Put the checkpoint around the vmap call.",
+    )
+    GRADIENTS_ON = (
+        "the function turns gradients on, and the call has them off",
+        "Make the call with gradients on.",
+    )
+    TRANSFORM = (
+        "{} is not batched inside vmap",
+        "Use broadcasting, or torch.func's grad, vjp or jvp, which are batched.",
+    )
+    STRIDES = (
+        "{} depends on strides, which a batch does not have",
+        "Clone the tensor before you write to it or ask about its layout.",
+    )
+    OUTSIDE_WRITE = (
+        "{} writes to a tensor that no op in the call made",
+        "Clone the tensor first, or return the new value.",
+    )
+    UNTRACKED_WRITE = "a write goes {}", "Compute a new tensor instead of writing in place."
+    EXPOSED = (
+        "a tensor shares its memory with code outside torch",
+        "Give NumPy a copy, or convert after the last write.",
+    )
+    SHARED_MEMORY = (
+        "it writes to memory that several examples or arguments share",
+        "Give each example its own memory, or clone it before writing.",
+    )
+    HIDDEN_DRAW = (
+        "something drew random numbers out of vmap's sight",
+        "Draw with torch's own random ops.",
+    )
+    BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
+    EXCEPTION = (
+        "batched, it raised {}",
+        "If the loop does not raise, the code may test type(x) or type(n); use isinstance.",
+    )
+    TOO_MANY_GROUPS = "the batch splits into too many groups", "Remove the cause of the split."
+
+
+class NotCompiled(Reason):
+    """What runs batched in eager mode, but does not fit into one graph."""
+
+    VALUE_NEEDED = (
+        "{} depends on the examples' sizes or values",
+        "Keep the value as a tensor, and choose with torch.where.",
+    )
+    FALLBACK = "{}", "Use an op that has a rule, or add one with nestvmap.register_rule."
+    INPUT_WRITE = (
+        "a write to an input that is a list or shares its memory",
+        "Pass a Jagged of its own, or clone the input before writing.",
+    )
+    STORED = "{} is stored outside the call", "Return it from the function."
+    DYNAMO_BYPASS = (
+        "Dynamo traces `{}` without asking torch's overrides",
+        "Use another spelling of the op.",
+    )
