@@ -121,7 +121,8 @@ class Batched:
             return torch.func.vmap(self.f, *options, chunk_size=self.chunk_size)(*args, **kwargs)
         batch_size(mapped)
         recorder = recorder or Recorder(self.fallback, self.split)
-        call = Call(self.f, mapped, build, kwargs, self.out_dims, self.randomness, recorder)
+        f = hooks.refusing_batches(self.f) if hooks.SHARED.loop_only else self.f
+        call = Call(f, mapped, build, kwargs, self.out_dims, self.randomness, recorder)
         out = call.run(self.chunk_size)
         recorder.warn(self.warned)
         return out

@@ -1,11 +1,8 @@
-"""The layers import in one direction, and private torch names stay in the leaf modules."""
+"""Imports go one way, with no cycle, and private torch names stay in the leaf modules."""
 
 import ast
-import importlib
+import graphlib
 from pathlib import Path
-
-import pytest
-import torch
 
 PACKAGE = Path(__file__).parent.parent / "nestvmap"
 LEAVES = ("errors", "_compat")
@@ -51,6 +48,23 @@ def test_layers():
                 assert LAYERS.index(layer) <= LAYERS.index(parts[0]), f"{parts} imports {name}"
 
 
+def module_of(name):
+    """The module that an imported name is, or is defined in."""
+    parts = tuple(name.split(".")[1:])
+    return next(p for p in (parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__"))
+                if p in SOURCES)  # fmt: skip
+
+
+def test_no_import_cycle():
+    """Imports inside functions and those for type checking count too."""
+    graph = {
+        parts: {module_of(name) for name in imported(tree) if name.split(".")[0] == "nestvmap"}
+        for parts, tree in SOURCES.items()
+    }
+    assert ("compiler", "tracer") in graph["transform",]
+    graphlib.TopologicalSorter(graph).prepare()  # its CycleError names the modules
+
+
 def test_rules_are_in_families_and_nothing_else_in_batching_imports_them():
     for parts, tree in SOURCES.items():
         if parts[:2] == ("batching", "rules"):
@@ -69,35 +83,3 @@ def test_private_names_are_only_in_the_leaves():
     for parts, tree in SOURCES.items():
         if parts[0] not in LEAVES:
             assert not set(filter(is_private, torch_names(tree))), parts
-
-
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        {
-            n
-            for parts, tree in SOURCES.items()
-            if parts[0] in LEAVES
-            for n in torch_names(tree)
-            if is_private(n)
-        }
-    ),
-)
-def test_torch_still_has(name):
-    importlib.import_module("torch.nn.attention.varlen")  # defines one of the ops
-    found, path = torch, "torch"
-    for part in name.split(".")[1:]:
-        path += f".{part}"
-        found = getattr(found, part) if hasattr(found, part) else importlib.import_module(path)
-    assert found is not None
-
-
-def test_torch_still_has_what_is_hooked():
-    from nestvmap._compat import _torch
-
-    frames = importlib.import_module("torch._dynamo.eval_frame")
-    for owner, name in (
-        *(_torch.GRAD, _torch.VJP, _torch.JVP, _torch.VMAP),
-        (frames, "_callback_from_stance"),
-    ):
-        assert callable(getattr(owner, name))

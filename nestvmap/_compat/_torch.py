@@ -1,50 +1,90 @@
-"""Every use of a private torch name. `tests/test_structure.py` says when one moves."""
+"""Every use of a private torch name, with the feature that is lost if a release removes it."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch import apis, eager_transforms
-from torch._functorch import vmap as vmap_module
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.nested._internal import nested_tensor
 from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import _StopRecomputationError
 
-__all__ = ["apis", "eager_transforms", "pytree"]
+from nestvmap._compat._registry import Feature, private, why_lost
 
-add_batch_dim = _functorch._add_batch_dim
-any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
-assert_async = torch._assert_async
-check = torch._check
-forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
-functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
-functorch_level: Callable[[], int | None] = _functorch.maybe_current_level
-make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
-no_torch_function = torch._C.DisableTorchFunction
+__all__ = ["pytree"]
+
+_FUNC = "torch._C._functorch"
+_AUTOCAST_DEVICES = "cpu", "cuda", "xpu", "mps"
+
+
+def _nothing(*args: Any) -> None:
+    return None
+
+
+def _blank(cls: type, shape: Any, **options: Any) -> Tensor:
+    return torch.empty(shape, **options).as_subclass(cls)
+
+
+# Without one of these, a pass could miss what makes it differ from the loop. So the loop runs, and
+# a substitute only has to let a pass start.
+make_wrapper = private("torch.Tensor._make_wrapper_subclass", Feature.BATCHING, _blank)
+no_torch_function = private(
+    "torch._C.DisableTorchFunction", Feature.BATCHING, contextlib.nullcontext
+)
+_is_wrapped = private(f"{_FUNC}.is_functorch_wrapped_tensor", Feature.BATCHING, _nothing)
+_get_unwrapped = private(f"{_FUNC}.get_unwrapped", Feature.BATCHING)
+forward_grad_enabled = private("torch._C._is_fwd_grad_enabled", Feature.BATCHING, _nothing)
+functorch_level = private(f"{_FUNC}.maybe_current_level", Feature.BATCHING, _nothing)
+OpOverload = private("torch._ops.OpOverload", Feature.BATCHING)
+OpOverloadPacket = private("torch._ops.OpOverloadPacket", Feature.BATCHING)
+set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame", Feature.BATCHING, _nothing)
+_has_kernel = private("torch._C._dispatch_has_kernel", Feature.BATCHING, _nothing)
+_has_kernel_for = private(
+    "torch._C._dispatch_has_kernel_for_dispatch_key", Feature.BATCHING, _nothing
+)
+_interpreters = private(f"{_FUNC}.get_interpreter_stack", Feature.BATCHING, _nothing)
+_top_hooks = private(
+    "torch._C._autograd._top_saved_tensors_default_hooks", Feature.BATCHING, _nothing
+)
+private("torch.Tensor._base", Feature.BATCHING)
+private("torch.autograd.forward_ad._current_level", Feature.BATCHING)
+
+add_batch_dim = private(f"{_FUNC}._add_batch_dim", Feature.TORCH_RULES)
+remove_batch_dim = private(f"{_FUNC}._remove_batch_dim", Feature.TORCH_RULES)
+_enter_vmap = private(f"{_FUNC}._vmap_increment_nesting", Feature.TORCH_RULES)
+_leave_vmap = private(f"{_FUNC}._vmap_decrement_nesting", Feature.TORCH_RULES)
+_load_vmap_rules = private("torch._functorch.vmap.lazy_load_decompositions", Feature.NONE, _nothing)
+if why_lost(Feature.TORCH_RULES):  # never open a level that cannot be closed
+
+    def _enter_vmap(*args: Any) -> int:
+        raise NotImplementedError(why_lost(Feature.TORCH_RULES))
+
+
+assert_async = private("torch._assert_async", Feature.COMPILE)
+check = private("torch._check", Feature.COMPILE, _nothing)
+FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", Feature.COMPILE)
+FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", Feature.COMPILE)
 ORDINARY = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
-OpOverload = torch._ops.OpOverload
-OpOverloadPacket = torch._ops.OpOverloadPacket
-remove_batch_dim = _functorch._remove_batch_dim
-set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-_is_wrapped = _functorch.is_functorch_wrapped_tensor
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+any_autocast: Callable[[], bool] = private(
+    "torch._C._is_any_autocast_enabled",
+    Feature.NONE,
+    lambda: any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)),
+)
+functorch_active: Callable[[], bool] = private(
+    "torch._C._are_functorch_transforms_active", Feature.NONE, lambda: bool(_interpreters())
+)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The tensor beneath the wrappers that torch.func's transforms add."""
     while _is_wrapped(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+        tensor = _get_unwrapped(tensor)
     return tensor
 
 
@@ -57,10 +97,15 @@ def is_traced(tensor: Tensor) -> bool:
 
 def forward_mode_active() -> bool:
     """Whether `torch.func.jvp` or a `forward_ad.dual_level` is open."""
-    return forward_ad._current_level >= 0
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 _NOTHING = contextlib.nullcontext()
+_disable_functorch = private("torch._C._DisableFuncTorch", Feature.TRANSFORMS)
+
+
+def no_functorch() -> contextlib.AbstractContextManager[Any]:
+    return _disable_functorch() if functorch_active() else _NOTHING
 
 
 def lasting() -> contextlib.AbstractContextManager[Any]:
@@ -72,7 +117,7 @@ def lasting() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _lasting() -> Iterator[None]:
-    with torch._C._DisableFuncTorch(), torch.inference_mode(False):
+    with no_functorch(), torch.inference_mode(False):
         yield
 
 
@@ -96,7 +141,7 @@ def saved_tensor_hook() -> Any:
 
 def open_transforms() -> list[tuple[str, int]]:
     """The kind ("Vmap", "Grad", "Jvp") and level of each open torch.func transform."""
-    return [(i.key().name, i.level()) for i in _functorch.get_interpreter_stack() or ()]
+    return [(i.key().name, i.level()) for i in _interpreters() or ()]
 
 
 def schemas(op: Any) -> list[Any]:
@@ -115,7 +160,7 @@ def overloads(op: Any) -> list[Any]:
     if not isinstance(op, OpOverloadPacket):
         return []
     every = (getattr(op, name) for name in op.overloads())
-    return [o for o in every if torch._C._dispatch_has_kernel(o.name())]
+    return [o for o in every if _has_kernel(o.name())]
 
 
 def vmap_would_loop(op: Any) -> bool:
@@ -123,7 +168,7 @@ def vmap_would_loop(op: Any) -> bool:
     keys = ("FuncTorchBatched", "FuncTorchVmapMode", "FuncTorchBatchedDecomposition")
     known = overloads(op)
     return bool(known) and not any(
-        torch._C._dispatch_has_kernel_for_dispatch_key(o.name(), key)
+        _has_kernel_for(o.name(), key)
         for o in known
         for key in (*keys, "CompositeImplicitAutograd")
     )
@@ -132,17 +177,18 @@ def vmap_would_loop(op: Any) -> bool:
 @contextlib.contextmanager
 def vmap_level(count: Any, randomness: str) -> Iterator[int]:
     """One level of torch's own vmap, without the cost of its argument handling."""
-    vmap_module.lazy_load_decompositions()
-    level = _functorch._vmap_increment_nesting(count, randomness)
+    _load_vmap_rules()
+    level = _enter_vmap(count, randomness)
     try:
         yield level
     finally:
-        _functorch._vmap_decrement_nesting()
+        _leave_vmap()
 
 
 def is_control_flow(error: BaseException) -> bool:
     """Whether an exception says nothing about the op that it interrupted, so a retry is wrong."""
-    return isinstance(error, _StopRecomputationError | torch.OutOfMemoryError | MemoryError)
+    checkpointing = type(error).__module__ == "torch.utils.checkpoint"  # it stops early by raising
+    return checkpointing or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -160,11 +206,14 @@ def spellings(op: Any) -> list[Any]:
     return [op, op.overloadpacket] if alone else [op]
 
 
-# What torch's public transforms look up each time that they are called: (owner, name).
-GRAD = eager_transforms, "grad_and_value_impl"
-VJP = eager_transforms, "_vjp_with_argnums"
-JVP = eager_transforms, "_jvp_with_argnums"
-VMAP = apis, "vmap_impl"
+# What torch's public transforms look up each time that they are called.
+GRAD = "torch._functorch.eager_transforms.grad_and_value_impl"
+VJP = "torch._functorch.eager_transforms._vjp_with_argnums"
+JVP = "torch._functorch.eager_transforms._jvp_with_argnums"
+VMAP = "torch._functorch.apis.vmap_impl"
+# What a compiled function asks before each call, and the module whose import defines it.
+DYNAMO = "torch._dynamo.eval_frame"
+STANCE = f"{DYNAMO}._callback_from_stance"
 
 
 def is_torchs_own_mapping(func: Any) -> bool:
@@ -173,12 +222,9 @@ def is_torchs_own_mapping(func: Any) -> bool:
     return ours and func.__name__ in ("wrapper", "push_jvp")
 
 
-def compile_eagerly_when(condition: Callable[[], Any]) -> bool:
-    """Make compiled functions run uncompiled while `condition()` holds, if Dynamo is loaded."""
-    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
-    stock = getattr(frames, "_callback_from_stance", None)
-    if stock is None:
-        return False
+def eager_when(condition: Callable[[], Any], stock: Any) -> Any:
+    """A `STANCE` under which compiled functions run uncompiled while `condition()` holds."""
+    frames = importlib.import_module(DYNAMO)
     count_frames = getattr(frames, "set_fullgraph_compiled_frame_count", None)
 
     def callback_from_stance(callback: Any) -> Any:
@@ -188,20 +234,27 @@ def compile_eagerly_when(condition: Callable[[], Any]) -> bool:
             count_frames(-1)  # or `fullgraph` would complain that nothing was compiled
         return None
 
-    frames._callback_from_stance = callback_from_stance
-    return True
+    return callback_from_stance
 
 
 # For the container.
 
-alias_without_base = torch.ops.aten._unsafe_view
-no_functorch = torch._C._DisableFuncTorch
-flatten_dense_tensors = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
-nested_view_from_buffer = torch._nested_view_from_buffer
+alias_without_base = private("torch.ops.aten._unsafe_view", Feature.NONE, Tensor.view)
+flatten_dense_tensors = private(
+    "torch._C._nn.flatten_dense_tensors",
+    Feature.NONE,
+    lambda tensors: torch.cat([x.reshape(-1) for x in tensors]),
+)
+nested_view_from_buffer = private("torch._nested_view_from_buffer", Feature.NESTED)
 # The public nested_tensor_from_jagged is this, plus a logged warning about torch.fx.
-nested_view_from_offsets = nested_tensor.nested_view_from_values_offsets
+nested_view_from_offsets = private(
+    "torch.nested._internal.nested_tensor.nested_view_from_values_offsets", Feature.NESTED
+)
+# (batch, rank): the shapes and the strides in a tensor of the strided layout.
+nested_sizes = private("torch.Tensor._nested_tensor_size", Feature.NESTED)
+nested_strides = private("torch.Tensor._nested_tensor_strides", Feature.NESTED)
 
-_instancemethod = type(vars(torch._C.Graph)["nodes"])
+_BOUND_IN_CPP = private("torch._C.Graph.__dict__", Feature.COMPILE, {}).get("nodes")
 
 
 def untraced(name: str) -> Any:
@@ -210,7 +263,8 @@ def untraced(name: str) -> Any:
     Dynamo takes it for a field of a C++ class: it reads the value when it traces and again when it
     checks its guards. For an object built in the graph it reads a blank instance.
     """
-    return property(_instancemethod(attrgetter(name)))
+    read = attrgetter(name)
+    return property(read if _BOUND_IN_CPP is None else type(_BOUND_IN_CPP)(read))
 
 
 def mark_dynamic(tensor: Tensor) -> Tensor:
@@ -225,15 +279,6 @@ def nested_ragged_dim(nested: Tensor) -> int:
     return nested._ragged_idx  # type: ignore[attr-defined]
 
 
-def nested_sizes(nested: Tensor) -> Tensor:
-    """(batch, rank): the shapes in a tensor of the strided layout."""
-    return nested._nested_tensor_size()
-
-
-def nested_strides(nested: Tensor) -> Tensor:
-    return nested._nested_tensor_strides()
-
-
 def is_nested(tensor: Tensor) -> bool:
     """`tensor.is_nested`, which torch.func's wrappers hide."""
     return (tensor if torch.compiler.is_dynamo_compiling() else unwrapped(tensor)).is_nested
@@ -241,25 +286,42 @@ def is_nested(tensor: Tensor) -> bool:
 
 # For the kernels.
 
-SingleLevelFunction = torch.autograd.function._SingleLevelFunction
-no_autocast = torch._C._DisableAutocast
-unwrap_if_dead = torch._C._functorch.unwrap_if_dead
-is_view = torch.Tensor._is_view
-cpu_flash_attention = torch._scaled_dot_product_flash_attention_for_cpu
-cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+@contextlib.contextmanager
+def _no_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+no_autocast = private("torch._C._DisableAutocast", Feature.NONE, _no_autocast)
+unwrap_if_dead = private(f"{_FUNC}.unwrap_if_dead", Feature.NONE, unwrapped)
+is_view = private("torch.Tensor._is_view", Feature.NONE, lambda x: x._base is not None)
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+cpu_flash_attention = private(f"torch.{_FLASH}", Feature.ATTENTION)
+cpu_flash_attention_backward = private(f"torch.ops.aten.{_FLASH}_backward", Feature.ATTENTION)
 # dlsym on this library also searches the OpenMP runtime that it links.
 extension_path: str = torch._C.__file__
 
 
-def varlen_attention_backward() -> torch._ops.OpOverloadPacket:
+@functools.cache
+def varlen_attention_backward() -> Any:
     importlib.import_module("torch.nn.attention.varlen")  # defines the op
-    return torch.ops.torch_attn._varlen_attn_backward
+    return private("torch.ops.torch_attn._varlen_attn_backward", Feature.ATTENTION)
+
+
+SingleLevelFunction = private("torch.autograd.function._SingleLevelFunction", Feature.FAST_GRAD)
+_GRAD_KEY = private(f"{_FUNC}.TransformType.Grad", Feature.FAST_GRAD)
+_innermost = private(f"{_FUNC}.peek_interpreter_stack", Feature.FAST_GRAD)
+_is_allowed = private(f"{_FUNC}.get_single_level_autograd_function_allowed", Feature.FAST_GRAD)
+_allow = private(f"{_FUNC}.set_single_level_autograd_function_allowed", Feature.FAST_GRAD)
+_HAS_FAST_GRAD = why_lost(Feature.FAST_GRAD) is None
 
 
 def only_grad_is_open() -> bool:
-    """Whether the one open torch.func transform is a `grad` or a `vjp`."""
-    top = _functorch.peek_interpreter_stack()
-    return top.level() == 1 and top.key() == _functorch.TransformType.Grad
+    """Whether the one open transform is a `grad` or a `vjp`, so that `apply_at_top_level` works."""
+    return _HAS_FAST_GRAD and (top := _innermost()).level() == 1 and top.key() == _GRAD_KEY
 
 
 def apply_at_top_level(function: Any, *args: Any) -> Any:
@@ -267,9 +329,9 @@ def apply_at_top_level(function: Any, *args: Any) -> Any:
 
     Torch's general path makes a class for each call, which takes ten times as long.
     """
-    allowed = _functorch.get_single_level_autograd_function_allowed()
-    _functorch.set_single_level_autograd_function_allowed(True)
+    allowed = _is_allowed()
+    _allow(True)
     try:
         return function.apply(*args)
     finally:
-        _functorch.set_single_level_autograd_function_allowed(allowed)
+        _allow(allowed)

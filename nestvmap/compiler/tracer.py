@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
-from nestvmap._compat import _dynamo, _torch
+from nestvmap._compat import _dynamo, _dynamo_patches, _torch
+from nestvmap._compat._registry import Feature, why_lost
 from nestvmap.call import outputs
 from nestvmap.call.inputs import Column, Mapped, batch_size, find_mapped, make_group
 from nestvmap.compiler import steps
@@ -94,7 +94,7 @@ class Tracer(TorchFunctionMode):
         if isinstance(item, slice):
             return slice(*self._name((item.start, item.stop, item.step), found, specialise))
         if specialise and isinstance(item, (int, float)):
-            return guard_scalar(item)
+            return _dynamo.guard_scalar(item)
         if specialise and not (item is None or item is ... or isinstance(item, CONSTANTS)):
             _dynamo.graph_break(f"an op takes a {type(item).__name__}, which a graph cannot hold")
         return item
@@ -162,11 +162,18 @@ class Tracer(TorchFunctionMode):
         return self.inputs[-1][0]
 
 
-_dynamo.close_gaps(Tracer, TracedTensor, TracedNumber, steps.is_op)
+_dynamo_patches.close_gaps(Tracer, TracedTensor, TracedNumber, steps.is_op)
+
+
+@torch.compiler.assume_constant_result
+def _why_not() -> str | None:
+    return why_lost(Feature.BATCHING, Feature.COMPILE)
 
 
 def trace(batched: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     steps.prepare()
+    if (reason := _why_not()) is not None:
+        _dynamo.graph_break(reason)
     mapped, build = find_mapped((), batched.in_dims, args, batched.lists)
     count = batch_size(mapped)
     if hooks.SHARED.tracer is not None or steps.inside_dense_vmap():

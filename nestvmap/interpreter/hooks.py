@@ -1,4 +1,4 @@
-"""The hooks into torch.func.
+"""The hooks into torch, which `docs/torch.md` lists.
 
 Importing nestvmap patches nothing. The hooks go in once, on first use, and stay: adding and
 removing them per call would not be safe across threads. They pass straight through unless this
@@ -7,14 +7,18 @@ thread is inside a vmap call or `install` applies.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from nestvmap._compat import _torch
+from nestvmap._compat._registry import Feature, patch, why_lost
 from nestvmap.batching.state import THREAD
+from nestvmap.errors import NestvmapError
 from nestvmap.interpreter import transforms
 
 
@@ -23,7 +27,20 @@ class _Shared:
         self.lock = threading.Lock()
         self.added = self.dynamo_added = False
         self.tracer: Any = None  # set only while Dynamo traces a call
-        self.take_over: Any = None  # set by `install`: gives our vmap where torch's will not do
+        self.loop_only: str | None = None  # why no call can be batched on this torch, if so
+        self._take_over: Any = None
+
+    @property
+    def take_over(self) -> Any:
+        """Set by `install`: gives our vmap where torch's will not do."""
+        return self._take_over
+
+    @take_over.setter
+    def take_over(self, function: Any) -> None:
+        add()
+        if reason := why_lost(Feature.INSTALL):
+            raise NestvmapError(reason)
+        self._take_over = function
 
 
 SHARED = _Shared()
@@ -31,20 +48,35 @@ SHARED = _Shared()
 
 def add() -> None:
     """Put the hooks in, if they are not there yet."""
-    if SHARED.added and SHARED.dynamo_added:
+    if SHARED.added and (SHARED.dynamo_added or _torch.DYNAMO not in sys.modules):
         return
     with SHARED.lock:
-        if not SHARED.dynamo_added:
-            SHARED.dynamo_added = _torch.compile_eagerly_when(lambda: THREAD.call is not None)
-        if not SHARED.added:
-            for (owner, name), batched in (
-                (_torch.GRAD, transforms.grad_and_value),
-                (_torch.VJP, transforms.vjp),
-                (_torch.JVP, transforms.jvp),
-            ):
-                setattr(owner, name, _per_example(getattr(owner, name), batched))
-            setattr(*_torch.VMAP, _ragged_aware(getattr(*_torch.VMAP)))
-            SHARED.added = True
+        for path, name, batched in (
+            (_torch.GRAD, "grad", transforms.grad_and_value),
+            (_torch.VJP, "vjp", transforms.vjp),
+            (_torch.JVP, "jvp", transforms.jvp),
+        ):
+            purpose = f"`torch.func.{name}` inside the function gives one result per example"
+            patch(path, purpose, partial(_per_example, batched=batched), Feature.TRANSFORMS)
+        purpose = "`install` works, and a dense vmap inside the function runs per example"
+        patch(_torch.VMAP, purpose, _ragged_aware, Feature.INSTALL)
+        if has_dynamo := _torch.DYNAMO in sys.modules:  # importing it here would take a second
+            eager = partial(_torch.eager_when, lambda: THREAD.call is not None)
+            purpose = "A compiled function runs uncompiled inside an uncompiled vmap"
+            patch(_torch.STANCE, purpose, eager, Feature.BATCHING)
+        SHARED.loop_only = why_lost(Feature.BATCHING)
+        SHARED.added, SHARED.dynamo_added = True, has_dynamo
+
+
+def refusing_batches(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, but a pass ends at once with `SHARED.loop_only`, so that the loop runs."""
+
+    def refusing(*args: Any, **kwargs: Any) -> Any:
+        if THREAD.run is not None:
+            raise NestvmapError(SHARED.loop_only)
+        return f(*args, **kwargs)
+
+    return refusing
 
 
 def _scope() -> Any:
