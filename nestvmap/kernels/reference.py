@@ -26,16 +26,17 @@ def locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
     return owner, torch.arange(total, device=offsets.device) - offsets.index_select(0, owner)
 
 
-def per_row(column: Tensor, like: Tensor) -> Tensor:
-    """(T,) -> (T, 1, ...), to broadcast against `like`."""
-    return column[(..., *(None,) * (like.ndim - 1))]
+def as_column(values: Tensor, ndim: int) -> Tensor:
+    """(T,) -> (T, 1, ...) with `ndim` dims, to broadcast against packed rows."""
+    return values if ndim == 1 else values.view(values.shape[0], *(1,) * (ndim - 1))
 
 
 def at_least_float(values: Tensor) -> Tensor:
+    """Half precision as float32. Other dtypes stay as they are."""
     return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
-def widen(values: Tensor) -> Tensor:
+def one_precision_up(values: Tensor) -> Tensor:
     """`index_add` adds in sequence, so it needs more digits than the pairwise `torch.sum`."""
     if values.dtype == torch.float32 and values.device.type != "mps":
         return values.double()
@@ -52,7 +53,7 @@ def _extreme(values: Tensor, owner: Tensor, count: int, largest: bool) -> Tensor
     # scatter_reduce's gradient counts an equal starting value as a tie, and NaN equals nothing.
     start = torch.nan if values.is_floating_point() else 0
     out = values.new_full((count, *values.shape[1:]), start)
-    index = per_row(owner, values).expand_as(values)
+    index = as_column(owner, values.ndim).expand_as(values)
     return out.scatter_reduce(0, index, values, "amax" if largest else "amin", include_self=False)
 
 
@@ -61,12 +62,18 @@ def _with_spare_row(values: Tensor, fill: Number = 0) -> Tensor:
 
 
 def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Tensor:
-    total = _add_up(widen(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1)
-    return (total / per_row(offsets.diff(), total) if mean else total).to(values.dtype)
+    total = _add_up(
+        one_precision_up(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
+    )
+    return (total / as_column(offsets.diff(), total.ndim) if mean else total).to(values.dtype)
 
 
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Tensor:
-    wide, owner, count = widen(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
+    wide, owner, count = (
+        one_precision_up(values),
+        owners(offsets, values.shape[0]),
+        offsets.shape[0] - 1,
+    )
     top = _extreme(wide.detach().real, owner, count, True).nan_to_num(0.0, 0.0, 0.0)
     return (_add_up((wide - top[owner]).exp(), owner, count).log() + top).to(values.dtype)
 
@@ -79,14 +86,18 @@ def segment_arg_extreme(values: Tensor, offsets: Tensor, largest: bool) -> tuple
     total, count, plain = values.shape[0], offsets.shape[0] - 1, values.detach()
     owner, position = locate(offsets, total)
     hit = (plain == _extreme(plain, owner, count, largest)[owner]) | plain.isnan()
-    index = _extreme(torch.where(hit, per_row(position, hit), total), owner, count, False)
+    index = _extreme(torch.where(hit, as_column(position, hit.ndim), total), owner, count, False)
     # An empty segment reads the spare row.
     starts = torch.where(offsets.diff() > 0, offsets[:-1], total)
-    return _with_spare_row(values).gather(0, per_row(starts, index) + index), index
+    return _with_spare_row(values).gather(0, as_column(starts, index.ndim) + index), index
 
 
 def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
-    wide, owner, count = widen(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
+    wide, owner, count = (
+        one_precision_up(values),
+        owners(offsets, values.shape[0]),
+        offsets.shape[0] - 1,
+    )
     shifted = wide - _extreme(wide.detach(), owner, count, True)[owner]
     weights = shifted.exp()
     total = _add_up(weights, owner, count)[owner]
@@ -96,8 +107,8 @@ def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
 def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
     """A doubling scan. One cumsum over all rows would carry an example's error into the next."""
     owner, position = locate(offsets, values.shape[0])
-    reach = per_row(offsets.diff()[owner] - 1 - position if reverse else position, values)
-    out, step = widen(values).clone(), 1
+    reach = as_column(offsets.diff()[owner] - 1 - position if reverse else position, values.ndim)
+    out, step = one_precision_up(values).clone(), 1
     while step < values.shape[0]:
         out = torch.where(reach >= step, out + out.roll(-step if reverse else step, 0), out)
         step *= 2
@@ -105,7 +116,7 @@ def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
 
 
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Tensor:
-    return widen(values).index_select(0, owners(offsets, total)).to(values.dtype)
+    return one_precision_up(values).index_select(0, owners(offsets, total)).to(values.dtype)
 
 
 def to_padded(values: Tensor, offsets: Tensor, length: int, fill: Number) -> Tensor:
@@ -136,13 +147,17 @@ def _blocks(offsets: Tensor, total: int) -> tuple[int, Tensor, Tensor]:
 
 def _in_blocks(rows: Tensor, size: int, places: Tensor, count: int) -> Tensor:
     """(T, H, K) -> (blocks, H, size, K), with zeros in the gaps."""
-    spread = widen(rows).new_zeros(count * size, *rows.shape[1:]).index_add(0, places, widen(rows))
+    spread = (
+        one_precision_up(rows)
+        .new_zeros(count * size, *rows.shape[1:])
+        .index_add(0, places, one_precision_up(rows))
+    )
     return spread.unflatten(0, (count, size)).transpose(1, 2)
 
 
 def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
     size, places, owner = _blocks(offsets, x.shape[0])
-    product = _times(_in_blocks(x, size, places, owner.shape[0]), widen(w)[owner])
+    product = _times(_in_blocks(x, size, places, owner.shape[0]), one_precision_up(w)[owner])
     return product.transpose(1, 2).flatten(0, 1)[places].to(x.dtype)
 
 
@@ -178,14 +193,14 @@ def pair_product(
     x: Tensor, y: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor, total: int
 ) -> Tensor:
     i, j = _pair_rows(x_offsets, y_offsets, pair_offsets, total)
-    return (widen(x)[i] * widen(y)[j]).sum(2).to(x.dtype)
+    return (one_precision_up(x)[i] * one_precision_up(y)[j]).sum(2).to(x.dtype)
 
 
 def pair_distance(
     x: Tensor, y: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor, total: int
 ) -> Tensor:
     i, j = _pair_rows(x_offsets, y_offsets, pair_offsets, total)
-    square = (widen(x)[i] - widen(y)[j]).square().sum(2)
+    square = (one_precision_up(x)[i] - one_precision_up(y)[j]).square().sum(2)
     return square.where(square != 0, 1).sqrt().where(square != 0, 0).to(x.dtype)
 
 
@@ -204,8 +219,12 @@ def pair_matmul(
         j, i = _pair_rows(y_offsets, x_offsets, pair_offsets, p.shape[0])
     else:
         i, j = _pair_rows(x_offsets, y_offsets, pair_offsets, p.shape[0])
-    rows = widen(y)[j] if origin is None else widen(y)[j] - widen(origin)[i]
-    return _add_up(widen(p)[..., None] * rows, i, total).to(y.dtype)
+    rows = (
+        one_precision_up(y)[j]
+        if origin is None
+        else one_precision_up(y)[j] - one_precision_up(origin)[i]
+    )
+    return _add_up(one_precision_up(p)[..., None] * rows, i, total).to(y.dtype)
 
 
 def pair_transpose(p: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor) -> Tensor:
@@ -245,7 +264,10 @@ class _Weights:
             .unflatten(1, (k.shape[1], group))
             .sum(2)
         )
-        self.query, self.row_sum = query, lambda p: _add_up(widen(p), query, queries).to(p.dtype)
+        self.query, self.row_sum = (
+            query,
+            lambda p: _add_up(one_precision_up(p), query, queries).to(p.dtype),
+        )
 
         scores = self.dot(q, k) * scale
         if bias is not None:

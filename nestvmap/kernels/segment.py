@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels.kernel import Grads, Kernel, Needs
-from nestvmap.kernels.reference import at_least_float, per_row
+from nestvmap.kernels.reference import as_column, at_least_float
 
 
 def segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
@@ -87,7 +87,9 @@ def _per_row(values: Tensor, *options: Any) -> Tensor:
 
 def _sum_backward(needs: Needs, grad: Tensor, offsets: Tensor, total: int, mean: bool) -> Grads:
     if mean:
-        grad = (at_least_float(grad) / per_row(offsets.diff().clamp(min=1), grad)).to(grad.dtype)
+        grad = (at_least_float(grad) / as_column(offsets.diff().clamp(min=1), grad.ndim)).to(
+            grad.dtype
+        )
     return (segment_broadcast(grad, offsets, total),)
 
 
@@ -120,7 +122,7 @@ def _extreme_backward(
     share, total = at_least_float(grad), values.shape[0]
     ties = (values == segment_broadcast(out.detach(), offsets, total)).to(share.dtype)
     # As in torch, a NaN has no ties and a NaN gradient. An empty segment must not make one.
-    count = segment_sum(ties, offsets) + per_row(offsets.diff() == 0, grad)
+    count = segment_sum(ties, offsets) + as_column(offsets.diff() == 0, grad.ndim)
     return (segment_broadcast(share / count, offsets, total) * ties,)
 
 
@@ -141,7 +143,9 @@ def _arg_extreme_backward(
     needs: Needs, grad: Tensor, index: Tensor, offsets: Tensor, total: int
 ) -> Grads:
     # Empty segments write to a spare row.
-    rows = (per_row(offsets[:-1], index) + index).where(per_row(offsets.diff() > 0, index), total)
+    rows = (as_column(offsets[:-1], index.ndim) + index).where(
+        as_column(offsets.diff() > 0, index.ndim), total
+    )
     return (grad.new_zeros(total + 1, *grad.shape[1:]).scatter(0, rows, grad).narrow(0, 0, total),)
 
 

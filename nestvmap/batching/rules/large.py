@@ -19,14 +19,8 @@ from nestvmap.batching.rules.reduce import reductions  # noqa: F401  (the genera
 from nestvmap.batching.rules.shape import padding  # noqa: F401  (the general rules)
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.lines import dims_of
-from nestvmap.batching.toolkit.per_example import (
-    call_cost,
-    examples_of,
-    joined,
-    ragged_places,
-    separately,
-)
+from nestvmap.batching.toolkit.dims import ragged_dims_in, reduced_dims
+from nestvmap.batching.toolkit.per_example import batch_of, call_cost, examples_of, separately
 
 
 def shortcut(names: str) -> Callable[[Op], Op]:
@@ -104,7 +98,7 @@ def _read(x: Tensor, key: tuple[Any, ...]) -> Tensor:
 def getitem(op: Op, x: BatchedNested, index: Any) -> Tensor | None:
     if (found := _selection(x, index)) is None:
         return None
-    return joined(list(map(_read, examples_of(x), found[0])), found[1])
+    return batch_of(list(map(_read, examples_of(x), found[0])), found[1])
 
 
 @shortcut("Tensor.__setitem__")
@@ -115,8 +109,8 @@ def setitem(op: Op, x: BatchedNested, index: Any, value: Any) -> Tensor | None:
         copies = [example.clone() for example in examples_of(x)]
         for copy, key, part in zip(copies, found[0], examples_of(value)):
             copy[key] = part
-        return joined(copies, ragged_places(x.dims))
-    out = joined(examples_of(x), ragged_places(x.dims))
+        return batch_of(copies, ragged_dims_in(x.dims))
+    out = batch_of(examples_of(x), ragged_dims_in(x.dims))
     for example, key, part in zip(examples_of(out), found[0], examples_of(value)):
         example[key] = part
     return out
@@ -132,7 +126,7 @@ def pad(op: Op, input: BatchedNested, pad: Any, mode: str = "constant", value: A
     if len(input.axes) < 2 or is_batched(value):
         return None
     return separately(
-        lambda x, *amounts: op(x, amounts, mode, value), [input, *pad], ragged_places(dims)
+        lambda x, *amounts: op(x, amounts, mode, value), [input, *pad], ragged_dims_in(dims)
     )
 
 
@@ -148,7 +142,7 @@ def _reduce_flags(name: str, x: Tensor, dims: list[int], keepdim: bool) -> Tenso
 def reduce(
     op: Op, input: BatchedNested, dim: Any = None, keepdim: bool = False, **more: Any
 ) -> Any:
-    dims, name = dims_of(input, dim), op.__name__
+    dims, name = reduced_dims(input, dim), op.__name__
     empty = isinstance(dim, (tuple, list)) and not dim
     if more or empty or len(input.axes) < 2 or not any(a in dims for a in input.axes):
         return None
@@ -159,4 +153,4 @@ def reduce(
         return op(x, dims, keepdim)
 
     left = [1 if d in dims else n for d, n in enumerate(input.dims) if keepdim or d not in dims]
-    return separately(call, [input], ragged_places(left))
+    return separately(call, [input], ragged_dims_in(left))

@@ -37,29 +37,13 @@ from nestvmap.batching.layout import (
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.toolkit.dims import is_one, shape_of
+from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.nested import Partition
 
 Labels = Sequence[Hashable]
 # Multiplications per segment above which a call of its own beats repeating an operand.
 LARGE_SEGMENT = 2048
-
-
-def dims_of(x: Tensor) -> tuple[Any, ...]:
-    return x.dims if type(x) is BatchedNested else x.shape
-
-
-def is_one(size: Any) -> bool:
-    """Whether this is a fixed 1, which broadcasts without touching any rows."""
-    return type(size) is not Size and size == 1
-
-
-def require_some(sizes: Sequence[Any], reason: str) -> None:
-    """Decline if one of these sizes is 0 in any example."""
-    for size in sizes:
-        if type(size) is Size:
-            size.require_at_least(1, reason)
-        elif size == 0:
-            raise Decline(reason)
 
 
 class Term(NamedTuple):
@@ -69,7 +53,7 @@ class Term(NamedTuple):
     labels: Labels
 
     def size(self, label: Hashable) -> Any:
-        return dims_of(self.x)[self.labels.index(label)]
+        return shape_of(self.x)[self.labels.index(label)]
 
     @property
     def ragged(self) -> list[Hashable]:
@@ -78,14 +62,14 @@ class Term(NamedTuple):
 
     @property
     def fixed(self) -> list[Hashable]:
-        return [k for k, d in zip(self.labels, dims_of(self.x)) if type(d) is not Size]
+        return [k for k, d in zip(self.labels, shape_of(self.x)) if type(d) is not Size]
 
     def without(self, gone: Labels) -> Term:
         """Summed over these labels."""
         term = self
         for summed in (False, True):
             dims = [i for i, k in enumerate(term.labels) if k in gone]
-            dims = [i for i in dims if summed or is_one(dims_of(term.x)[i])]
+            dims = [i for i in dims if summed or is_one(shape_of(term.x)[i])]
             if dims:
                 x = term.x.sum(dims) if summed else term.x.squeeze(dims)
                 term = Term(x, [k for i, k in enumerate(term.labels) if i not in dims])
@@ -125,7 +109,7 @@ def contract(a: Term, b: Term, out: Labels) -> Tensor:
     """The product of two terms, summed over the labels that are not in `out`. Sizes broadcast."""
     for k in [k for k in a.labels if k in b.labels]:
         if a.size(k) is not b.size(k):
-            a, b = _broadcast(a, b, k, k in out)
+            a, b = _broadcast_label(a, b, k, k in out)
     summed = [k for k in a.labels if k in b.labels and k not in out and not is_one(a.size(k))]
     a, b = (t.without([k for k in t.labels if k not in out and k not in summed]) for t in (a, b))
     if not summed:
@@ -155,12 +139,12 @@ def contract(a: Term, b: Term, out: Labels) -> Tensor:
 
 def require_multipliable(a: Tensor, b: Tensor) -> None:
     """Decline what torch's matrix products reject."""
-    inexact = a.dtype.is_floating_point or a.dtype.is_complex
+    inexact = is_inexact(a.dtype)
     if a.dtype != b.dtype or a.dtype == torch.bool or not (inexact or a.device.type == "cpu"):
         raise Decline("the dtypes cannot be multiplied")
 
 
-def _broadcast(a: Term, b: Term, label: Hashable, kept: bool) -> tuple[Term, Term]:
+def _broadcast_label(a: Term, b: Term, label: Hashable, kept: bool) -> tuple[Term, Term]:
     """Give a label the same size in both terms, or leave it in only one."""
     m, n = a.size(label), b.size(label)
     if type(m) is type(n) is not Size and m == n:
@@ -174,7 +158,7 @@ def _broadcast(a: Term, b: Term, label: Hashable, kept: bool) -> tuple[Term, Ter
     def fitted(t: Term) -> Term:
         if type(size) is not Size and type(t.size(label)) is not Size:
             return t
-        dims = [size if k == label else d for k, d in zip(t.labels, dims_of(t.x))]
+        dims = [size if k == label else d for k, d in zip(t.labels, shape_of(t.x))]
         return Term(expand(batched(t.x), dims), t.labels)
 
     return fitted(a), fitted(b)

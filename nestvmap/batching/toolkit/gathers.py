@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,58 +11,20 @@ from torch import Tensor
 from nestvmap.batching.grid import Grid
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.number import Number
-from nestvmap.batching.rules.shape.views import permute
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, require_same, same
+from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
+from nestvmap.batching.toolkit.dims import permuted, shape_of, with_dim_replaced
+from nestvmap.kernels.reference import as_column
 
 
-def dims_of(x: Tensor) -> tuple[Any, ...]:
-    return x.dims if type(x) is BatchedNested else tuple(x.shape)
-
-
-def dim_of(x: Tensor, dim: Any) -> int:
-    """`dim` counted from the left, for a per-example or shared tensor that must have it."""
-    return range(x.ndim)[dim]
-
-
-def replaced(dims: Sequence[Any], dim: int, *sizes: Any) -> tuple[Any, ...]:
-    return (*dims[:dim], *sizes, *dims[dim + 1 :])
-
-
-def column(values: Tensor, ndim: int) -> Tensor:
-    """(rows,) -> (rows, 1, ...) of this rank."""
-    return values if ndim == 1 else values.view(values.shape[0], *(1,) * (ndim - 1))
-
-
-def per_row(number: Any, grid: Grid, device: torch.device) -> Any:
+def number_per_row(number: Any, grid: Grid, device: torch.device) -> Any:
     """A per-example number for each row of `grid`. A shared one stays as it is."""
     if not isinstance(number, Number):
         return number
     values = number.partition.on(device) if type(number) is Size else number.values.to(device)
     return values.index_select(0, grid.owners(device)) if grid.sizes else values
-
-
-def holds(condition: Any, reason: str) -> None:
-    """Decline unless a comparison is true of every example."""
-    if isinstance(condition, Number):
-        condition.run.require(condition.values, reason)
-    elif type(condition) is BatchedNested:
-        condition.run.require(condition.packed, reason)
-    elif not condition:
-        raise Decline(reason)
-
-
-def common_size(a: Any, b: Any) -> Any:
-    """The size of two dims that must be equal: ragged if either is."""
-    if type(a) is not Size:
-        a, b = b, a
-    if type(a) is Size and type(b) is not Size and a.run.traced and not same(a, b):
-        a.run.require(a.values == b, "sizes do not match")
-    else:
-        require_same(a, b)
-    return a
 
 
 def in_range(index: Tensor, n: Any, negative: bool = True) -> Tensor:
@@ -72,7 +34,7 @@ def in_range(index: Tensor, n: Any, negative: bool = True) -> Tensor:
     x = batched(index) if type(n) is Size else index
     values = packed_of(x).long()
     if type(n) is Size:
-        n = column(per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
+        n = as_column(number_per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
     run = current()
     if run.traced or not values.is_cpu or not _within(values, n):
         if negative:
@@ -90,7 +52,7 @@ def _within(values: Tensor, n: Any) -> bool:
     return not values.numel() or (int(values.min()) >= 0 and int((n - values).min()) > 0)
 
 
-def stacked(x: BatchedNested, dim: int) -> Tensor | None:
+def as_dense_stack(x: BatchedNested, dim: int) -> Tensor | None:
     """(batch, n, *fixed dims), if `dim` is the one ragged dim and is n in every example."""
     if x.run.traced or x.axes != (dim,) or (n := x.dims[dim].constant) is None:
         return None
@@ -106,7 +68,10 @@ def map_index(f: Callable[..., Tensor], length: Any, device: torch.device, *numb
     else:
         return f(torch.arange(length, device=device), *numbers)
     grid, at = index.grid, index.packed
-    spread = (column(per_row(k, grid, device), at.ndim) if type(k) is Size else k for k in numbers)
+    spread = (
+        as_column(number_per_row(k, grid, device), at.ndim) if type(k) is Size else k
+        for k in numbers
+    )
     values = f(at, *spread)
     return index if values is at else index.like(values)
 
@@ -130,7 +95,7 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
     ):
         starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
         packed = x.packed.index_select(0, index.packed + starts)
-        return wrap(x.run, packed, replaced(x.dims, dim, index.dims[0]), x.axes)
+        return wrap(x.run, packed, with_dim_replaced(x.dims, dim, index.dims[0]), x.axes)
     if type(x) is not BatchedNested and type(index) is BatchedNested and not dim:
         packed = x.index_select(0, index.packed.flatten().to(x.device))
         packed = packed.view(*index.packed.shape, *x.shape[1:])
@@ -146,7 +111,7 @@ def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
     axes = x.axes if type(x) is BatchedNested else ()
     if not any(d in axes or type(i) is BatchedNested for d, i in indices.items()):
         return _take_shared(x, indices, place)
-    run, device, dims = current(), x.device, dims_of(x)
+    run, device, dims = current(), x.device, shape_of(x)
     picked = Frame.of(list(indices.values()))
     # One address for each index and each place in the ragged dims that remain. The indices' ragged
     # dims lie in memory where the dim that they read did.
@@ -160,8 +125,8 @@ def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
     key = [at[d] for d in direct]
     if type(x) is BatchedNested:
         for k, a in enumerate(kept):
-            at[a] = column(grid.coordinate(order.index(k), device), len(fixed) + 1)
-        owners = column(grid.owners(device), len(fixed) + 1)
+            at[a] = as_column(grid.coordinate(order.index(k), device), len(fixed) + 1)
+        owners = as_column(grid.owners(device), len(fixed) + 1)
         key.insert(0, x.grid.locate(owners, [at[a] for a in axes]))
         source = x.packed.movedim([x.physical(d) for d in direct], list(range(1, len(key))))
     else:
@@ -176,7 +141,7 @@ def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
     now = {d: k for k, d in enumerate(kept)} | {d: k for k, d in enumerate(others, len(frame.dims))}
     wanted = [now[d] for d in sorted(now)]
     wanted[place:place] = range(len(kept), len(frame.dims))
-    return out if wanted == sorted(wanted) else permute(out, wanted)
+    return out if wanted == sorted(wanted) else permuted(out, wanted)
 
 
 def _take_shared(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:

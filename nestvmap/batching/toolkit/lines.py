@@ -9,63 +9,15 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
-from nestvmap._compat import _torch
 from nestvmap.batching.layout import Lines
-from nestvmap.batching.number import Number
-from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.toolkit.dtypes import accumulation_dtype
+from nestvmap.kernels.reference import as_column
 from nestvmap.nested import Partition
 
-HALF = (torch.float16, torch.bfloat16)
 SMALL = 1 << 15  # below this many elements, padding costs less than a second call
-
-
-def dims_of(x: BatchedNested, dim: Any) -> list[int]:
-    """The dims that a reduction's `dim` names, in order. None and () name all."""
-    if type(dim) is int:
-        return [x.wrap_dim(dim)][: x.ndim]
-    if dim is not None and not isinstance(dim, (tuple, list)):
-        dim = (dim,)
-    if not dim:
-        return list(range(x.ndim))
-    dims = sorted({x.wrap_dim(d) for d in dim})
-    if len(dims) < len(dim):
-        raise Decline("a dim is repeated")
-    return dims[: x.ndim]
-
-
-def all_fixed(x: BatchedNested, dims: Sequence[int]) -> bool:
-    return not any(a in dims for a in x.axes)
-
-
-def require_elements(x: BatchedNested, dims: Sequence[int]) -> None:
-    """For ops that have no answer for an empty line."""
-    for d in dims:
-        if d in x.axes:
-            x.dims[d].require_at_least(1, "an example is empty")
-        elif not x.dims[d]:
-            raise Decline("a dim is empty")
-
-
-def require_shared(*options: Any) -> None:
-    """For arguments that go to a plain op as they are."""
-    if any(isinstance(o, (Number, BatchedNested)) for o in options):
-        raise Decline("an option differs between examples")
-
-
-def is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which a result of `dtype` is accumulated."""
-    return torch.float32 if dtype in HALF else dtype
-
-
-def cast(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:
-    return x if dtype is None or dtype == x.dtype else x.like(x.packed.to(dtype))
 
 
 def fixed_dims(x: BatchedNested, dims: Sequence[int]) -> tuple[Tensor, list[int]]:
@@ -75,7 +27,9 @@ def fixed_dims(x: BatchedNested, dims: Sequence[int]) -> tuple[Tensor, list[int]
     return x.packed, [x.physical(d) for d in dims]
 
 
-def without(x: BatchedNested, dims: Sequence[int], keepdim: bool, packed: Tensor) -> BatchedNested:
+def wrap_reduced(
+    x: BatchedNested, dims: Sequence[int], keepdim: bool, packed: Tensor
+) -> BatchedNested:
     """Wrap the result of reducing these fixed dims of x's buffer, with the same `keepdim`."""
     if keepdim:
         return x.like(packed if dims else packed.squeeze(-1))
@@ -88,33 +42,32 @@ def lines_of(x: BatchedNested, dims: Sequence[int]) -> Lines:
     return Lines(x, [a for a in x.axes if a in dims] + [d for d in dims if d not in x.axes])
 
 
-def per_row(column: Tensor, like: Tensor) -> Tensor:
-    """(rows,) -> (rows, 1, ...), to broadcast against `like`."""
-    return column[(..., *(None,) * (like.ndim - 1))]
-
-
 def lengths_of(lines: Lines) -> Tensor:
     """(lines, 1, ...): how many elements each line has."""
-    return per_row(lines.partition.on(lines.x.device), lines.packed)
+    return as_column(lines.partition.on(lines.x.device), lines.packed.ndim)
 
 
-def to_rows(lines: Lines, values: Tensor) -> Tensor:
+def repeat_along_lines(lines: Lines, values: Tensor) -> Tensor:
     """One value for each line, repeated for each of its elements."""
     return kernels.segment_broadcast(values, lines.offsets, lines.packed.shape[0])
 
 
-def pick(lines: Lines, index: Tensor) -> Tensor:
+def element_at(lines: Lines, index: Tensor) -> Tensor:
     """The element at `index` of each line."""
-    return lines.packed.gather(0, per_row(lines.offsets[:-1], index) + index)
+    return lines.packed.gather(0, as_column(lines.offsets[:-1], index.ndim) + index)
 
 
 def shared_by_ties(lines: Lines, value: Tensor) -> Tensor:
     """`value`, an element of each line, with its gradient shared by all that equal it, even NaN."""
     packed, value = lines.packed, value.detach()
-    rows = to_rows(lines, value)
+    rows = repeat_along_lines(lines, value)
     tied = (packed == rows) | (packed.isnan() & rows.isnan())
     # The ties add up to zero once a finite value is taken from each, and to the value otherwise.
-    rest = (packed - rows.where(rows.isfinite(), 0)).where(tied, 0).to(widened(packed.dtype))
+    rest = (
+        (packed - rows.where(rows.isfinite(), 0))
+        .where(tied, 0)
+        .to(accumulation_dtype(packed.dtype))
+    )
     count = kernels.segment_sum(tied.long(), lines.offsets)
     share = kernels.segment_sum(rest, lines.offsets) / count
     return value.where(value.isfinite(), 0) + share.to(packed.dtype)
@@ -153,7 +106,7 @@ def on_padded(
     dim 1, or drops it if it `reduces`, and the results are packed like the lines or one per line.
     """
     packed, partition, device = lines.packed, lines.partition, lines.x.device
-    if lines.x.run.traced or _is_even(partition.count * partition.max, packed):
+    if lines.x.run.traced or _padding_is_cheap(partition.count * partition.max, packed):
         outs = f(
             kernels.to_padded(packed, lines.offsets, padded_width(partition, lines.x.run), fill)
         )
@@ -175,17 +128,6 @@ def on_padded(
     return [torch.cat([p.flatten(0, 1) for p in parts]).index_select(0, rows) for parts in results]
 
 
-def _is_even(padded_rows: int, packed: Tensor) -> bool:
+def _padding_is_cheap(padded_rows: int, packed: Tensor) -> bool:
     waste = padded_rows - packed.shape[0]
     return waste <= packed.shape[0] or waste * packed.shape[1:].numel() <= SMALL
-
-
-def without_gradient(x: Tensor) -> Tensor:
-    """The same values, hidden from reverse mode. Unlike `detach`, it keeps a tangent."""
-    with torch.no_grad():
-        return x.clone() if _torch.forward_mode_active() else x.detach()
-
-
-def differentiated(x: Tensor) -> bool:
-    """Whether a derivative may be taken. `requires_grad` shows no tangent and no outer level."""
-    return x.requires_grad or _torch.forward_mode_active() or bool(_torch.open_transforms())

@@ -27,11 +27,8 @@ from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.blocks import Blocks
-from nestvmap.batching.toolkit.lines import per_row
-
-
-def shape_of(x: Tensor) -> tuple[Any, ...]:
-    return x.dims if type(x) is BatchedNested else tuple(x.shape)
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.kernels.reference import as_column
 
 
 def _bind(operands: Sequence[Tensor], cores: Sequence[str]) -> tuple[list[Tensor], dict[str, Any]]:
@@ -92,7 +89,7 @@ def _batch_frame(operands: Sequence[Tensor], leads: Sequence[Sequence[Any]]) -> 
 def _with_diagonal(block: Tensor, n: Tensor, value: Any) -> Tensor:
     """Put `value` on the diagonal of the padding of square matrices of size `n`."""
     at = torch.arange(block.shape[-1], device=block.device)
-    return torch.where((at == at[:, None]) & (at >= per_row(n, block)), value, block)
+    return torch.where((at == at[:, None]) & (at >= as_column(n, block.ndim)), value, block)
 
 
 def on_core(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,10 +36,6 @@ def is_large(dims: Sequence[Any], device: torch.device, repeats: float = 1) -> b
     return mean * repeats * (width + INDEX_COST) > call_cost(device)
 
 
-def ragged_places(dims: Iterable[Any]) -> list[int]:
-    return [i for i, n in enumerate(dims) if type(n) is Size]
-
-
 def examples_of(x: Any) -> Sequence[Any]:
     """Any argument as each example sees it."""
     if type(x) is BatchedNested:
@@ -47,7 +43,7 @@ def examples_of(x: Any) -> Sequence[Any]:
     return x.values.tolist() if isinstance(x, Number) else [x] * current().count
 
 
-def joined(results: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
+def batch_of(results: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
     """One tensor for each example as a batch, in which these dims are ragged."""
     run, dims = current(), list[Any](results[0].shape)
     if not ragged:
@@ -69,5 +65,5 @@ def separately(op: Callable[..., Any], operands: Sequence[Any], ragged: Sequence
     """`op` on each example. These dims are ragged in every tensor that it returns."""
     results = [op(*row) for row in zip(*map(examples_of, operands))]
     if isinstance(results[0], Tensor):
-        return joined(results, ragged)
-    return tuple(joined(column, ragged) for column in zip(*results))
+        return batch_of(results, ragged)
+    return tuple(batch_of(column, ragged) for column in zip(*results))

@@ -21,8 +21,11 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, map_operands, wrap
-from nestvmap.batching.toolkit.lines import differentiated
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.per_example import is_large
+from nestvmap.kernels.reference import at_least_float
 from nestvmap.nested import Partition
 
 OUTSIDE = -(2**48)  # a tap in the padding: it stays negative whatever is added to it
@@ -35,27 +38,6 @@ def per_dim(value: Any, rank: int, least: int = 1) -> list[int]:
     if len(values) != rank or any(type(v) is not int or v < least for v in values):
         raise Decline("a window's size, stride or padding is invalid or differs between examples")
     return values
-
-
-def require_filled(sizes: Sequence[Any]) -> None:
-    for n in sizes:
-        if type(n) is Size:
-            n.require_at_least(1, "an input or output is empty")
-        elif n < 1:
-            raise Decline("an input or output is empty")
-
-
-def dims_of(x: Tensor) -> tuple[Any, ...]:
-    return x.dims if type(x) is BatchedNested else tuple(x.shape)
-
-
-def any_ragged(sizes: Sequence[Any]) -> bool:
-    return any(type(n) is Size for n in sizes)
-
-
-def widened(x: Tensor) -> Tensor:
-    """Half precision as float32."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def in_one_call(op: Callable[[Tensor], Any], x: BatchedNested, rank: int) -> Any:
@@ -73,9 +55,9 @@ def in_one_call(op: Callable[[Tensor], Any], x: BatchedNested, rank: int) -> Any
     )
 
 
-def prefers_calls(x: Tensor, sizes: Sequence[Any], taps: float) -> bool:
+def prefers_separate_calls(x: Tensor, sizes: Sequence[Any], taps: float) -> bool:
     """Whether a call for each example beats gathering `taps` at each place of `sizes`."""
-    return is_large([*dims_of(x)[: -len(sizes)], *map(_as_ragged, sizes)], x.device, taps)
+    return is_large([*shape_of(x)[: -len(sizes)], *map(_as_ragged, sizes)], x.device, taps)
 
 
 def _as_ragged(n: Any) -> Size:
@@ -100,8 +82,8 @@ class Windows:
     def __init__(self, x: Tensor, out: Sequence[Any]) -> None:
         self.run, self.device, self.out = current(), x.device, tuple(out)
         first = x.ndim - len(out)
-        self.lead, spatial = dims_of(x)[:first], range(first, x.ndim)
-        self.sizes = [_as_ragged(n) for n in dims_of(x)[first:]]
+        self.lead, spatial = shape_of(x)[:first], range(first, x.ndim)
+        self.sizes = [_as_ragged(n) for n in shape_of(x)[first:]]
         self.outer: tuple[int, ...] = ()
         if type(x) is BatchedNested:
             self.outer = tuple(a for a in x.axes if a < first)
@@ -167,7 +149,7 @@ class Windows:
     def gather(self, taps: Sequence[Tensor], padded: bool = False) -> Tensor:
         """(output rows, all taps, *the fixed leading dims). With `padded`, `OUTSIDE` reads zero."""
         # The backward pass adds up what overlapping windows read.
-        source = widened(self.source) if self.source.requires_grad else self.source
+        source = at_least_float(self.source) if self.source.requires_grad else self.source
         if padded:
             source = torch.cat([source.new_zeros(1, *source.shape[1:]), source])
         rows = self.padded_rows(taps) if padded else self.rows(taps, self.starts)
@@ -176,10 +158,10 @@ class Windows:
 
     def blend(self, taps: Sequence[Tensor], shares: Sequence[Tensor]) -> Tensor:
         """(output rows, *the fixed leading dims): the sum of the taps, weighted by their shares."""
-        source, weights = widened(self.source), self.combine(torch.mul, shares)
-        if differentiated(source) or self.run.traced or not source.numel():
+        source, weights = at_least_float(self.source), self.combine(torch.mul, shares)
+        if may_be_differentiated(source) or self.run.traced or not source.numel():
             weights = weights.view(*weights.shape, *[1] * (source.ndim - 1))
-            return (widened(self.gather(taps)) * weights).sum(1).to(self.source.dtype)
+            return (at_least_float(self.gather(taps)) * weights).sum(1).to(self.source.dtype)
         # One pass, but this op has neither a second nor a forward derivative.
         rows, table = self.rows(taps, self.starts), source.reshape(source.shape[0], -1).contiguous()
         total = F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
@@ -201,7 +183,9 @@ class Windows:
             entries.append(entry)
             coordinates.append(coordinate)
         image = self.grid.segments(depth, device).owners(device).index_select(0, window)
-        values = widened(self.source).index_select(0, self.starts.index_select(0, image) + flat)
+        values = at_least_float(self.source).index_select(
+            0, self.starts.index_select(0, image) + flat
+        )
         return Spans(values, partition, flat, entries[::-1], coordinates[::-1])
 
     def wrap(self, packed: Tensor, lead: Sequence[Any] | None = None) -> BatchedNested:
@@ -262,11 +246,11 @@ class Slide(NamedTuple):
 
 def slide_over(x: Tensor, slides: Sequence[Slide], ceil_mode: bool = False) -> list[Any]:
     """The spatial size of the output, for `x` of shape ([N,] C, *spatial)."""
-    dims, rank = dims_of(x), len(slides)
+    dims, rank = shape_of(x), len(slides)
     if x.ndim - rank not in (1, 2):
         raise Decline("the input has the wrong number of dims")
     out = [slide.count(n, ceil_mode) for slide, n in zip(slides, dims[-rank:])]
-    require_filled([*dims[-rank - 1 :], *out])
+    require_nonempty([*dims[-rank - 1 :], *out])
     return out
 
 

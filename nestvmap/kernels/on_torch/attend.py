@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.kernels.on_torch.buckets import Bucket, Window, buckets
+from nestvmap.kernels.on_torch.buckets import Bucket, Placement, buckets
 from nestvmap.kernels.reference import at_least_float
 
 __all__ = ["attention", "attention_backward"]
@@ -26,7 +26,7 @@ def _buckets(q: Tensor, quadratic: bool, *offsets: Tensor) -> Iterator[Bucket]:
     return buckets(lambda n, m: heads * ((n + m) * d + n * m * quadratic), *offsets)
 
 
-def _by_head(window: Window, values: Tensor) -> Tensor:
+def _by_head(window: Placement, values: Tensor) -> Tensor:
     """(T, H, D) -> (b, H, n, D), with rows that the flash kernel can read."""
     dense = window.take(values)
     if dense.stride(3) != 1 or dense.stride(1) < dense.shape[3]:
@@ -34,7 +34,7 @@ def _by_head(window: Window, values: Tensor) -> Tensor:
     return dense.transpose(1, 2)
 
 
-def _mask(keys: Window, pairs: Window | None, bias: Any, dtype: torch.dtype) -> Tensor | None:
+def _mask(keys: Placement, pairs: Placement | None, bias: Any, dtype: torch.dtype) -> Tensor | None:
     """What is added to the scores: (b, H or 1, n or 1, m)."""
     if pairs is not None:
         bias = bias[:, :1] if bias.stride(1) == 0 else bias

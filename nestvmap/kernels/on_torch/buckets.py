@@ -14,7 +14,7 @@ ALONE = 1 << 15
 BATCH = 1 << 19
 
 
-def spread(values: Tensor, owner: Tensor) -> Tensor:
+def select_rows(values: Tensor, owner: Tensor) -> Tensor:
     """`values[owner]`. A single column is much faster as a vector."""
     if values.ndim > 1 and values.numel() == values.shape[0]:
         return values.reshape(-1).index_select(0, owner).view(-1, *values.shape[1:])
@@ -32,7 +32,7 @@ def copy_rows(out: Tensor, index: Tensor, source: Tensor) -> None:
     out.index_copy_(0, index, source)
 
 
-class Window:
+class Placement:
     """Where a dense batch of `shape` lies among packed rows: a run of them, or scattered."""
 
     def __init__(
@@ -47,9 +47,9 @@ class Window:
         if isinstance(self.rows, int):
             taken = values.narrow(0, self.rows, math.prod(self.shape))
         elif self.padding is None:
-            taken = spread(values, self.rows)
+            taken = select_rows(values, self.rows)
         else:
-            taken = spread(values, self.rows.index_fill_(0, self._unused, 0))
+            taken = select_rows(values, self.rows.index_fill_(0, self._unused, 0))
             taken.index_fill_(0, self._unused, 0)
         return taken.view(*self.shape, *taken.shape[1:])
 
@@ -71,19 +71,19 @@ class Bucket:
     ) -> None:
         self.members, self._offsets, self._lengths, self._sizes = members, offsets, lengths, sizes
 
-    def rows(self, dim: int = 0) -> Window:
+    def rows(self, dim: int = 0) -> Placement:
         """(examples, size) of the rows along one ragged dim."""
         return self._window(self._offsets[dim], (dim,))
 
-    def pairs(self, pair_offsets: Tensor, transposed: bool = False) -> Window:
+    def pairs(self, pair_offsets: Tensor, transposed: bool = False) -> Placement:
         """(examples, n, m) of a pair buffer, or (examples, m, n) of a transposed one."""
         return self._window(pair_offsets, (1, 0) if transposed else (0, 1))
 
-    def _window(self, offsets: Tensor, dims: tuple[int, ...]) -> Window:
+    def _window(self, offsets: Tensor, dims: tuple[int, ...]) -> Placement:
         shape = (self.members.shape[0], *(self._sizes[dim] for dim in dims))
         starts = offsets.index_select(0, self.members)
         if shape[0] == 1:
-            return Window(shape, int(starts))
+            return Placement(shape, int(starts))
         steps = torch.arange(shape[-1], device=offsets.device)
         width = self._lengths[dims[-1], :, None]
         if len(dims) == 2:
@@ -92,7 +92,7 @@ class Bucket:
             width = (width * (lines < self._lengths[dims[0], :, None]))[..., None]
         padding = steps >= width
         rows = (starts[..., None] + steps).flatten()
-        return Window(shape, rows, padding if padding.any() else None)
+        return Placement(shape, rows, padding if padding.any() else None)
 
 
 def buckets(footprint: Callable[..., int], *offsets: Tensor) -> Iterator[Bucket]:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from nestvmap.kernels.on_torch.buckets import ALONE, Bucket, buckets, spread
+from nestvmap.kernels.on_torch.buckets import ALONE, Bucket, buckets, select_rows
 from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
-from nestvmap.kernels.reference import at_least_float, locate, owners, widen
+from nestvmap.kernels.reference import at_least_float, locate, one_precision_up, owners
 
 __all__ = ["pair_distance", "pair_matmul", "pair_product", "pair_transpose"]
 
@@ -112,7 +112,7 @@ def _by_lines(p: Tensor, y: Tensor, origin: Tensor | None, xo: Tensor, yo: Tenso
     def head(h: int) -> Tensor:
         if origin is None:
             return add_rows(y[:, h], lines, p[:, h], j)
-        gaps = spread(y[:, h].contiguous(), j).sub_(spread(origin[:, h].contiguous(), i))
+        gaps = select_rows(y[:, h].contiguous(), j).sub_(select_rows(origin[:, h].contiguous(), i))
         return add_rows(gaps, lines, p[:, h])
 
     return torch.stack([head(h) for h in range(y.shape[1])], 1)
@@ -140,8 +140,10 @@ def pair_matmul(
         if origin is None:
             result = a @ b
         else:  # the two terms nearly cancel for close points
-            a = widen(a)
-            result = a @ widen(b) - a.sum(3, keepdim=True) * rows.take(origin).transpose(1, 2)
+            a = one_precision_up(a)
+            result = a @ one_precision_up(b) - a.sum(3, keepdim=True) * rows.take(origin).transpose(
+                1, 2
+            )
         rows.put(out, result.transpose(1, 2))
     return out[:-1]
 
@@ -153,4 +155,4 @@ def pair_transpose(p: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets
     lines = torch.constant_pad_nd(lengths.cumsum(0), (1, 0))
     line, start = owners(lines, p.shape[0]), pair_offsets[owner] + column - lines[:-1] * step
     source = torch.arange(p.shape[0], device=p.device).mul_(step.index_select(0, line))
-    return spread(p, source.add_(start.index_select(0, line)))
+    return select_rows(p, source.add_(start.index_select(0, line)))

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels import reference
-from nestvmap.kernels.on_torch.buckets import ALONE, buckets, copy_rows, spread
-from nestvmap.kernels.reference import at_least_float, locate, owners, per_row
+from nestvmap.kernels.on_torch.buckets import ALONE, buckets, copy_rows, select_rows
+from nestvmap.kernels.reference import as_column, at_least_float, locate, owners
 
 __all__ = [
     "from_padded",
@@ -58,7 +58,7 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
     if not _takes(values):
         return NotImplemented
     total = _add_up(values.float(), offsets)
-    return (total.div_(per_row(offsets.diff(), total)) if mean else total).to(values.dtype)
+    return (total.div_(as_column(offsets.diff(), total.ndim)) if mean else total).to(values.dtype)
 
 
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
@@ -66,7 +66,7 @@ def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
         return NotImplemented
     wide, owner = values.float(), owners(offsets, values.shape[0])
     top = segment_extreme(wide, offsets, True).nan_to_num_(0.0, 0.0, 0.0)
-    weights = spread(-top, owner).add_(wide).exp_()
+    weights = select_rows(-top, owner).add_(wide).exp_()
     return _add_up(weights, offsets).log_().add_(top).to(values.dtype)
 
 
@@ -74,11 +74,13 @@ def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Any:
     if not _takes(values):
         return NotImplemented
     wide, owner = values.float(), owners(offsets, values.shape[0])
-    shifted = spread(-segment_extreme(wide, offsets, True), owner).add_(wide)
+    shifted = select_rows(-segment_extreme(wide, offsets, True), owner).add_(wide)
     if log:
-        return shifted.sub_(spread(_add_up(shifted.exp(), offsets).log_(), owner)).to(values.dtype)
+        return shifted.sub_(select_rows(_add_up(shifted.exp(), offsets).log_(), owner)).to(
+            values.dtype
+        )
     weights = shifted.exp_()
-    return weights.div_(spread(_add_up(weights, offsets), owner)).to(values.dtype)
+    return weights.div_(select_rows(_add_up(weights, offsets), owner)).to(values.dtype)
 
 
 def segment_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
@@ -129,7 +131,7 @@ def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
 
 
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Tensor:
-    return spread(values, owners(offsets, total))
+    return select_rows(values, owners(offsets, total))
 
 
 def _slots(offsets: Tensor, total: int, length: int) -> Tensor | None:
@@ -154,4 +156,4 @@ def from_padded(padded: Tensor, offsets: Tensor, total: int) -> Any:
         return NotImplemented
     if padded.stride(0) != padded.shape[1] * padded.stride(1):  # flattening would copy the padding
         return padded[locate(offsets, total)]
-    return spread(padded.flatten(0, 1), slots)
+    return select_rows(padded.flatten(0, 1), slots)

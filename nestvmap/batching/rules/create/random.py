@@ -11,25 +11,21 @@ from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.layout import Frame, as_size, batched
 from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Op, decomposition, family, rule
-from nestvmap.batching.rules.create.factories import (
-    check_options,
-    frame_of,
-    inherited,
-    like,
-    packed_shape,
-    shaped,
-)
-from nestvmap.batching.rules.create.literals import as_scalar
+from nestvmap.batching.rules.create.factories import like, shaped
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.gathers import dims_of, holds
+from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.creation import check_options, frame_of, options_like, packed_shape
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.dtypes import widest_float
+from nestvmap.batching.toolkit.literals import as_scalar
 
 family(shaped, "torch.rand torch.randn", keeps_order=True)
 family(like, "torch.rand_like torch.randn_like", keeps_order=True)
 
 
-def _named(names: str, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+def _pop_arguments(names: str, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """Take these arguments out of a call in which the first, `low`, may be left out."""
     given = {name: options.pop(name) for name in names.split() if name in options}
     missing = [name for name in names.split() if name not in given]
@@ -45,7 +41,7 @@ def _integers(frame: Frame, low: Any, high: Any, options: dict[str, Any]) -> Ten
     if type(low) is not Size and type(high) is not Size:
         return frame.wrap(torch.randint(low, high, packed_shape(frame), **options))
     span, dtype = high - low, options.pop("dtype", None) or torch.int64
-    holds((span > 0) & (span < 2**32), "the range is empty, or too wide to draw from evenly")
+    require_all((span > 0) & (span < 2**32), "the range is empty, or too wide to draw from evenly")
     bits = frame.wrap(torch.randint(LIMIT, packed_shape(frame), **options))
     for end in (low, high - 1):
         as_scalar(end, dtype, bits.device)  # declines unless it fits
@@ -54,15 +50,15 @@ def _integers(frame: Frame, low: Any, high: Any, options: dict[str, Any]) -> Ten
 
 @rule("torch.randint", keeps_order=True)
 def randint(*args: Any, **options: Any) -> Tensor:
-    given = _named("low high size", args, options)
+    given = _pop_arguments("low high size", args, options)
     return _integers(frame_of(given["size"]), given["low"], given["high"], options)
 
 
 @rule("torch.randint_like", keeps_order=True)
 def randint_like(input: Tensor, *args: Any, **options: Any) -> Tensor:
-    given = _named("low high", args, options)
-    frame = frame_of(dims_of(input))
-    return _integers(frame, given["low"], given["high"], inherited(input, options))
+    given = _pop_arguments("low high", args, options)
+    frame = frame_of(shape_of(input))
+    return _integers(frame, given["low"], given["high"], options_like(input, options))
 
 
 @rule("torch.randperm", keeps_order=True)
@@ -79,7 +75,7 @@ def randperm(n: Any, *, dtype: Any = None, **options: Any) -> BatchedNested:
     return frame.wrap(order.to(dtype or torch.int64))
 
 
-def elementwise(op: Op) -> Op:
+def draw_per_element(op: Op) -> Op:
     """Rule for an op that draws once for each element of its broadcast tensor arguments."""
 
     def apply(*args: Any, **options: Any) -> BatchedNested:
@@ -96,7 +92,9 @@ def elementwise(op: Op) -> Op:
     return apply
 
 
-family(elementwise, "bernoulli torch.poisson torch.binomial torch.rrelu F.rrelu", keeps_order=True)
+family(
+    draw_per_element, "bernoulli torch.poisson torch.binomial torch.rrelu F.rrelu", keeps_order=True
+)
 
 
 @rule("torch.normal", keeps_order=True)
@@ -111,7 +109,7 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tenso
     mean, std = (
         as_scalar(k, x.dtype, x.device) if isinstance(k, Number) else k for k in (mean, std)
     )
-    return elementwise(torch.normal)(mean, std, **options)
+    return draw_per_element(torch.normal)(mean, std, **options)
 
 
 def fill(op: Op) -> Op:
@@ -138,7 +136,7 @@ def _parameter(x: BatchedNested, k: Any) -> Any:
 def normal_(input: BatchedNested, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Tensor:
     if not (is_batched(mean) or is_batched(std)):
         return fill(Tensor.normal_)(input, mean, std, **options)
-    holds(std >= 0, "the deviation is negative")
+    require_all(std >= 0, "the deviation is negative")
     return normal_(input, **options) * _parameter(input, std) + _parameter(input, mean)
 
 
@@ -147,7 +145,7 @@ def uniform_(input: BatchedNested, *ends: Any, **options: Any) -> Tensor:
     if not any(map(is_batched, ends)):
         return fill(Tensor.uniform_)(input, *ends, **options)
     low, high = (_parameter(input, k) for k in ends)
-    holds(ends[0] <= ends[1], "the range is empty")
+    require_all(ends[0] <= ends[1], "the range is empty")
     values = uniform_(input, **options) * (high - low) + low
     return values.masked_fill(values >= high, low)  # by rounding
 
@@ -169,17 +167,17 @@ def multinomial(
     *lead, n = x.dims
     if x.ndim > 2 or not x.dtype.is_floating_point:
         raise Decline("the weights are not a vector or a matrix of floats")
-    holds((count > 0) & (n > 0), "there is nothing to draw")
+    require_all((count > 0) & (n > 0), "there is nothing to draw")
     if type(n) is not Size and type(count) is not Size:
         drawn = x.packed.flatten(0, -2).multinomial(count, replacement, **options)
         return x.like(drawn.view(*x.packed.shape[:-1], count))
-    wide = torch.float32 if x.device.type == "mps" else torch.float64
+    wide = widest_float(x.device)
     weights = x.like(x.packed.detach().to(wide))
     total: Any = weights.sum(-1, keepdim=True)
     x.run.require(weights.packed.isfinite() & (weights.packed >= 0), "a weight is not valid")
     x.run.require(total.packed > 0, "the weights add up to zero")
     if not replacement:
-        holds(count <= n, "there are too few categories")
+        require_all(count <= n, "there are too few categories")
         waits = torch.empty_like(weights.packed).exponential_(**options)
         return weights.like(weights.packed / waits).topk(count, -1).indices
     frame, ends = frame_of([*lead, count]), weights.cumsum(-1)

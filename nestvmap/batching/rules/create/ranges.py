@@ -10,12 +10,15 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, positions, to_fixed
 from nestvmap.batching.registry import Op, family, rule
-from nestvmap.batching.rules.create.literals import as_scalar, refuse_leaf, scalar_values
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, make_number
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.gathers import holds, per_row, ramp
+from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.creation import refuse_leaf
+from nestvmap.batching.toolkit.dtypes import widest_float
+from nestvmap.batching.toolkit.gathers import number_per_row, ramp
+from nestvmap.batching.toolkit.literals import as_scalar, scalar_values
 
 
 def as_number(x: Any) -> Any:
@@ -32,11 +35,7 @@ def as_number(x: Any) -> Any:
     return make_number(x.run, values.double() if x.is_floating_point() else values.long())
 
 
-def _widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def _sample(options: dict[str, Any], default: torch.dtype | None = None) -> Tensor:
+def _empty_with(options: dict[str, Any], default: torch.dtype | None = None) -> Tensor:
     """An empty tensor with the dtype and device that these keywords ask for."""
     refuse_leaf(options)
     options = options | {"dtype": options.get("dtype") or default}
@@ -59,7 +58,7 @@ def arange(*args: Any, **options: Any) -> BatchedNested:
     }
     start, end, step = map(as_number, (given.get("start", 0), given["end"], given.get("step", 1)))
     whole = all(isinstance(k, int) for k in (start, end, step))
-    sample = _sample(options, torch.int64 if whole else None)
+    sample = _empty_with(options, torch.int64 if whole else None)
     if sample.dtype == torch.bool or sample.is_complex():
         raise Decline("there is no range of this dtype")
     if not (whole or sample.is_floating_point()):
@@ -70,7 +69,7 @@ def arange(*args: Any, **options: Any) -> BatchedNested:
     length = end if type(start) is int and start == 0 else end - start
     if not (whole and type(step) is int and step == 1):
         ahead = ((step > 0) & (length >= 0)) | ((step < 0) & (length <= 0))
-        holds(ahead, "the step does not lead from start to end")
+        require_all(ahead, "the step does not lead from start to end")
         if whole and type(step) is int and step > 0:
             length = (length + (step - 1)) // step
         else:
@@ -80,8 +79,8 @@ def arange(*args: Any, **options: Any) -> BatchedNested:
     if whole:
         values = ramp(start, length, step, sample.device).packed
     else:
-        first, stride = (per_row(k, index.grid, sample.device) for k in (start, step))
-        values = index.packed.to(_widest(sample.device)) * stride + first
+        first, stride = (number_per_row(k, index.grid, sample.device) for k in (start, step))
+        values = index.packed.to(widest_float(sample.device)) * stride + first
     return index.like(values.to(sample.dtype, copy=values is index.packed))
 
 
@@ -89,7 +88,7 @@ def _counting(n: Any, device: torch.device) -> tuple[BatchedNested, Any]:
     """`arange(n)` along a ragged dim, and `n` for each of its rows."""
     size = n if type(n) is Size else constant_size(current(), n)
     index = positions(size, device)
-    return index, per_row(size, index.grid, device)
+    return index, number_per_row(size, index.grid, device)
 
 
 def _half_steps_are_widened() -> bool:
@@ -110,7 +109,7 @@ def _spaced(start: Any, end: Any, steps: Any, dtype: torch.dtype, device: Any) -
         raise Decline("there is no real range of this dtype")
     steps = as_size(steps)
     index, n = _counting(steps, device)
-    exact = dtype if dtype.is_floating_point else _widest(device)
+    exact = dtype if dtype.is_floating_point else widest_float(device)
     exact = torch.promote_types(exact, torch.float32) if WIDENS_HALF else exact
     frame = Frame(index.run, index.dims)
     if any(isinstance(k, Tensor) and k.ndim for k in (start, end)):
@@ -128,17 +127,17 @@ def _spaced(start: Any, end: Any, steps: Any, dtype: torch.dtype, device: Any) -
 
 @rule("torch.linspace", keeps_order=True)
 def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
-    sample = _sample(options)
+    sample = _empty_with(options)
     return _spaced(start, end, steps, sample.dtype, sample.device).to(sample.dtype)
 
 
 @rule("torch.logspace", keeps_order=True)
 def logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, **options: Any) -> Tensor:
-    sample = _sample(options)
+    sample = _empty_with(options)
     if not sample.is_floating_point():
         raise Decline("the dtype is not a real floating-point one")
     start, end = (as_scalar(k, sample.dtype, sample.device) for k in (start, end))
-    powers = _spaced(start, end, steps, _widest(sample.device), sample.device)
+    powers = _spaced(start, end, steps, widest_float(sample.device), sample.device)
     return (base**powers).to(sample.dtype)
 
 
@@ -164,11 +163,11 @@ WINDOWS: dict[str, Any] = {
 def window(op: Op) -> Op:
     def apply(window_length: Any, periodic: bool = True, *shape: Any, **options: Any) -> Tensor:
         named = {key: options.pop(key) for key in ("alpha", "beta") if key in options}
-        sample = _sample(options)
+        sample = _empty_with(options)
         if not sample.is_floating_point() or any(map(is_batched, (*shape, *named.values()))):
             raise Decline("the dtype is not floating-point, or the window's shape varies")
         index, n = _counting(as_size(window_length), sample.device)
-        t = index.packed.to(_widest(sample.device)) / (n if periodic else n - 1)
+        t = index.packed.to(widest_float(sample.device)) / (n if periodic else n - 1)
         values = WINDOWS[op.__name__](t, *shape, **named)
         return index.like(values.masked_fill(n == 1, 1).to(sample.dtype))
 
@@ -180,10 +179,10 @@ family(window, " ".join(f"torch.{name}" for name in WINDOWS), keeps_order=True)
 
 def frequencies(op: Op) -> Op:
     def apply(n: Any, d: Any = 1.0, **options: Any) -> Tensor:
-        sample, n = _sample(options), as_size(n)
+        sample, n = _empty_with(options), as_size(n)
         if not sample.is_floating_point():
             raise Decline("the dtype is not a real floating-point one")
-        holds(n > 0, "there are no samples")
+        require_all(n > 0, "there are no samples")
         one_sided = "rfft" in op.__name__
         bins: Tensor = batched(ramp(0, n // 2 + 1 if one_sided else n, 1, sample.device))
         if not one_sided:

@@ -17,6 +17,7 @@ from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch
+from nestvmap.batching.toolkit.dtypes import is_inexact
 
 
 def _scalars(x: BatchedNested) -> Tensor:
@@ -34,7 +35,7 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
     @rule(name)
     def number(input: BatchedNested) -> Any:
         values = _scalars(input)
-        if name == "__index__" and (values.is_floating_point() or values.is_complex()):
+        if name == "__index__" and is_inexact(values.dtype):
             raise Decline("an index is not an integer")
         if name == "__int__" and values.is_floating_point():
             input.run.require(values.isfinite(), "a value is not finite")

@@ -10,13 +10,12 @@ from torch import Tensor
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Alias, Op, family, resolve, rule
-from nestvmap.batching.rules.create.literals import require_fits
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
-from nestvmap.batching.toolkit.lines import is_inexact
+from nestvmap.batching.toolkit.dtypes import HALF, is_inexact
+from nestvmap.batching.toolkit.literals import require_fits
 
-HALF = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
 # In half precision, torch rounds a scalar operand first. The exceptions are the second operand of
 # `SCALING` on the CPU, and either operand of `EXACT_SCALAR` elsewhere.
@@ -99,7 +98,7 @@ def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         len({a.kind if isinstance(a, Number) else a.dtype for a in promoted.values()}) > 1
         or not tensors
     ):
-        samples = {key: _sample(a, device) for key, a in operands.items()}
+        samples = {key: _stand_in(a, device) for key, a in operands.items()}
         wanted = call(samples).dtype
         if wanted == torch.bool and len(promoted) == 2:
             common = torch.result_type(*(samples[key] for key in promoted))
@@ -138,7 +137,7 @@ def _check_numbers(op: Op, operands: dict[Any, Any], dtype: torch.dtype) -> None
                 a.require_at_least(0, "an integer has a negative power")
 
 
-def _sample(a: Any, device: torch.device | None) -> Any:
+def _stand_in(a: Any, device: torch.device | None) -> Any:
     """A small stand-in that promotes as one example of `a` does."""
     if isinstance(a, Number):
         return a.kind(1)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, expand
 from nestvmap.batching.registry import Alias, rule
-from nestvmap.batching.rules.create.literals import as_scalar, from_lists, require_fits
 from nestvmap.batching.rules.elementwise.pointwise import masked_fill
 from nestvmap.batching.rules.index.masks import coordinates
 from nestvmap.batching.rules.shape.slicing import select, sliced
@@ -20,14 +19,12 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
-from nestvmap.batching.toolkit.gathers import (
-    column,
-    common_size,
-    dims_of,
-    in_range,
-    take,
-    take_along,
-)
+from nestvmap.batching.toolkit.checks import common_size
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.batching.toolkit.gathers import in_range, take, take_along
+from nestvmap.batching.toolkit.literals import as_scalar, from_lists, require_fits
+from nestvmap.kernels.reference import as_column
 
 ALL = slice(None)
 MASKS = (torch.bool, torch.uint8)
@@ -99,7 +96,7 @@ def _plan(x: Tensor, items: list[Any]) -> tuple[list[Any], list[Any], dict[int, 
 
     Also returns the dims after the key, with None for the fixed ones, and where the ragged went.
     """
-    dims = dims_of(x)
+    dims = shape_of(x)
     key: list[Any] = []
     after: list[Any] = []
     moved: dict[int, int] = {}
@@ -162,7 +159,7 @@ def _read(x: Tensor, items: list[Any]) -> Tensor:
         elif isinstance(item, Tensor) and item.ndim:
             advanced[dim - gone] = item
         else:
-            if isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex()):
+            if isinstance(item, Tensor) and is_inexact(item.dtype):
                 raise Decline("an index is not an integer tensor")
             if isinstance(item, Tensor) and current().traced:
                 item = batched(item)
@@ -172,12 +169,12 @@ def _read(x: Tensor, items: list[Any]) -> Tensor:
 
 
 def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
-    dims, indices = dims_of(x), {}
+    dims, indices = shape_of(x), {}
     for dim, index in given.items():
         if index.dtype not in MASKS:
             indices[dim] = in_range(index, dims[dim])
             continue
-        for have, want in zip(dims_of(index), dims[dim:]):
+        for have, want in zip(shape_of(index), dims[dim:]):
             common_size(have, want)
         if type(index) is BatchedNested or current().traced:
             found: Any = coordinates(batched(index))
@@ -223,7 +220,7 @@ def _lone_mask(x: BatchedNested, items: list[Any]) -> Tensor | None:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         return None
     dims = x.dims[others[0] :]
-    for have, want in zip(dims_of(mask), dims):
+    for have, want in zip(shape_of(mask), dims):
         common_size(have, want)
     mask = _read(mask, [ALL] * mask.ndim + [None] * (len(dims) - mask.ndim))
     return mask if mask.device == x.device else mask.to(x.device)
@@ -236,7 +233,7 @@ def _is_all(item: Any) -> bool:
 def _trimmed(value: Tensor, rank: int) -> Tensor:
     """An assigned value may have extra leading dims of size 1."""
     extra = list(range(value.ndim - rank))
-    if not all(same(dims_of(value)[d], 1) for d in extra):
+    if not all(same(shape_of(value)[d], 1) for d in extra):
         raise Decline("the value has too many dims")
     if not extra:
         return value
@@ -270,14 +267,14 @@ def overwrite(
     numbers = wrap(x.run, torch.arange(count, device=x.device).view(shape), x.dims[:lead], x.axes)
     places = batched(read(numbers))
     dims = (*places.dims, *block)
-    for have, want in zip(dims_of(value), dims, strict=True) if exact else ():
+    for have, want in zip(shape_of(value), dims, strict=True) if exact else ():
         common_size(have, want)
     values = expand(_trimmed(value, len(dims)), dims, places.axes).packed.to(x.device, x.dtype)
     rows = places.packed.flatten()
     values = values.reshape(rows.shape[0], *block)
     # Of repeated places `scatter` writes the last on the CPU, as one example's small call does.
     put = torch.scatter_add if accumulate else torch.scatter
-    where = column(rows, values.ndim).expand(values.shape)
+    where = as_column(rows, values.ndim).expand(values.shape)
     return x.like(put(x.packed.reshape(count, *block), 0, where, values).reshape(x.packed.shape))
 
 

@@ -11,15 +11,15 @@ from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import Frame, agree, as_size, batched, positions, to_ragged
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.shape.reshape import reshaped
-from nestvmap.batching.rules.shape.views import listed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import make_size
 from nestvmap.batching.tensor import BatchedNested, wrap
-from nestvmap.batching.toolkit.gathers import holds, per_row, ramp
-from nestvmap.batching.toolkit.lines import require_shared
+from nestvmap.batching.toolkit.checks import require_all, require_shared
+from nestvmap.batching.toolkit.dims import as_sequence
+from nestvmap.batching.toolkit.gathers import number_per_row, ramp
 
 
-def flat(x: Tensor) -> BatchedNested:
+def flat_ragged(x: Tensor) -> BatchedNested:
     """The elements in row-major order, along one ragged dim."""
     x = batched(x)
     return to_ragged(x if x.ndim == 1 else reshaped(x, [product(x.dims)]), 0)
@@ -31,7 +31,7 @@ def _hits(mask: BatchedNested) -> BatchedNested:
     key = ("hits", id(mask.packed), mask.axes, *map(id, mask.dims))
     if key in run.cache:
         return run.cache[key][0]
-    line = flat(mask)
+    line = flat_ragged(mask)
     offsets = line.grid.offsets(line.device)
     if run.traced:
         running = torch.constant_pad_nd(line.packed.cumsum(0), (1, 0))
@@ -56,7 +56,7 @@ def coordinates(mask: BatchedNested) -> list[BatchedNested]:
         starts = grid.owners(device) * product(mask.dims)
     place, found = hits.packed - starts, []
     for size in reversed(mask.dims[1:]):
-        n = per_row(size, grid, device)
+        n = number_per_row(size, grid, device)
         found.append(place % n)
         place = place // n
     return [hits.like(at) for at in reversed([*found, place])]
@@ -82,13 +82,13 @@ def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
 
 @rule("torch.unravel_index")
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
-    sizes = listed((shape,))
+    sizes = as_sequence((shape,))
     if indices.dtype != torch.int64 or not all(isinstance(n, int) for n in sizes):
         raise Decline("the indices are not int64, or the sizes are not ints")
     rest: Tensor = batched(indices)
     found = []
     for n in map(as_size, reversed(sizes)):
-        holds(n > 0, "a size is not positive")
+        require_all(n > 0, "a size is not positive")
         found.append(rest % n)
         rest = rest // n
     return tuple(reversed(found))
@@ -100,7 +100,7 @@ def masked_select(input: Tensor, mask: Tensor) -> BatchedNested:
         raise Decline("the mask is not bool")
     frame = Frame.of([input, mask])
     hits = _hits(frame.wrap(frame.fill(mask)))
-    return hits.like(flat(frame.wrap(frame.fill(input))).packed.index_select(0, hits.packed))
+    return hits.like(flat_ragged(frame.wrap(frame.fill(input))).packed.index_select(0, hits.packed))
 
 
 @rule("masked_scatter")
@@ -110,6 +110,6 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> BatchedNested
     frame = Frame.of([input, mask])
     hits = _hits(frame.wrap(frame.fill(mask)))
     values: Any = source.flatten()[positions(hits.dims[0], hits.device)]
-    line = flat(frame.wrap(frame.fill(input)))
+    line = flat_ragged(frame.wrap(frame.fill(input)))
     packed = line.packed.scatter(0, hits.packed, agree(values.packed, hits.grid))
     return reshaped(line.like(packed), frame.dims)

@@ -10,37 +10,29 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, agree, as_size, batched, expand, to_fixed, to_ragged
 from nestvmap.batching.registry import Op, family, rule
-from nestvmap.batching.rules.create.literals import as_scalar
 from nestvmap.batching.rules.index.indexing import overwrite
-from nestvmap.batching.rules.index.masks import flat
+from nestvmap.batching.rules.index.masks import flat_ragged
 from nestvmap.batching.rules.shape.slicing import section, select, sliced
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.gathers import (
-    column,
-    common_size,
-    dim_of,
-    dims_of,
-    holds,
-    in_range,
-    ramp,
-    replaced,
-    take,
-    take_along,
-)
+from nestvmap.batching.toolkit.checks import common_size, require_all
+from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
+from nestvmap.batching.toolkit.gathers import in_range, ramp, take, take_along
+from nestvmap.batching.toolkit.literals import as_scalar
+from nestvmap.kernels.reference import as_column
 
 
 def _vector(index: Tensor) -> Tensor:
-    holds(index.ndim < 2, "the index is not a vector")
+    require_all(index.ndim < 2, "the index is not a vector")
     return index if index.ndim else index.unsqueeze(0)
 
 
-def _fits(index: Tensor, x: Tensor, free: int | None = None) -> None:
+def _require_index_fits(index: Tensor, x: Tensor, free: int | None = None) -> None:
     """Decline unless `index` has x's rank, and is nowhere larger except along the dim `free`."""
-    for d, (have, most) in enumerate(zip(dims_of(index), dims_of(x), strict=True)):
+    for d, (have, most) in enumerate(zip(shape_of(index), shape_of(x), strict=True)):
         if d != free and have is not most:
-            holds(have <= most, "the index is larger than a tensor that it addresses")
+            require_all(have <= most, "the index is larger than a tensor that it addresses")
 
 
 def _same_rows(x: Any, y: Any, dim: int) -> bool:
@@ -63,17 +55,17 @@ def _alike(x: Tensor, y: Tensor, dim: int) -> tuple[BatchedNested, BatchedNested
 
 def _as_before(x: BatchedNested, original: Tensor) -> BatchedNested:
     """`x` with the dims fixed again that are fixed in `original`."""
-    return to_fixed(x, [a for a in reversed(x.axes) if type(dims_of(original)[a]) is not Size])
+    return to_fixed(x, [a for a in reversed(x.axes) if type(shape_of(original)[a]) is not Size])
 
 
-def _rows(x: BatchedNested, y: BatchedNested, dim: int, at: Tensor) -> Tensor:
+def _target_rows(x: BatchedNested, y: BatchedNested, dim: int, at: Tensor) -> Tensor:
     """For y's rows, the rows of x at the same coordinates, but at `at` along `dim`."""
     grid, device = y.grid, y.device
     coordinates = [
-        at if a == dim else column(grid.coordinate(y.axes.index(a), device), at.ndim)
+        at if a == dim else as_column(grid.coordinate(y.axes.index(a), device), at.ndim)
         for a in x.axes
     ]
-    return x.grid.locate(column(grid.owners(device), at.ndim), coordinates)
+    return x.grid.locate(as_column(grid.owners(device), at.ndim), coordinates)
 
 
 def _element_rows(x: BatchedNested, index: BatchedNested, dim: int) -> Tensor:
@@ -81,14 +73,14 @@ def _element_rows(x: BatchedNested, index: BatchedNested, dim: int) -> Tensor:
     packed = index.packed
     once = [slice(1 if d and step == 0 else None) for d, step in enumerate(packed.stride())]
     checked: Any = in_range(index.like(packed[tuple(once)]), x.dims[dim], negative=False)
-    return _rows(x, index, dim, checked.packed).expand(packed.shape)
+    return _target_rows(x, index, dim, checked.packed).expand(packed.shape)
 
 
 def _ranges(x: Tensor, skipped: int) -> dict[int, Tensor]:
     """For the other dims of `x`, every coordinate, in shapes that broadcast against it."""
     return {
         d: ramp(0, n, 1, x.device)[(..., *(None,) * (x.ndim - 1 - d))]
-        for d, n in enumerate(dims_of(x))
+        for d, n in enumerate(shape_of(x))
         if d != skipped
     }
 
@@ -100,12 +92,12 @@ def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) ->
     x: Any = input
     if not index.ndim:
         return select(gather(x, dim, index.unsqueeze(0)), 0, 0)
-    dim = dim_of(x, dim)
-    _fits(index, x, dim)
+    dim = dim_from_left(x, dim)
+    _require_index_fits(index, x, dim)
     if _same_rows(x, index, dim):
         return index.like(x.packed.gather(x.physical(dim), index.packed))
     if not getattr(x, "axes", ()):  # read in place what may be one table for all
-        at = _ranges(index, dim) | {dim: in_range(index, dims_of(x)[dim], negative=False)}
+        at = _ranges(index, dim) | {dim: in_range(index, shape_of(x)[dim], negative=False)}
         return take(x, at, 0)
     x, picks = _alike(x, index, dim)
     return _as_before(picks.like(x.packed.gather(0, _element_rows(x, picks, dim))), index)
@@ -117,20 +109,20 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         raise Decline("the indices are not int64")
     if dim is None:
         return index_select(input.flatten(), 0, indices.flatten())
-    holds(input.ndim == indices.ndim, "the ranks differ")
-    x, dim = input, dim_of(input, dim)
-    return take(x, _ranges(x, dim) | {dim: in_range(indices, dims_of(x)[dim])}, 0)
+    require_all(input.ndim == indices.ndim, "the ranks differ")
+    x, dim = input, dim_from_left(input, dim)
+    return take(x, _ranges(x, dim) | {dim: in_range(indices, shape_of(x)[dim])}, 0)
 
 
 def scatter(op: Op) -> Op:
     def apply(input: Tensor, dim: int, index: Tensor, *args: Any, **options: Any) -> Tensor:
         src = args[0] if args else options.pop("src" if "src" in options else "value")
-        x, picks, dim = batched(input), batched(index), dim_of(input, dim)
-        _fits(picks, x, dim)
+        x, picks, dim = batched(input), batched(index), dim_from_left(input, dim)
+        _require_index_fits(picks, x, dim)
         if is_batched(src) and not isinstance(src, Tensor):
             src = expand(as_scalar(src, x.dtype, x.device), picks.dims)
         if isinstance(src, Tensor):
-            _fits(picks, src)
+            _require_index_fits(picks, src)
             for d, n in enumerate(picks.dims):
                 src = section(src, d, 0, n)
         if _same_rows(x, picks, dim):
@@ -150,10 +142,10 @@ family(scatter, "scatter scatter_add scatter_reduce", keeps_order=True)
 
 @rule("index_select", keeps_order=True)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    x, dim, index = input, dim_of(input, dim), _vector(index)
+    x, dim, index = input, dim_from_left(input, dim), _vector(index)
     if type(x) is BatchedNested and dim not in x.axes and type(index) is not BatchedNested:
         return x.like(x.packed.index_select(x.physical(dim), index))
-    return take_along(x, dim, in_range(index, dims_of(x)[dim], negative=False))
+    return take_along(x, dim, in_range(index, shape_of(x)[dim], negative=False))
 
 
 def index_write(op: Op) -> Op:
@@ -162,13 +154,13 @@ def index_write(op: Op) -> Op:
     def apply(
         input: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **options: Any
     ) -> Any:
-        x, dim, index = batched(input), dim_of(input, dim), _vector(index)
+        x, dim, index = batched(input), dim_from_left(input, dim), _vector(index)
         if is_batched(options.get("alpha")):
             source = source * as_scalar(options.pop("alpha"), x.dtype, x.device)
         if op.__name__ == "index_copy" and index.dtype != torch.int64:
             raise Decline("the index is not int64")
-        wanted = replaced(x.dims, dim, dims_of(index)[0])
-        dims = [common_size(a, b) for a, b in zip(wanted, dims_of(source), strict=True)]
+        wanted = with_dim_replaced(x.dims, dim, shape_of(index)[0])
+        dims = [common_size(a, b) for a, b in zip(wanted, shape_of(source), strict=True)]
         source = expand(source, dims, [a for a in x.axes if type(dims[a]) is Size] or None)
         if type(index) is not BatchedNested and _same_rows(x, source, dim):
             return x.like(op(x.packed, x.physical(dim), index, source.packed, *args, **options))
@@ -176,7 +168,7 @@ def index_write(op: Op) -> Op:
         at = expand(in_range(index, x.dims[dim], negative=False), [source.dims[dim]]).packed
         if len(source.axes) > 1:
             at = at.index_select(0, source.grid.project((source.axes.index(dim),), x.device))
-        rows = _rows(x, source, dim, at)
+        rows = _target_rows(x, source, dim, at)
         return _as_before(x.like(op(x.packed, 0, rows, source.packed, *args, **options)), input)
 
     return apply
@@ -191,7 +183,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
         raise Decline("the index is not int64")
     if not input.ndim:
         return index_fill(input.unsqueeze(0), dim, index, value).squeeze(0)
-    x, dim = batched(input), dim_of(input, dim)
+    x, dim = batched(input), dim_from_left(input, dim)
     clear = torch.zeros((), dtype=torch.bool, device=x.device)
     chosen = expand(clear, [x.dims[dim]]).index_put((_vector(index),), ~clear)
     return x.masked_fill(chosen[(..., *(None,) * (x.ndim - 1 - dim))], value)
@@ -202,22 +194,22 @@ def take_flat(input: Tensor, index: Tensor) -> Tensor:
     if index.dtype != torch.int64:
         raise Decline("the index is not int64")
     line = input.flatten()
-    return take_along(line, 0, in_range(index, dims_of(line)[0]))
+    return take_along(line, 0, in_range(index, shape_of(line)[0]))
 
 
 @rule("put")
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     if index.dtype != torch.int64:
         raise Decline("the index is not int64")
-    places, values = flat(index), flat(source)
+    places, values = flat_ragged(index), flat_ragged(source)
     common_size(places.dims[0], values.dims[0])
     values = places.like(agree(values.packed, places.grid))
-    return flat(input).index_put((places,), values, accumulate).reshape(dims_of(input))
+    return flat_ragged(input).index_put((places,), values, accumulate).reshape(shape_of(input))
 
 
 @rule("select_scatter")
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: Any) -> Tensor:
-    x, dim = batched(input), dim_of(input, dim)
+    x, dim = batched(input), dim_from_left(input, dim)
     return overwrite(x, lambda t: select(t, dim, index), src, dim + 1, exact=True)
 
 
@@ -225,7 +217,7 @@ def select_scatter(input: Tensor, src: Tensor, dim: int, index: Any) -> Tensor:
 def slice_scatter(
     input: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Tensor:
-    x, dim = batched(input), dim_of(input, dim)
+    x, dim = batched(input), dim_from_left(input, dim)
     return overwrite(x, lambda t: sliced(t, dim, start, end, step), src, dim + 1, exact=True)
 
 
@@ -236,7 +228,7 @@ def one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
     count = as_size(num_classes)
     if type(count) is not Size and count == -1:
         count = as_size(input.max() + 1)
-    holds(count > 0, "there are no classes")
+    require_all(count > 0, "there are no classes")
     if type(count) is not Size and type(input) is BatchedNested:
         packed = F.one_hot(input.packed, count)
         return Frame(input.run, (*input.dims, count), input.axes).wrap(packed)

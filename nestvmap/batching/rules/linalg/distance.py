@@ -11,12 +11,12 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import to_fixed
 from nestvmap.batching.registry import decomposition, rule
-from nestvmap.batching.rules.linalg.matmul import matched
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.contraction import dims_of
-from nestvmap.batching.toolkit.lines import differentiated
+from nestvmap.batching.toolkit.checks import with_matching_dim
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.stacks import Stack
 
 AUTOMATIC = "use_mm_for_euclid_dist_if_necessary"
@@ -31,10 +31,10 @@ def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Te
         raise Decline("p or the compute mode is invalid")
     if x1.dtype != x2.dtype or x1.dtype not in (torch.float32, torch.float64):
         raise Decline("the operands are not both float32 or both float64")
-    x2 = matched(x1, -1, x2, -1)
-    (n, width), (m, other_width) = dims_of(x1)[-2:], dims_of(x2)[-2:]
+    x2 = with_matching_dim(x1, -1, x2, -1)
+    (n, width), (m, other_width) = shape_of(x1)[-2:], shape_of(x2)[-2:]
     if type(width) is type(other_width) is Size:
-        if p == math.inf and (differentiated(x1) or differentiated(x2)):
+        if p == math.inf and (may_be_differentiated(x1) or may_be_differentiated(x2)):
             raise Decline("the gradient of a tie depends on the op")
         return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     x1, x2 = (to_fixed(x, [x.ndim - 1]) if is_batched(x) else x for x in (x1, x2))
@@ -43,7 +43,7 @@ def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Te
     if type(x1) is not BatchedNested and x1.ndim == 2:
         return _to_shared(x2, x1, p, compute_mode).mT
 
-    stack, width = Stack([dims_of(x1), dims_of(x2)], x1.device), dims_of(x1)[-1]
+    stack, width = Stack([shape_of(x1), shape_of(x2)], x1.device), shape_of(x1)[-1]
     if type(n) is not Size and type(m) is not Size:
         out = torch.cdist(stack.fold(x1, n, width), stack.fold(x2, m, width), p, compute_mode)
         return stack.unfold(out, (n, m), (n, m))

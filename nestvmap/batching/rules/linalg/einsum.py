@@ -16,13 +16,15 @@ from nestvmap.batching import autocast
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same, same
-from nestvmap.batching.toolkit.contraction import Labels, Term, contract, dims_of
+from nestvmap.batching.toolkit.contraction import Labels, Term, contract
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.dtypes import is_inexact
 
 SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
+def _parse_equation(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
     """The labels of each operand and of the result. Those under an ellipsis count up to -1."""
 
     def split(subscripts: str) -> tuple[Any, ...]:
@@ -54,25 +56,25 @@ def _diagonals(x: Tensor, labels: Labels) -> Term:
     """One dim for each label that is repeated."""
     for j, label in enumerate(labels):
         if (i := labels.index(label)) < j:
-            require_same(dims_of(x)[i], dims_of(x)[j])
+            require_same(shape_of(x)[i], shape_of(x)[j])
             rest = [k for d, k in enumerate(labels) if d not in (i, j)]
             return _diagonals(x.diagonal(0, i, j), [*rest, label])
     return Term(x, labels)
 
 
-def _listed(operands: tuple[Any, ...]) -> Any:
+def _operand_list(operands: tuple[Any, ...]) -> Any:
     return operands[0] if isinstance(operands[0], (list, tuple)) else operands
 
 
 def _alias(equation: str, *operands: Any) -> Alias:
-    return Alias.MAYBE if len(_listed(operands)) == 1 else Alias.FRESH
+    return Alias.MAYBE if len(_operand_list(operands)) == 1 else Alias.FRESH
 
 
 @rule("torch.einsum", alias=_alias)
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Torch has already rewritten the sublist form as an equation."""
-    tensors = _listed(operands)
-    inputs, out = _parse(equation, tuple(x.ndim for x in tensors))
+    tensors = _operand_list(operands)
+    inputs, out = _parse_equation(equation, tuple(x.ndim for x in tensors))
     term, *rest = map(_diagonals, tensors, inputs)
     if not rest:
         return term.without([k for k in term.labels if k not in out]).arranged(out)
@@ -89,7 +91,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
 def _require_one_dtype(terms: list[Term], out: Labels) -> None:
     """Torch skips a sum over a size of 1, and whether it sums decides if integers widen."""
     dtypes = {t.x.dtype for t in terms}
-    if all(d.is_floating_point or d.is_complex or d == torch.int64 for d in dtypes):
+    if all(is_inexact(d) or d == torch.int64 for d in dtypes):
         return
     for label in {k for t in terms for k in t.labels if k not in out}:
         sizes = [t.size(label) for t in terms if label in t.labels]

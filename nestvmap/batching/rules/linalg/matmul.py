@@ -16,18 +16,10 @@ from nestvmap.batching.registry import rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.contraction import Term, contract, dims_of, require_multipliable
-from nestvmap.batching.toolkit.lines import is_inexact
-
-
-def matched(a: Tensor, i: int, b: Any, j: int) -> Tensor:
-    """`b`, after checking that its dim `j` equals dim `i` of `a` without broadcasting."""
-    m, n = dims_of(a)[i], dims_of(b)[j]
-    if m is not n:
-        require_same(m, n)
-        if type(m) is Size and type(n) is Size:
-            return to_ragged(b, j % b.ndim, m)
-    return b
+from nestvmap.batching.toolkit.checks import with_matching_dim
+from nestvmap.batching.toolkit.contraction import Term, contract, require_multipliable
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.dtypes import is_inexact
 
 
 def _require_ranks(a: Tensor, m: int, b: Tensor, n: int) -> None:
@@ -46,7 +38,7 @@ def matmul(input: Any, other: Any) -> Tensor:
         x = to_fixed(input, [last])
         return wrap(x.run, x.packed @ other, (*x.dims[:-1], *other.shape[1:]), x.axes)
     require_multipliable(input, other)
-    other = matched(input, -1, other, -min(other.ndim, 2))
+    other = with_matching_dim(input, -1, other, -min(other.ndim, 2))
     rows, columns = ["m"][:last], ["n"][: other.ndim - 1]
     a = Term(input, [*range(-input.ndim, -2), *rows, "k"])
     b = Term(other, [*range(-other.ndim, -2), "k", *columns])
@@ -67,7 +59,7 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 @rule("bmm", keeps_order=True)
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     _require_ranks(input, 3, mat2, 3)
-    return matmul(input, matched(input, 0, mat2, 0))
+    return matmul(input, with_matching_dim(input, 0, mat2, 0))
 
 
 @rule("mv", keeps_order=True)
@@ -97,7 +89,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 def inner(input: Tensor, other: Tensor) -> Tensor:
     if not input.ndim or not other.ndim:
         return input * other
-    return _tensordot(input, [-1], matched(input, -1, other, -1), [-1])
+    return _tensordot(input, [-1], with_matching_dim(input, -1, other, -1), [-1])
 
 
 @rule("tensordot")
@@ -124,10 +116,10 @@ def _tensordot(a: Tensor, of_a: Sequence[int], b: Tensor, of_b: Sequence[int]) -
 
 @rule("linalg.vecdot")
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
-    if x.dtype != y.dtype or not (x.dtype.is_floating_point or x.dtype.is_complex):
+    if x.dtype != y.dtype or not is_inexact(x.dtype):
         raise Decline("the operands are not of one floating-point dtype")
     if x.ndim == y.ndim == 1:
-        y = matched(x, dim, y, dim)
+        y = with_matching_dim(x, dim, y, dim)
     out = list(range(-max(x.ndim, y.ndim), 0))
     del out[dim]
     return contract(Term(x.conj(), range(-x.ndim, 0)), Term(y, range(-y.ndim, 0)), out)
@@ -150,7 +142,7 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
         Term(x, [(d, side) for d in range(-x.ndim, 0)]) for side, x in enumerate((input, other))
     )
     out = contract(a, b, sorted([*a.labels, *b.labels]))  # type: ignore[type-var]
-    left, right = ((1,) * (rank - x.ndim) + tuple(dims_of(x)) for x in (input, other))
+    left, right = ((1,) * (rank - x.ndim) + tuple(shape_of(x)) for x in (input, other))
     return out.reshape([m * n for m, n in zip(left, right)])
 
 
@@ -161,21 +153,21 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     require_multipliable(input2, weight)
     batch = list(range(input1.ndim - 1))
     for d in batch:
-        input2 = matched(input1, d, input2, d)
-    weight = matched(input2, -1, matched(input1, -1, weight, 1), 2)
+        input2 = with_matching_dim(input1, d, input2, d)
+    weight = with_matching_dim(input2, -1, with_matching_dim(input1, -1, weight, 1), 2)
     half = contract(Term(input1, [*batch, "i"]), Term(weight, ["o", "i", "j"]), [*batch, "o", "j"])
     out = contract(Term(half, [*batch, "o", "j"]), Term(input2, [*batch, "j"]), [*batch, "o"])
     if bias is None:
         return out
     _require_ranks(bias, 1, weight, 3)
-    return accumulate(matched(weight, 0, bias, 0), out)
+    return scaled_sum(with_matching_dim(weight, 0, bias, 0), out)
 
 
-def accumulate(input: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def scaled_sum(input: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """`beta * input + alpha * product`, with the product's shape and dtype."""
     if input.dtype != product.dtype:
         raise Decline("the dtypes differ")
-    if not (product.is_floating_point() or product.is_complex()):
+    if not is_inexact(product.dtype):
         beta, alpha = (math.trunc(k) if isinstance(k, float) else k for k in (beta, alpha))
     out: Any = batched(product)
     if is_batched(alpha) or alpha != 1:
@@ -186,7 +178,7 @@ def accumulate(input: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) ->
         out = out + (input if not is_batched(beta) and beta == 1 else batched(input) * beta)
     if out.dtype != product.dtype or out.ndim != product.ndim:
         raise Decline("the sum does not fit the product")
-    for have, want in zip(out.dims, dims_of(product)):
+    for have, want in zip(out.dims, shape_of(product)):
         require_same(have, want)
     return out
 
@@ -196,26 +188,26 @@ def addmm(input: Tensor, mat1: Any, mat2: Tensor, *, beta: Any = 1, alpha: Any =
     linear = input.ndim < 2 and not any(map(is_batched, (input, mat2, beta, alpha)))
     if linear and mat1.ndim == 2 and mat1.axes == (0,):
         return mat1.like(torch.addmm(input, mat1.packed, mat2, beta=beta, alpha=alpha))
-    return accumulate(input, mm(mat1, mat2), beta, alpha)
+    return scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 
 @rule("addmv")
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    return accumulate(input, mv(mat, vec), beta, alpha)
+    return scaled_sum(input, mv(mat, vec), beta, alpha)
 
 
 @rule("addr")
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if not is_inexact(input.dtype) and any(isinstance(k, float) for k in (beta, alpha)):
         raise Decline("integers are scaled by a float")
-    return accumulate(input, outer(vec1, vec2), beta, alpha)
+    return scaled_sum(input, outer(vec1, vec2), beta, alpha)
 
 
 @rule("baddbmm", keeps_order=True)
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
-    return accumulate(input, bmm(batch1, batch2), beta, alpha)
+    return scaled_sum(input, bmm(batch1, batch2), beta, alpha)
 
 
 @rule("addbmm")
@@ -223,8 +215,8 @@ def addbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
     _require_ranks(batch1, 3, batch2, 3)
-    batch2 = matched(batch1, 2, matched(batch1, 0, batch2, 0), 1)
-    return accumulate(input, _tensordot(batch1, [0, 2], batch2, [0, 1]), beta, alpha)
+    batch2 = with_matching_dim(batch1, 2, with_matching_dim(batch1, 0, batch2, 0), 1)
+    return scaled_sum(input, _tensordot(batch1, [0, 2], batch2, [0, 1]), beta, alpha)
 
 
 @rule("torch._grouped_mm")
@@ -251,4 +243,4 @@ def grouped_mm(
     out = F.grouped_mm(x.packed.index_select(0, order), mat2, offs=merged, out_dtype=out_dtype)
     out = out.index_select(0, order.scatter(0, order, rows))
     result = wrap(run, out, (x.dims[0], out.shape[1]), (0,))
-    return result if type(dims_of(input)[0]) is Size else to_fixed(result, [0])
+    return result if type(shape_of(input)[0]) is Size else to_fixed(result, [0])

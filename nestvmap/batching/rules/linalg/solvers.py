@@ -27,9 +27,10 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
+from nestvmap.batching.toolkit.checks import require_shared
+from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.batching.toolkit.gathers import ramp
-from nestvmap.batching.toolkit.lines import require_shared
-from nestvmap.batching.toolkit.matrices import on_core, shape_of
+from nestvmap.batching.toolkit.matrices import on_core
 
 RESULTS: Any = torch.return_types  # its stubs lack the linalg types
 

@@ -13,11 +13,12 @@ from nestvmap import kernels
 from nestvmap.batching.layout import batched, positions
 from nestvmap.batching.number import Flag
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.linalg.matmul import accumulate, matched, matmul
+from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.contraction import dims_of, is_one, require_some
+from nestvmap.batching.toolkit.checks import require_nonempty, with_matching_dim
+from nestvmap.batching.toolkit.dims import is_one, shape_of
 from nestvmap.batching.toolkit.stacks import Stack
 
 
@@ -44,22 +45,22 @@ def attention(
             raise Decline("the mask has the wrong dtype or comes with is_causal")
         if mask.ndim < 2:
             raise Decline("the mask has fewer than two dims")
-    k = matched(q, -1, k, -1)
-    v = matched(k, -2, v, -2)
-    (n, width), m, depth = dims_of(q)[-2:], dims_of(k)[-2], dims_of(v)[-1]
+    k = with_matching_dim(q, -1, k, -1)
+    v = with_matching_dim(k, -2, v, -2)
+    (n, width), m, depth = shape_of(q)[-2:], shape_of(k)[-2], shape_of(v)[-1]
     if type(is_causal) is Flag:
         mask, is_causal = _triangle(n, m, q.device) | ~batched(is_causal, q.device), False
     if scale is None:
         scale = 1 / math.sqrt(max(width, 1)) if type(width) is not Size else width**-0.5
     if is_batched(scale):
         q, scale = (batched(q) * scale).to(q.dtype), 1.0
-    shapes = [dims_of(q), *(_shape_per_query(x, q) if enable_gqa else dims_of(x) for x in (k, v))]
+    shapes = [shape_of(q), *(_shape_per_query(x, q) if enable_gqa else shape_of(x) for x in (k, v))]
     stack = Stack(shapes, q.device)
     if len(stack.dims) > q.ndim - 2 or not all(map(same, stack.dims, shapes[0])):
-        require_some((*stack.dims, n, m), "torch does not broadcast the query of an empty call")
+        require_nonempty((*stack.dims, n, m), "torch does not broadcast the query of an empty call")
     call = _Call(stack, mask, float(dropout_p), is_causal, float(scale))
 
-    if any(type(dims_of(x)[-1]) is Size for x in (q, k, v)):
+    if any(type(shape_of(x)[-1]) is Size for x in (q, k, v)):
         return call.by_definition(q, k, v)
     if mask is not None:
         _require_fits(mask, Stack(shapes[:2], q.device))
@@ -74,7 +75,7 @@ def attention(
 
 def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
     """The shape of grouped keys or values once they are repeated for each head of the query."""
-    dims, heads = dims_of(x), dims_of(q)[-3]
+    dims, heads = shape_of(x), shape_of(q)[-3]
     if dims[-3] is not heads and (Size in (type(heads), type(dims[-3])) or heads % dims[-3]):
         raise Decline("the heads do not form groups of one size")
     return (*dims[:-3], heads, *dims[-2:])
@@ -82,7 +83,7 @@ def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
 
 def _require_fits(mask: Tensor, scores: Stack) -> None:
     """Torch adds the mask to the scores in place, before the values widen them."""
-    leading = dims_of(mask)[:-2]
+    leading = shape_of(mask)[:-2]
     pairs = zip(reversed(leading), reversed(scores.dims))
     if len(leading) > len(scores.dims) or any(is_one(b) and not is_one(a) for a, b in pairs):
         raise Decline("the mask is larger than the scores")
@@ -113,7 +114,7 @@ class _Call:
 
     def key_heads(self, k: Tensor, v: Tensor) -> int | None:
         """The heads that keys and values share among groups of query heads; None if not grouped."""
-        a, b = ((1, *dims_of(x))[-3] for x in (k, v))
+        a, b = ((1, *shape_of(x))[-3] for x in (k, v))
         heads = self.stack.dims[-1] if self.stack.dims else None
         if heads is None or Size in (type(heads), type(a), type(b)):
             return None
@@ -179,7 +180,7 @@ class _Call:
         n, m = scores.dims[-2:]
         mask = _triangle(n, m, q.device) if self.causal else self.mask
         if mask is not None:
-            scores = accumulate(_additive(mask, wide).to(wide), scores)
+            scores = scaled_sum(_additive(mask, wide).to(wide), scores)
         blind = (scores == -math.inf).all(-1, keepdim=True)  # these queries give zeros
         weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
         if self.dropout:
@@ -188,7 +189,7 @@ class _Call:
 
     def repeated(self, x: Tensor) -> Tensor:
         """Grouped keys or values with a head for each head of the query."""
-        have, want = (1, *dims_of(x))[-3], (1, *self.stack.dims)[-1]
+        have, want = (1, *shape_of(x))[-3], (1, *self.stack.dims)[-1]
         if Size in (type(have), type(want)) or have in (1, want):
             return x
         return x.repeat_interleave(want // have, -3)

@@ -13,10 +13,11 @@ from nestvmap.batching.registry import rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.windows import dims_of, require_filled
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import shape_of
 
 
-def _rows(x: Tensor, rank: int) -> BatchedNested:
+def _leading_as_rows(x: Tensor, rank: int) -> BatchedNested:
     """`x` with a row for each place of its first `rank` dims, in row-major order."""
     out = batched(x)
     for dim in range(rank):
@@ -28,8 +29,8 @@ def _starts(ids: BatchedNested, offsets: Tensor, closed: bool) -> BatchedNested:
     """The first row of each bag, from each example's own offsets."""
     if offsets.ndim != 1 or offsets.dtype not in (torch.int32, torch.int64):
         raise Decline("the offsets are not a vector of integers")
-    require_filled(dims_of(offsets))
-    given, device = _rows(offsets, 1), ids.device
+    require_nonempty(shape_of(offsets))
+    given, device = _leading_as_rows(offsets, 1), ids.device
     owners, first = given.grid.owners(device), given.grid.coordinate(0, device) == 0
     bounds = ids.grid.offsets(device)
     starts, ends = given.packed + bounds.take(owners), bounds.take(owners + 1)
@@ -59,24 +60,24 @@ def embedding_bag(
         raise Decline("an option depends on each example's own ids")
     if input.ndim != (2 if offsets is None else 1) or weight.ndim != 2:
         raise Decline("an operand has the wrong number of dims")
-    ids, device = _rows(input, input.ndim), input.device
+    ids, device = _leading_as_rows(input, input.ndim), input.device
     if offsets is None:
-        require_filled(ids.dims[1:])
-        bags, fixed = ids.dims[0], type(dims_of(input)[0]) is not Size
+        require_nonempty(ids.dims[1:])
+        bags, fixed = ids.dims[0], type(shape_of(input)[0]) is not Size
         starts = ids.grid.segments(1, device).offsets(device)[:-1]
     else:
-        found = _rows(_starts(ids, offsets, include_last_offset), 1)
-        bags, fixed, starts = found.dims[0], type(dims_of(offsets)[0]) is not Size, found.packed
+        found = _leading_as_rows(_starts(ids, offsets, include_last_offset), 1)
+        bags, fixed, starts = found.dims[0], type(shape_of(offsets)[0]) is not Size, found.packed
     shares = None
     if per_sample_weights is not None:
-        for have, want in zip(dims_of(per_sample_weights), dims_of(input), strict=True):
+        for have, want in zip(shape_of(per_sample_weights), shape_of(input), strict=True):
             require_same(have, want)
-        shares = agree(_rows(per_sample_weights, input.ndim).packed, ids.grid)
+        shares = agree(_leading_as_rows(per_sample_weights, input.ndim).packed, ids.grid)
     table, index = weight, ids.packed
     if is_batched(weight):
         if sparse:
             raise Decline("the gradient of a per-example table is sparse")
-        table, index, padding_idx = _looked_up(ids, weight, padding_idx)
+        table, index, padding_idx = _table_of_ids(ids, weight, padding_idx)
     packed = F.embedding_bag(
         index, table, starts.to(index.dtype), mode=mode, sparse=sparse,
         per_sample_weights=shares, padding_idx=padding_idx,
@@ -86,11 +87,13 @@ def embedding_bag(
     return to_fixed(out, [0] if fixed else [])
 
 
-def _looked_up(ids: BatchedNested, weight: Tensor, padding_idx: Any) -> tuple[Tensor, Tensor, Any]:
+def _table_of_ids(
+    ids: BatchedNested, weight: Tensor, padding_idx: Any
+) -> tuple[Tensor, Tensor, Any]:
     """For per-example tables: one table with a row for each id, its index and its padding row."""
-    table = _rows(F.embedding(ids, weight, padding_idx), ids.ndim).packed
+    table = _leading_as_rows(F.embedding(ids, weight, padding_idx), ids.ndim).packed
     index = torch.arange(ids.packed.shape[0], device=ids.device)
     if padding_idx is None:
         return table, index, None
-    padding = batched(ids == padding_idx % dims_of(weight)[0]).packed
+    padding = batched(ids == padding_idx % shape_of(weight)[0]).packed
     return F.pad(table, (0, 0, 1, 0)), (index + 1).masked_fill(padding, 0), 0

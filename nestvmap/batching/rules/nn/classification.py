@@ -11,7 +11,7 @@ from torch import Tensor
 from nestvmap.batching.layout import Frame, as_size, batched, to_fixed
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import decomposition, rule
-from nestvmap.batching.rules.nn.losses import reduced, reduction_of, require_shape
+from nestvmap.batching.rules.nn.losses import apply_reduction, reduction_of
 from nestvmap.batching.rules.reduce.reductions import sum_
 from nestvmap.batching.rules.reduce.scans import log_softmax
 from nestvmap.batching.rules.shape.views import movedim
@@ -20,7 +20,8 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.blocks import Blocks
-from nestvmap.batching.toolkit.lines import require_elements, require_shared, widened
+from nestvmap.batching.toolkit.checks import require_nonempty, require_shape, require_shared
+from nestvmap.batching.toolkit.dtypes import accumulation_dtype
 
 
 def _classes_last(input: Tensor, weight: Tensor | None) -> BatchedNested:
@@ -52,7 +53,7 @@ def _of_labels(
     labels = frame.fill(target).long()
     counted = labels != ignore_index
     if last in scores.axes or type(weight) is BatchedNested:
-        losses, weights = _looked_up(scores, frame, labels, counted, weight)
+        losses, weights = _label_losses(scores, frame, labels, counted, weight)
     else:
         flat = scores.packed.flatten(0, -2), labels.flatten()
         losses = F.nll_loss(*flat, weight, ignore_index=ignore_index, reduction="none")
@@ -61,8 +62,8 @@ def _of_labels(
 
     def total(losses: Tensor, weights: Tensor) -> Tensor:
         if reduction != "mean":
-            return reduced(frame.wrap(losses), reduction)
-        wide = widened(scores.dtype)
+            return apply_reduction(frame.wrap(losses), reduction)
+        wide = accumulation_dtype(scores.dtype)
         above, below = (sum_(frame.wrap(t.to(wide))) for t in (losses, weights))
         return above.like((above.packed / below.packed).to(scores.dtype))
 
@@ -73,7 +74,7 @@ def _of_labels(
     return (1 - smoothing) * out - smoothing * total(uniform.where(counted, 0), weights)
 
 
-def _looked_up(
+def _label_losses(
     scores: BatchedNested, frame: Frame, labels: Tensor, counted: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Each label's weighted loss and its weight, laid out in `frame`."""
@@ -116,14 +117,14 @@ def cross_entropy(
     if not target.dtype.is_floating_point:
         return _of_labels(scores, target, weight, ignore_index, reduction, label_smoothing)
     require_shape(target, input.shape)
-    require_elements(x, [x.ndim - 1])
+    require_nonempty([x.dims[x.ndim - 1]])
     if ignore_index >= 0:
         raise Decline("probabilities cannot be ignored")
     target = batched(target.movedim(1, -1) if x.ndim > 2 else target)
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / x.dims[-1]
     fit = scores * target if weight is None else scores * target * weight
-    return reduced(-fit.sum(-1), reduction)
+    return apply_reduction(-fit.sum(-1), reduction)
 
 
 def linear_cross_entropy(
@@ -177,7 +178,9 @@ def multi_margin_loss(
     gaps = margin - input.gather(-1, label) + input
     others = torch.arange(input.shape[-1], device=input.device) != label
     losses = (gaps.where(others & (gaps > 0), 0) ** p).mean(-1)
-    return reduced(losses if weight is None else losses * weight[target], reduction_of(**flags))
+    return apply_reduction(
+        losses if weight is None else losses * weight[target], reduction_of(**flags)
+    )
 
 
 @decomposition("F.multilabel_margin_loss")
@@ -186,7 +189,7 @@ def multilabel_margin_loss(input: Tensor, target: Tensor, **flags: Any) -> Tenso
         raise Decline("the arguments are not supported")
     require_shape(target, input.shape)
     x, classes = _classes_last(input, None), input.shape[-1]
-    require_elements(x, [x.ndim - 1])
+    require_nonempty([x.dims[x.ndim - 1]])
     invalid = batched((target < -1) | (target >= classes))
     x.run.require(~invalid.packed, "a label is out of range")
     listed = (target < 0).cumsum(-1) == 0  # the labels end at the first -1
@@ -194,7 +197,7 @@ def multilabel_margin_loss(input: Tensor, target: Tensor, **flags: Any) -> Tenso
     others = torch.zeros_like(labels).scatter_add(-1, labels, listed.long()) == 0
     gaps = 1 - input.gather(-1, labels).unsqueeze(-1) + input.unsqueeze(-2)
     active = listed.unsqueeze(-1) & others.unsqueeze(-2) & (gaps > 0)
-    return reduced(gaps.where(active, 0).sum((-2, -1)) / classes, reduction_of(**flags))
+    return apply_reduction(gaps.where(active, 0).sum((-2, -1)) / classes, reduction_of(**flags))
 
 
 def _lengths(given: Any, device: torch.device) -> BatchedNested:
@@ -235,7 +238,7 @@ def ctc_loss(
     labels = to_fixed(labels, [0])
     for tensor in (steps, counts, labels[:, :0].sum(1)):
         require_shape(tensor, x.dims[1:2])
-    require_elements(x, range(3))
+    require_nonempty(x.dims[d] for d in range(3))
     fits = batched((steps <= x.dims[0]) & (counts <= labels.dims[1]))
     x.run.require(fits.packed, "a length is beyond its sequence")
     blocks = Blocks(x.run, [n for n in (x.dims[0], labels.dims[1]) if type(n) is Size])
@@ -249,4 +252,4 @@ def ctc_loss(
     losses: Tensor = blocks.cut(list(map(call, *map(blocks.pad, (x, labels, steps, counts)))), ())
     if reduction == "mean":
         return (losses / counts.clamp_min(1)).mean()
-    return reduced(losses.squeeze(0) if log_probs.ndim == 2 else losses, reduction)
+    return apply_reduction(losses.squeeze(0) if log_probs.ndim == 2 else losses, reduction)

@@ -15,40 +15,40 @@ from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.per_example import ragged_places, separately
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.batching.toolkit.windows import (
     Slide,
     Windows,
-    any_ragged,
-    dims_of,
     in_one_call,
     patches,
     per_dim,
-    prefers_calls,
-    require_filled,
+    prefers_separate_calls,
     slide_over,
-    widened,
 )
+from nestvmap.kernels.reference import at_least_float
 
 CALLS = 2  # a convolution takes about twice as long to start as other ops
 
 
 def _require_inexact(x: Tensor) -> None:
-    if not (x.dtype.is_floating_point or x.dtype.is_complex):
+    if not is_inexact(x.dtype):
         raise Decline("the input holds integers")
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, rank: int, outputs: Any) -> None:
     if weight.ndim != rank + 2 or x.ndim - rank not in (1, 2):
         raise Decline("an operand has the wrong number of dims")
-    if any_ragged(dims_of(weight)[2:]):
+    if any_ragged(shape_of(weight)[2:]):
         raise Decline("the kernel's size differs between examples")
     _require_inexact(x)
     if any(t is not None and t.dtype != x.dtype for t in (weight, bias)):
         raise Decline("the dtypes differ")
-    require_filled(dims_of(weight))
+    require_nonempty(shape_of(weight))
     if bias is not None:
-        (length,) = dims_of(bias)
+        (length,) = shape_of(bias)
         require_same(length, outputs)
 
 
@@ -94,7 +94,7 @@ def convolution(op: Op) -> Op:
         dilation: Any = 1,
         groups: Any = 1,
     ) -> Tensor:
-        kernel = dims_of(weight)
+        kernel = shape_of(weight)
         _check(input, weight, bias, rank, kernel[0])
         slides, (groups,) = _slides(kernel[2:], stride, padding, dilation), per_dim(groups, 1)
 
@@ -109,8 +109,8 @@ def convolution(op: Op) -> Op:
         x = batched(input)
         require_same(x.dims[-rank - 1], _times(kernel[1], groups))
         sizes, lead = slide_over(x, slides), (*x.dims[: -rank - 1], kernel[0])
-        if prefers_calls(x, sizes, math.prod(kernel[2:]) / CALLS):
-            return separately(call, (x, weight, bias), ragged_places((*lead, *sizes)))
+        if prefers_separate_calls(x, sizes, math.prod(kernel[2:]) / CALLS):
+            return separately(call, (x, weight, bias), ragged_dims_in((*lead, *sizes)))
         windows, values = patches(x, slides, sizes)
         if is_batched(weight) or any_ragged(x.dims[-rank - 1 : -rank]):
             return _add_bias(_contract(windows, values, weight, groups), bias, rank)
@@ -127,7 +127,11 @@ def convolution(op: Op) -> Op:
 def _grouped(values: Tensor, weight: Tensor, groups: int) -> Tensor:
     """(..., taps, C) with (O, C / groups, taps) -> (..., O)."""
     if weight.shape[:2] == (groups, 1):  # depthwise: too thin for a matrix product
-        return (widened(values) * widened(weight[:, 0].T.contiguous())).sum(-2).to(values.dtype)
+        return (
+            (at_least_float(values) * at_least_float(weight[:, 0].T.contiguous()))
+            .sum(-2)
+            .to(values.dtype)
+        )
     values, weight = values.unflatten(-1, (groups, -1)), weight.unflatten(0, (groups, -1))
     return torch.einsum("...kgc,gock->...go", values, weight).flatten(-2)
 
@@ -153,7 +157,7 @@ def _overlap_add(columns: Tensor, slides: Sequence[Slide], sizes: Sequence[Any])
     result = Windows(columns, sizes)
     windows = result.inverse()
     taps = [slide.padded_taps(windows.axis(dim)) for dim, slide in enumerate(slides)]
-    values = widened(agree(result.source, windows.grid)).movedim(-1, 1).flatten(0, 1)
+    values = at_least_float(agree(result.source, windows.grid)).movedim(-1, 1).flatten(0, 1)
     total = values.new_zeros(result.grid.total + 1, *values.shape[1:])
     packed = total.index_add(0, windows.padded_rows(taps).flatten(), values)[1:]
     return result.wrap(packed.to(columns.dtype), result.lead[:-1])
@@ -172,7 +176,7 @@ def transposed(op: Op) -> Op:
         groups: Any = 1,
         dilation: Any = 1,
     ) -> Tensor:
-        kernel, (groups,) = dims_of(weight), per_dim(groups, 1)
+        kernel, (groups,) = shape_of(weight), per_dim(groups, 1)
         outputs = _times(kernel[1], groups)
         _check(input, weight, bias, rank, outputs)
         slides = Slide.all(rank, [*map(int, kernel[2:])], stride, dilation, padding)
@@ -194,10 +198,10 @@ def transposed(op: Op) -> Op:
             n * s.stride + (s.reach + extra - s.stride - 2 * s.before)
             for n, s, extra in zip(x.dims[-rank:], slides, extras)
         ]
-        require_filled([*x.dims[first:], *sizes])
-        if prefers_calls(x, x.dims[-rank:], math.prod(kernel[2:]) / CALLS):
+        require_nonempty([*x.dims[first:], *sizes])
+        if prefers_separate_calls(x, x.dims[-rank:], math.prod(kernel[2:]) / CALLS):
             return separately(
-                call, (x, weight, bias), ragged_places((*x.dims[:first], outputs, *sizes))
+                call, (x, weight, bias), ragged_dims_in((*x.dims[:first], outputs, *sizes))
             )
         n, places, weight = "n"[:first], "xyz"[:rank], weight.flatten(2)
         if groups == 1:
@@ -245,7 +249,7 @@ def fold(
     counts = [slide.count(n) for slide, n in zip(slides, sizes, strict=True)]
     if input.ndim not in (2, 3):
         raise Decline("the input has the wrong number of dims")
-    require_filled([dims_of(input)[-2], *sizes, *counts])
+    require_nonempty([shape_of(input)[-2], *sizes, *counts])
     columns = batched(input).unflatten(-2, (-1, slides[0].width * slides[1].width))
     return _overlap_add(columns.unflatten(-1, counts), slides, sizes)
 
@@ -262,7 +266,7 @@ def pixel_shuffle(input: BatchedNested, upscale_factor: int) -> Tensor:
 @rule("pixel_unshuffle")
 def pixel_unshuffle(input: BatchedNested, downscale_factor: int) -> Tensor:
     (r,) = per_dim(downscale_factor, 1)
-    require_filled(input.dims)  # torch leaves the shape of an empty tensor as it is
+    require_nonempty(input.dims)  # torch leaves the shape of an empty tensor as it is
     if not any_ragged(input.dims[-3:]) and input.ndim >= 3:
         return input.like(torch.pixel_unshuffle(input.packed, r))
     x = input.unflatten(-1, (-1, r)).unflatten(-3, (-1, r))

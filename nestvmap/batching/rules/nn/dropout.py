@@ -11,9 +11,9 @@ from torch import Tensor
 
 from nestvmap.batching.layout import batched
 from nestvmap.batching.registry import Alias, Op, family
-from nestvmap.batching.rules.create.factories import frame_of, packed_shape
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.gathers import holds
+from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.creation import frame_of, packed_shape
 
 Drop = Callable[[BatchedNested, float], Tensor]
 SELU_FLOOR = -1.7580993408473766  # what alpha dropout puts in place of a dropped value
@@ -30,8 +30,10 @@ def _register(names: str, drop: Drop, ranks: tuple[int, ...] | None = None) -> N
             inplace: Any = False,
             **named: Any,
         ) -> Tensor:
-            holds((p >= 0) & (p <= 1), "the probability is not between 0 and 1")
-            holds(ranks is None or input.ndim in ranks, "torch warns of this rank, or refuses it")
+            require_all((p >= 0) & (p <= 1), "the probability is not between 0 and 1")
+            require_all(
+                ranks is None or input.ndim in ranks, "torch warns of this rank, or refuses it"
+            )
             if not named.get("train", training) or p == 0:
                 return input
             return drop(batched(input), float(p))
@@ -47,7 +49,7 @@ def _register(names: str, drop: Drop, ranks: tuple[int, ...] | None = None) -> N
 
 def _kept(x: BatchedNested, p: float, lead: int) -> BatchedNested:
     """One draw for each place in the first `lead` dims: 1 to keep what lies behind, or 0."""
-    holds(x.ndim >= lead, "there is no dim of channels")
+    require_all(x.ndim >= lead, "there is no dim of channels")
     frame = frame_of([*x.dims[:lead], *[1] * (x.ndim - lead)])
     return frame.wrap(x.packed.new_empty(packed_shape(frame)).bernoulli_(1 - p))
 

@@ -11,12 +11,16 @@ from torch import Tensor
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import as_size
 from nestvmap.batching.registry import Op, as_user_code, decomposition, family
-from nestvmap.batching.rules.nn.losses import require_shape
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
-from nestvmap.batching.toolkit.gathers import holds
-from nestvmap.batching.toolkit.lines import require_shared
-from nestvmap.batching.toolkit.windows import dims_of, per_dim, require_filled
+from nestvmap.batching.toolkit.checks import (
+    require_all,
+    require_nonempty,
+    require_shape,
+    require_shared,
+)
+from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.windows import per_dim
 
 
 def max_unpool(op: Op) -> Op:
@@ -30,7 +34,7 @@ def max_unpool(op: Op) -> Op:
         padding: Any = 0,
         output_size: Any = None,
     ) -> Tensor:
-        dims = dims_of(input)
+        dims = shape_of(input)
         if input.ndim - rank not in (1, 2) or not input.dtype.is_floating_point:
             raise Decline("the input has the wrong rank or dtype")
         if indices.dtype != torch.int64:
@@ -43,9 +47,11 @@ def max_unpool(op: Op) -> Op:
             given = output_size[2:] if len(output_size) == rank + 2 else output_size
             wanted = [as_size(n) for n in given]
             for n, default, step in zip(wanted, sizes, steps, strict=True):
-                holds((default - step < n) & (n < default + step), "the output size is invalid")
+                require_all(
+                    (default - step < n) & (n < default + step), "the output size is invalid"
+                )
             sizes = wanted
-        require_filled([*dims, *sizes])
+        require_nonempty([*dims, *sizes])
         blank = input.new_zeros((*dims[:-rank], product(sizes)))
         return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
 
@@ -75,9 +81,9 @@ def istft(
         raise Decline("the input is not a spectrogram, or the window is invalid")
     if return_complex or onesided is False or n_fft <= 2:
         raise Decline("the spectrum may be two-sided")
-    *_, bins, frames = dims_of(input)
+    *_, bins, frames = shape_of(input)
     require_same(bins, n_fft // 2 + 1)
-    require_filled(dims_of(input))
+    require_nonempty(shape_of(input))
     real = input.dtype.to_real()
     if window is None:
         window = torch.ones(width, dtype=real, device=input.device)
@@ -90,10 +96,10 @@ def istft(
 
     total, start = n_fft + hop * (frames - 1), n_fft // 2 if center else 0
     size = total - 2 * start if length is None else as_size(length)
-    require_filled([size])
+    require_nonempty([size])
     signal, envelope = (
         F.fold(t, (1, total), (1, n_fft), stride=(1, hop))[..., 0, 0, start : start + size]
         for t in (pieces, window.square().expand(n_fft, frames))
     )
-    holds((envelope >= 1e-11).all(), "the windows leave a gap")
+    require_all((envelope >= 1e-11).all(), "the windows leave a gap")
     return F.pad(signal / envelope, (0, size - signal.shape[-1]))

@@ -12,12 +12,13 @@ from torch import Tensor
 from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.linalg.matmul import accumulate, matched, matmul
+from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.contraction import dims_of, is_one
-from nestvmap.batching.toolkit.lines import without_gradient
+from nestvmap.batching.toolkit.checks import with_matching_dim
+from nestvmap.batching.toolkit.dims import is_one, shape_of
+from nestvmap.batching.toolkit.gradients import without_gradient
 
 
 @rule("F.linear", keeps_order=True)
@@ -30,7 +31,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         packed = F.linear(x.packed, weight, bias)
         return wrap(x.run, packed, (*x.dims[:-1], weight.shape[0]), x.axes)
     out = matmul(input, weight.t())
-    return out if bias is None else accumulate(bias, out)
+    return out if bias is None else scaled_sum(bias, out)
 
 
 @rule("F.embedding", keeps_order=True)
@@ -53,7 +54,7 @@ def embedding(
         if sparse and weight.requires_grad and torch.is_grad_enabled():
             ids.run.abort(Rerun(LoopOnly.SPARSE, "F.embedding"))
         out = _look_up(ids, weight, padding_idx)
-    return _scale_gradient(out, ids, dims_of(weight)[0], sparse) if scale_grad_by_freq else out
+    return _scale_gradient(out, ids, shape_of(weight)[0], sparse) if scale_grad_by_freq else out
 
 
 def _look_up(ids: BatchedNested, table: BatchedNested, padding: int | None) -> BatchedNested:
@@ -102,15 +103,15 @@ def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     """A vector with one value for each channel of (N, C, *), shaped to broadcast against it."""
     if vector.ndim != 1:
         raise Decline("a parameter is not a vector")
-    vector = matched(x, 1, vector, 0)
-    return vector.reshape(dims_of(vector)[0], *(1,) * (x.ndim - 2))
+    vector = with_matching_dim(x, 1, vector, 0)
+    return vector.reshape(shape_of(vector)[0], *(1,) * (x.ndim - 2))
 
 
 @rule("prelu", keeps_order=True)
 def prelu(input: Any, weight: Tensor) -> Tensor:
     if weight.ndim > 1 or weight.dtype != input.dtype or not input.dtype.is_floating_point:
         raise Decline("the weight is not a vector of the input's floating-point dtype")
-    single = all(map(is_one, dims_of(weight)))
+    single = all(map(is_one, shape_of(weight)))
     if not single and input.ndim < 2:
         raise Decline("the input has no channels")
     if type(weight) is not BatchedNested:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +12,11 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.registry import Op, decomposition, family, rule
-from nestvmap.batching.rules.reduce.norms import raised_to
+from nestvmap.batching.rules.reduce.norms import clamp_min_unseen
 from nestvmap.batching.rules.reduce.reductions import mean, sum_
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import require_same, same
-from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.lines import require_shared
+from nestvmap.batching.size import same
+from nestvmap.batching.toolkit.checks import require_shape, require_shared
 
 
 def reduction_of(reduction: str = "mean", size_average: Any = None, reduce: Any = None) -> str:
@@ -30,20 +28,13 @@ def reduction_of(reduction: str = "mean", size_average: Any = None, reduce: Any 
     return "mean" if size_average is None or size_average else "sum"
 
 
-def reduced(losses: Tensor, reduction: str) -> Tensor:
+def apply_reduction(losses: Tensor, reduction: str) -> Tensor:
     if reduction not in ("none", "mean", "sum"):
         raise Decline("the reduction is unknown")
     return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
 
 
-def require_shape(x: Tensor, shape: Sequence[Any]) -> None:
-    if x.ndim != len(shape):
-        raise Decline("the ranks differ")
-    for have, want in zip(x.dims if type(x) is BatchedNested else x.shape, shape):
-        require_same(have, want)
-
-
-def elementwise(op: Op) -> Op:
+def pointwise_loss(op: Op) -> Op:
     """Rule for a loss that is a pointwise op followed by a reduction."""
     name, parameters = op.__name__, list(inspect.signature(op).parameters)
     compared = parameters[: parameters.index("target") + 1]
@@ -77,17 +68,17 @@ def elementwise(op: Op) -> Op:
         options |= {key: frame.fill(w) for key, w in weights.items()}
         losses = frame.wrap(op(*map(frame.fill, tensors), **options, reduction="none"))
         if name == "kl_div" and flags.get("reduction") == "batchmean":
-            total = reduced(losses, "sum" if how == "batchmean" else how)
+            total = apply_reduction(losses, "sum" if how == "batchmean" else how)
             return total / first.shape[0] if first.ndim else total
         if how == "mean" and weights and name in ("mse_loss", "l1_loss"):
             return sum_(losses) / weights["weight"].sum()
-        return mean(losses) if how == "mean" else reduced(losses, how)
+        return mean(losses) if how == "mean" else apply_reduction(losses, how)
 
     return apply
 
 
 family(
-    elementwise,
+    pointwise_loss,
     """
     F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.kl_div F.poisson_nll_loss
     F.binary_cross_entropy F.binary_cross_entropy_with_logits F.soft_margin_loss
@@ -122,9 +113,9 @@ def gaussian_nll_loss(
     var = _variance_like(input, var)
     if not var.dtype.is_floating_point:
         raise Decline("the variance is not a float")
-    var = raised_to(var, eps)
+    var = clamp_min_unseen(var, eps)
     losses = (var.log() + (input - target).square() / var) / 2
-    return reduced(losses + math.log(2 * math.pi) / 2 if full else losses, reduction)
+    return apply_reduction(losses + math.log(2 * math.pi) / 2 if full else losses, reduction)
 
 
 @decomposition("F.multilabel_soft_margin_loss")
@@ -133,7 +124,7 @@ def multilabel_soft_margin_loss(
 ) -> Tensor:
     fit = target * F.logsigmoid(input) + (1 - target) * F.logsigmoid(-input)
     fit = fit if weight is None else fit * weight
-    return reduced(-fit.sum(input.ndim - 1) / input.shape[-1], reduction_of(**flags))
+    return apply_reduction(-fit.sum(input.ndim - 1) / input.shape[-1], reduction_of(**flags))
 
 
 @decomposition("F.cosine_embedding_loss")
@@ -145,7 +136,7 @@ def cosine_embedding_loss(
     a, b = (x.square().sum(-1) + 1e-12 for x in (input1, input2))
     cosine = (input1 * input2).sum(-1) / (a * b).sqrt()
     apart = (cosine - margin).clamp_min(0).where(target == -1, 0)
-    return reduced((1 - cosine).where(target == 1, apart), reduction_of(**flags))
+    return apply_reduction((1 - cosine).where(target == 1, apart), reduction_of(**flags))
 
 
 @decomposition("F.triplet_margin_with_distance_loss")
@@ -166,7 +157,7 @@ def triplet_loss(
     near, far = distance(anchor, positive), distance(anchor, negative)
     if swap:
         far = torch.minimum(far, distance(positive, negative))
-    return reduced((margin + near - far).clamp_min(0), reduction)
+    return apply_reduction((margin + near - far).clamp_min(0), reduction)
 
 
 @rule("F.triplet_margin_loss")

@@ -21,7 +21,8 @@ from nestvmap.batching.rules.nn.layers import by_channel, per_channel
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.contraction import dims_of, require_some
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import shape_of
 
 
 def _shared(*arguments: Any) -> bool:
@@ -69,7 +70,7 @@ def _trailing(x: Tensor, shape: Sequence[Any], *parameters: Tensor | None) -> ra
     """The dims that `shape` names, after checking it against them and the parameters."""
     if not 0 < len(shape) <= x.ndim:
         raise Decline("the normalised shape does not fit the input")
-    for dims in (dims_of(x)[-len(shape) :], *(dims_of(p) for p in parameters if p is not None)):
+    for dims in (shape_of(x)[-len(shape) :], *(shape_of(p) for p in parameters if p is not None)):
         for have, want in zip(dims, shape, strict=True):
             require_same(have, want)
     return range(x.ndim - len(shape), x.ndim)
@@ -140,7 +141,7 @@ def group_norm(
     if _shared(weight, bias, eps) and input.axes in ((), (0,)) and input.ndim > 1:
         return by_channel(input, lambda rows: torch.group_norm(rows, num_groups, weight, bias, eps))
     x: Any = _wide(input, weight, bias)
-    require_some(x.dims[2:], "not every version of torch accepts an empty image")
+    require_nonempty(x.dims[2:], "not every version of torch accepts an empty image")
     groups = x.unflatten(1, (num_groups, x.dims[1] // num_groups))
     plain = standardised(groups, range(2, groups.ndim), eps).reshape(x.dims)
     return _channel_affine(plain, weight, bias, input.dtype)
@@ -154,7 +155,7 @@ def checked_group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    n, channels, *rest = dims_of(input)
+    n, channels, *rest = shape_of(input)
     _require_several(product([n, channels // num_groups, *rest]))
     return group_norm(input, num_groups, weight, bias, eps)
 
@@ -193,7 +194,7 @@ def batch_norm(
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     if running_mean is not None or running_var is not None or eps <= 0:
         raise Decline("the running statistics are updated, or eps is not positive")
-    n, _, *rest = dims_of(input)
+    n, _, *rest = shape_of(input)
     _require_several(product([n, *rest]))
     plain = standardised(_wide(input, weight, bias), [0, *range(2, input.ndim)], eps)
     return _channel_affine(plain, weight, bias, input.dtype)
@@ -214,7 +215,7 @@ def instance_norm(
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     if running_mean is not None or running_var is not None:
         raise Decline("the running statistics are updated")
-    _require_several(product(dims_of(input)[2:]))
+    _require_several(product(shape_of(input)[2:]))
     plain = standardised(_wide(input, weight, bias), range(2, input.ndim), eps)
     return _channel_affine(plain, weight, bias, input.dtype)
 

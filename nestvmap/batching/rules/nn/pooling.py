@@ -17,22 +17,20 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.per_example import ragged_places, separately
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.batching.toolkit.windows import (
     Axis,
     Slide,
     Spans,
     Windows,
-    any_ragged,
-    dims_of,
     in_one_call,
     per_dim,
-    prefers_calls,
-    require_filled,
+    prefers_separate_calls,
     slide_over,
-    widened,
 )
-from nestvmap.kernels.reference import per_row
+from nestvmap.kernels.reference import as_column, at_least_float
 
 SPAN_TAPS = 4  # an element of a window of varying width costs as much as this many fixed taps
 
@@ -41,7 +39,9 @@ def _rank(op: Op) -> int:
     return int(next(c for c in op.__name__ if c.isdigit()))
 
 
-def _slides(rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> list[Slide]:
+def _pool_slides(
+    rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any
+) -> list[Slide]:
     unset = stride is None or (isinstance(stride, (tuple, list)) and not stride)
     slides = Slide.all(rank, kernel_size, kernel_size if unset else stride, dilation, padding)
     if any(slide.before > slide.width // 2 for slide in slides):
@@ -77,7 +77,7 @@ def _largest(values: Tensor) -> tuple[Tensor, Tensor]:
         t.permute(0, 2, 3, 1).reshape(rows, *fixed)
         for t in F.max_pool2d(image, (1, count), return_indices=True)
     )
-    return best, place - per_row(torch.arange(rows, device=place.device) * count, place)
+    return best, place - as_column(torch.arange(rows, device=place.device) * count, place.ndim)
 
 
 def max_pool(op: Op) -> Op:
@@ -93,7 +93,7 @@ def max_pool(op: Op) -> Op:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        slides = _slides(rank, kernel_size, stride, padding, dilation)
+        slides = _pool_slides(rank, kernel_size, stride, padding, dilation)
         sizes, indices = slide_over(input, slides, ceil_mode), always_indices or return_indices
 
         def call(x: Tensor) -> Any:
@@ -101,13 +101,13 @@ def max_pool(op: Op) -> Op:
 
         if not any_ragged(sizes):
             return in_one_call(call, input, rank)
-        if prefers_calls(input, sizes, math.prod(slide.width for slide in slides)):
-            return separately(call, [input], ragged_places((*input.dims[:-rank], *sizes)))
+        if prefers_separate_calls(input, sizes, math.prod(slide.width for slide in slides)):
+            return separately(call, [input], ragged_dims_in((*input.dims[:-rank], *sizes)))
         if rank == 1:
             _require_float(input)
         for slide, n in zip(slides, input.dims[-rank:]):
             if slide.before and slide.dilation > 1:  # or a window could step over the whole input
-                require_filled([n - (slide.dilation - 1)])
+                require_nonempty([n - (slide.dilation - 1)])
         windows = Windows(input, sizes)
         taps = [_inner_taps(slide, windows.axis(dim)) for dim, slide in enumerate(slides)]
         values = windows.gather(taps)
@@ -134,7 +134,7 @@ def avg_pool(op: Op) -> Op:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        slides = _slides(rank, kernel_size, stride, padding, 1)
+        slides = _pool_slides(rank, kernel_size, stride, padding, 1)
         sizes = slide_over(input, slides, ceil_mode)
         extra = [] if divisor_override is None else [divisor_override]
         if extra and (type(divisor_override) is not int or not divisor_override):
@@ -146,16 +146,16 @@ def avg_pool(op: Op) -> Op:
 
         if not any_ragged(sizes):
             return in_one_call(call, input, rank)
-        if prefers_calls(input, sizes, math.prod(slide.width for slide in slides)):
-            return separately(call, [input], ragged_places((*input.dims[:-rank], *sizes)))
+        if prefers_separate_calls(input, sizes, math.prod(slide.width for slide in slides)):
+            return separately(call, [input], ragged_dims_in((*input.dims[:-rank], *sizes)))
         _require_float(input)
         if rank == 3:  # torch does not count the padding here
-            require_filled([n - (slide.width - 1) for slide, n in zip(slides, input.dims[-3:])])
+            require_nonempty([n - (slide.width - 1) for slide, n in zip(slides, input.dims[-3:])])
         windows = Windows(input, sizes)
         axes = [windows.axis(dim) for dim in range(rank)]
         padded = ceil_mode or any(slide.before for slide in slides)
         taps = list(map(Slide.padded_taps if padded else Slide.taps, slides, axes))
-        total = widened(windows.gather(taps, padded)).sum(1)
+        total = at_least_float(windows.gather(taps, padded)).sum(1)
         divisor: Any = divisor_override or math.prod(slide.width for slide in slides)
         if padded and not divisor_override:
             counted = [
@@ -163,7 +163,7 @@ def avg_pool(op: Op) -> Op:
                 for slide, axis, table in zip(slides, axes, taps)
             ]
             counts = windows.combine(torch.mul, [c.sum(1, keepdim=True) for c in counted])
-            divisor = per_row(counts.squeeze(1), total)
+            divisor = as_column(counts.squeeze(1), total.ndim)
         return windows.wrap((total / divisor).to(input.dtype))
 
     return apply
@@ -190,9 +190,9 @@ def _adaptive_sizes(x: Tensor, output_size: Any, rank: int) -> list[Any]:
     given = output_size if isinstance(output_size, (tuple, list)) else [output_size] * rank
     if x.ndim - rank not in (1, 2) or (rank == 1 and given[0] is None):
         raise Decline("the input or the output size is invalid")
-    dims = dims_of(x)
+    dims = shape_of(x)
     sizes = [n if m is None else as_size(m) for m, n in zip(given, dims[-rank:], strict=True)]
-    require_filled([*dims[-rank - 1 :], *sizes])
+    require_nonempty([*dims[-rank - 1 :], *sizes])
     return sizes
 
 
@@ -205,12 +205,14 @@ def _adaptive_spans(windows: Windows) -> Spans:
 
 def _pool_adaptively(pool: Op, x: Tensor, sizes: Sequence[Any]) -> Any:
     """The result if gathering is not the way to get it, else None."""
-    rank, dims = len(sizes), dims_of(x)
+    rank, dims = len(sizes), shape_of(x)
     if type(x) is BatchedNested and not any_ragged([*dims[-rank:], *sizes]):
         return in_one_call(lambda t: pool(t, sizes), x, rank)
-    if prefers_calls(x, dims[-rank:], SPAN_TAPS) or prefers_calls(x, sizes, SPAN_TAPS):
+    if prefers_separate_calls(x, dims[-rank:], SPAN_TAPS) or prefers_separate_calls(
+        x, sizes, SPAN_TAPS
+    ):
         return separately(
-            lambda t, *out: pool(t, out), [x, *sizes], ragged_places((*dims[:-rank], *sizes))
+            lambda t, *out: pool(t, out), [x, *sizes], ragged_dims_in((*dims[:-rank], *sizes))
         )
     _require_float(x)
     return None
@@ -218,7 +220,7 @@ def _pool_adaptively(pool: Op, x: Tensor, sizes: Sequence[Any]) -> Any:
 
 def adaptive_average(x: Tensor, output_size: Any, rank: int) -> Tensor:
     sizes = _adaptive_sizes(x, output_size, rank)
-    if any_ragged(dims_of(x)[-rank:]) and all(type(n) is not Size and n == 1 for n in sizes):
+    if any_ragged(shape_of(x)[-rank:]) and all(type(n) is not Size and n == 1 for n in sizes):
         _require_float(x)
         return x.mean(list(range(-rank, 0)), keepdim=True)
     pool = getattr(F, f"adaptive_avg_pool{rank}d")
@@ -248,24 +250,26 @@ def adaptive_max_pool(op: Op) -> Op:
         spans = _adaptive_spans(windows)
         values, offsets = spans.values.detach(), spans.partition.offsets(device)
         # Torch takes the first of equal maxima, but the last NaN.
-        places = per_row(spans.partition.positions(device), values)
+        places = as_column(spans.partition.positions(device), values.ndim)
         nan = kernels.segment_amax(places.where(values.isnan(), -1), offsets)
         best = nan.where(nan >= 0, kernels.segment_max(values, offsets)[1])
-        best = best + per_row(offsets[:-1], best)
+        best = best + as_column(offsets[:-1], best.ndim)
         out = windows.wrap(spans.values.gather(0, best).to(input.dtype))
         return (out, windows.wrap(spans.flat.take(best))) if indices else out
 
     return apply
 
 
-def _named(*patterns: str) -> str:
+def _op_names(*patterns: str) -> str:
     return " ".join(pattern.format(rank) for pattern in patterns for rank in (1, 2, 3))
 
 
-family(max_pool, _named("F.max_pool{}d", "F.max_pool{}d_with_indices", "torch.max_pool{}d"))
+family(max_pool, _op_names("F.max_pool{}d", "F.max_pool{}d_with_indices", "torch.max_pool{}d"))
 family(max_pool, "torch.max_pool1d_with_indices")
-family(avg_pool, _named("F.avg_pool{}d"))
-family(lp_pool, _named("F.lp_pool{}d"))
-family(adaptive_avg_pool, _named("F.adaptive_avg_pool{}d"))
-family(adaptive_max_pool, _named("F.adaptive_max_pool{}d", "F.adaptive_max_pool{}d_with_indices"))
+family(avg_pool, _op_names("F.avg_pool{}d"))
+family(lp_pool, _op_names("F.lp_pool{}d"))
+family(adaptive_avg_pool, _op_names("F.adaptive_avg_pool{}d"))
+family(
+    adaptive_max_pool, _op_names("F.adaptive_max_pool{}d", "F.adaptive_max_pool{}d_with_indices")
+)
 family(adaptive_max_pool, "torch.adaptive_max_pool1d")

@@ -15,7 +15,8 @@ from nestvmap.batching.registry import Op, family
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.windows import dims_of, require_filled
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import shape_of
 
 
 def _advance(kind: str, seen: Tensor, recalled: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
@@ -38,12 +39,12 @@ def cell(op: Op) -> Op:
         input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
     ) -> Any:
         state = list(hx) if kind == "lstm" else [hx]
-        (count, _), (gates, width) = dims_of(input), dims_of(w_hh)
-        for have, want in zip(dims_of(w_ih), (gates, dims_of(input)[1]), strict=True):
+        (count, _), (gates, width) = shape_of(input), shape_of(w_hh)
+        for have, want in zip(shape_of(w_ih), (gates, shape_of(input)[1]), strict=True):
             require_same(have, want)
         require_same(gates, width * {"lstm": 4, "gru": 3}.get(kind, 1))
         for t in state:
-            for have, want in zip(dims_of(t), (count, width), strict=True):
+            for have, want in zip(shape_of(t), (count, width), strict=True):
                 require_same(have, want)
         if any(map(is_batched, (w_ih, w_hh, b_ih, b_hh))):
             out = _advance(kind, F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
@@ -153,7 +154,7 @@ def recurrent(op: Op) -> Op:
             raise Decline("the input is a packed sequence already")
         x = batched(input) if batch_first else batched(batched(input).transpose(0, 1))
         count, steps, _ = x.dims
-        require_filled([steps])
+        require_nonempty([steps])
         x = to_ragged(to_fixed(x, [2]), 0)
         starts = [to_fixed(batched(t), [0, 2]) for t in (hx if kind == "lstm" else [hx])]
         starts = [to_ragged(t, 1, x.dims[0]) for t in starts]

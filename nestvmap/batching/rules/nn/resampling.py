@@ -19,17 +19,11 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.per_example import ragged_places, separately
-from nestvmap.batching.toolkit.windows import (
-    Axis,
-    Windows,
-    any_ragged,
-    dims_of,
-    in_one_call,
-    prefers_calls,
-    require_filled,
-)
-from nestvmap.kernels.reference import per_row
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.per_example import separately
+from nestvmap.batching.toolkit.windows import Axis, Windows, in_one_call, prefers_separate_calls
+from nestvmap.kernels.reference import as_column
 
 # For each mode: the taps in one dim, and the numbers of spatial dims that it takes.
 MODES = {
@@ -45,7 +39,7 @@ MODES = {
 AMBIGUOUS = "torch's kernels round these source coordinates in different ways"
 
 
-def _step(axis: Axis, factor: float | None, corners: bool, dtype: torch.dtype) -> Tensor:
+def _input_step(axis: Axis, factor: float | None, corners: bool, dtype: torch.dtype) -> Tensor:
     """The distance in the input between neighbouring outputs."""
     if corners:
         return ((axis.n_in - 1).to(dtype) / (axis.n_out - 1)).where(axis.n_out > 1, 0)
@@ -55,11 +49,11 @@ def _step(axis: Axis, factor: float | None, corners: bool, dtype: torch.dtype) -
 
 
 def _nearest(axis: Axis, factor: float | None, exact: bool, dtype: torch.dtype) -> Tensor:
-    source = (axis.place.float() + 0.5 * exact) * _step(axis, factor, False, torch.float32)
+    source = (axis.place.float() + 0.5 * exact) * _input_step(axis, factor, False, torch.float32)
     taps, run = source.long().minimum(axis.n_in - 1), current()
     if taps.is_cpu and not run.traced and (exact or dtype == torch.float64):
         # One CPU kernel works in the input's dtype, and takes half a pixel off before it rounds.
-        other = (axis.place.double() + 0.5 * exact) * _step(axis, factor, False, dtype)
+        other = (axis.place.double() + 0.5 * exact) * _input_step(axis, factor, False, dtype)
         other = (other - 0.5).to(dtype) + 0.5 if exact else other
         run.require(taps == other.float().long().minimum(axis.n_in - 1), AMBIGUOUS)
     return taps
@@ -109,8 +103,8 @@ def _antialiased(
             part = (distance.sinc() * (distance / 3).sinc()).where(distance < 3, 0)
         parts.append(part)
     weights, offsets = parts[0] * parts[1], spans.partition.offsets(windows.device)
-    total = kernels.segment_sum(spans.values * per_row(weights, spans.values), offsets)
-    return total / per_row(kernels.segment_sum(weights, offsets), total)
+    total = kernels.segment_sum(spans.values * as_column(weights, spans.values.ndim), offsets)
+    return total / as_column(kernels.segment_sum(weights, offsets), total.ndim)
 
 
 def _output(dims: Sequence[Any], size: Any, scale_factor: Any) -> tuple[list[Any], list[Any]]:
@@ -148,7 +142,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    dims, rank = dims_of(input), input.ndim - 2
+    dims, rank = shape_of(input), input.ndim - 2
     taps, ranks = MODES[mode]
     if (
         rank not in ranks
@@ -159,7 +153,7 @@ def interpolate(
         raise Decline("the options do not suit the mode or the input")
     sizes, factors = _output(dims[2:], size, scale_factor)
     factors = [] if recompute_scale_factor else factors
-    require_filled([*dims[1:], *sizes])
+    require_nonempty([*dims[1:], *sizes])
     if mode == "area":
         return adaptive_average(input, sizes, rank)
 
@@ -172,8 +166,10 @@ def interpolate(
     if type(input) is BatchedNested and not any_ragged([*dims[2:], *sizes]):
         return in_one_call(lambda x: call(x, *(factors or sizes)), input, rank)
     cost = taps**rank * (SPAN_TAPS if antialias else 1)
-    if prefers_calls(input, sizes, cost) or (antialias and prefers_calls(input, dims[2:], cost)):
-        return separately(call, [input, *(factors or sizes)], ragged_places((*dims[:2], *sizes)))
+    if prefers_separate_calls(input, sizes, cost) or (
+        antialias and prefers_separate_calls(input, dims[2:], cost)
+    ):
+        return separately(call, [input, *(factors or sizes)], ragged_dims_in((*dims[:2], *sizes)))
     if not (input.dtype.is_floating_point or (input.dtype == torch.uint8 and taps == 1)):
         raise Decline("torch interpolates integers in fixed point, or not at all")
     if any(isinstance(factor, Number) for factor in factors):
@@ -189,11 +185,11 @@ def interpolate(
     if taps == 1:
         nearest = [_nearest(a, f, mode == "nearest-exact", dtype) for a, f in zip(axes, factors)]
         return windows.wrap(windows.gather(nearest).squeeze(1))
-    steps = [_step(axis, factor, corners, dtype) for axis, factor in zip(axes, factors)]
+    steps = [_input_step(axis, factor, corners, dtype) for axis, factor in zip(axes, factors)]
     if antialias:
         if corners:
             raise Decline("antialiasing with aligned corners")
-        require_filled([sizes[1] - 1])  # torch's CPU kernel misreads the rows of a single column
+        require_nonempty([sizes[1] - 1])  # torch's CPU kernel misreads the rows of a single column
         return windows.wrap(_antialiased(windows, axes, steps, mode).to(input.dtype))
     tables, shares = zip(*(_smooth(a, s, corners, taps == 4) for a, s in zip(axes, steps)))
     return windows.wrap(windows.blend(tables, shares))

@@ -15,8 +15,11 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, wrap
-from nestvmap.batching.toolkit.per_example import ragged_places, separately
-from nestvmap.batching.toolkit.windows import dims_of, prefers_calls, require_filled, widened
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.per_example import separately
+from nestvmap.batching.toolkit.windows import prefers_separate_calls
+from nestvmap.kernels.reference import at_least_float
 
 PLACES = (0, 2, 3)  # of (N, C, H, W)
 
@@ -56,18 +59,18 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: Any = None,
 ) -> Tensor:
-    dims, wanted = dims_of(input), dims_of(grid)
-    if not ragged_places((*dims, *wanted)):
+    dims, wanted = shape_of(input), shape_of(grid)
+    if not ragged_dims_in((*dims, *wanted)):
         raise Decline("torch's own rule makes this one call")
     if input.ndim != 4 or grid.ndim != 4 or input.dtype != grid.dtype:
         raise Decline("the operands are not an image and a grid of one dtype")
     require_same(dims[0], wanted[0])
     require_same(wanted[3], 2)
-    require_filled(dims[2:])
+    require_nonempty(dims[2:])
     shape = (*dims[:2], *wanted[1:3])
-    if prefers_calls(input, shape[2:], 16) or prefers_calls(input, dims[2:], 1):
+    if prefers_separate_calls(input, shape[2:], 16) or prefers_separate_calls(input, dims[2:], 1):
         call = lambda x, at: F.grid_sample(x, at, mode, padding_mode, align_corners)
-        return separately(call, [input, grid], ragged_places(shape))
+        return separately(call, [input, grid], ragged_dims_in(shape))
     if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border"):
         raise Decline("bicubic sampling and reflection are not batched")
     if mode == "nearest" and input.dtype.itemsize < 4:
@@ -79,7 +82,7 @@ def grid_sample(
     image.run.require(points.packed.isfinite(), "a coordinate is not finite")
     owners = points.grid.owners(device).unsqueeze(1)
     sizes = torch.cat([image.dims[d].partition.on(device).take(owners) for d in (3, 2)], 1)
-    at = widened(agree(points.packed, points.grid))
+    at = at_least_float(agree(points.packed, points.grid))
     if mode == "nearest" and not align_corners and not image.run.traced:
         _require_clear_nearest(at.detach(), sizes.to(at.dtype))
     at = _pixel(at, sizes.to(at.dtype), padding_mode == "border", bool(align_corners))
@@ -93,10 +96,10 @@ def grid_sample(
     inside = ((taps >= 0) & (taps < sizes.unsqueeze(1))).all(2)
     item = points.grid.coordinate(0, device).unsqueeze(1)
     rows = image.grid.locate(owners, [item, taps[..., 1], taps[..., 0]])
-    values = F.pad(widened(image.packed), (0, 0, 1, 0))[(rows + 1).where(inside, 0)]
+    values = F.pad(at_least_float(image.packed), (0, 0, 1, 0))[(rows + 1).where(inside, 0)]
     packed = (values * (across * down).unsqueeze(2)).sum(1).to(input.dtype)
     out = wrap(image.run, packed, (points.dims[0], packed.shape[1], *points.dims[2:]), PLACES)
-    return to_fixed(out, [d for d in reversed(PLACES) if d not in ragged_places(shape)])
+    return to_fixed(out, [d for d in reversed(PLACES) if d not in ragged_dims_in(shape)])
 
 
 @decomposition("F.affine_grid")
@@ -105,9 +108,9 @@ def affine_grid(theta: Tensor, size: Any, align_corners: Any = None) -> Tensor:
     rank = len(places)
     if rank not in (2, 3) or not theta.dtype.is_floating_point:
         raise Decline("the size is not an image's or a volume's, or theta is not floating-point")
-    for have, want in zip(dims_of(theta), (count, rank, rank + 1), strict=True):
+    for have, want in zip(shape_of(theta), (count, rank, rank + 1), strict=True):
         require_same(have, want)
-    require_filled([count, channels, *places])
+    require_nonempty([count, channels, *places])
     lines = []
     for n in places:
         line = torch.linspace(-1, 1, n, dtype=theta.dtype, device=theta.device)

@@ -20,14 +20,17 @@ from nestvmap.batching.layout import (
 )
 from nestvmap.batching.number import Number
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.reduce.sorting import follows_ties, in_order, ranking
+from nestvmap.batching.rules.reduce.sorting import can_match_ties, in_order, ranking
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, make_size, require_same
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
-from nestvmap.batching.toolkit.lines import doublings, per_row, require_elements, require_shared
+from nestvmap.batching.toolkit.checks import require_nonempty, require_shared
+from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.batching.toolkit.lines import doublings
+from nestvmap.kernels.reference import as_column
 
 
-def _items(x: BatchedNested, dim: int | None) -> Lines:
+def _lines_of_items(x: BatchedNested, dim: int | None) -> Lines:
     """One line per example: of its elements, or of its slices along `dim`."""
     if x.dtype.is_complex:
         raise Decline("the input is complex")
@@ -35,7 +38,7 @@ def _items(x: BatchedNested, dim: int | None) -> Lines:
         return Lines(x, range(x.ndim))
     dim = x.wrap_dim(dim)
     x = to_fixed(x, [a for a in x.axes if a != dim])
-    require_elements(x, [d for d in range(x.ndim) if d != dim])
+    require_nonempty(n for d, n in enumerate(x.dims) if d != dim)
     return Lines(x, [dim])
 
 
@@ -75,9 +78,9 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    lines = _items(input, dim)
+    lines = _lines_of_items(input, dim)
     packed, owners = lines.packed.detach(), lines.partition.owners(input.device)
-    has_nan = follows_ties(input) and input.dtype.is_floating_point and bool(packed.isnan().any())
+    has_nan = can_match_ties(input) and input.dtype.is_floating_point and bool(packed.isnan().any())
     if dim is None:  # each NaN is distinct, so their order shows in the inverse
         rows = ranking(lines, stable=not has_nan) + lines.offsets.index_select(0, owners)
     elif has_nan:
@@ -97,7 +100,7 @@ def unique_consecutive(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    return _distinct(_items(input, dim), None, dim, return_inverse, return_counts)
+    return _distinct(_lines_of_items(input, dim), None, dim, return_inverse, return_counts)
 
 
 def _bisect(
@@ -171,7 +174,8 @@ def searchsorted(
     x = reorder(x, sorted(x.axes))
     line = x.grid.segments(last, x.device).owners(x.device)
     low, high = (
-        per_row(t.index_select(0, line), x.packed) for t in (lines.offsets, lines.offsets[1:])
+        as_column(t.index_select(0, line), x.packed.ndim)
+        for t in (lines.offsets, lines.offsets[1:])
     )
     rows = _with_spare(lines.packed).to(dtype)
     found = _bisect(rows, low, high, x.packed, right, lines.x.dims[last]) - low
@@ -203,7 +207,7 @@ def isin(
     lines = Lines(test_elements, range(test_elements.ndim))
     table, owners = _with_spare(in_order(lines, ranking(lines))).to(dtype), x.grid.owners(x.device)
     ends = lines.offsets[:-1] + kernels.segment_sum((~lines.packed.isnan()).long(), lines.offsets)
-    low, high = (per_row(t.index_select(0, owners), x.packed) for t in (lines.offsets, ends))
+    low, high = (as_column(t.index_select(0, owners), x.packed.ndim) for t in (lines.offsets, ends))
     at = _bisect(table, low, high, x.packed, False, lines.x.grid.rows)
     found = (at < high) & (table.take(at) == x.packed)
     return x.like(~found if invert else found)
@@ -212,7 +216,7 @@ def isin(
 @rule("bincount")
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> BatchedNested:
     x, least = batched(input), as_size(minlength)
-    if x.ndim != 1 or x.dtype.is_floating_point or x.dtype.is_complex or x.dtype == torch.bool:
+    if x.ndim != 1 or is_inexact(x.dtype) or x.dtype == torch.bool:
         raise Decline("the input is not a vector of integers")
     lines, run, device = Lines(x, [0]), x.run, x.device
     ids, owners = lines.packed.long(), lines.partition.owners(device)
@@ -225,7 +229,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
     size = larger(make_size(run, needed, (0, None)), least)
     amounts = torch.ones_like(ids)
     if weights is not None:
-        require_elements(x, [0])  # an empty example gives integers
+        require_nonempty([x.dims[0]])  # an empty example gives integers
         if weights.ndim != 1 or weights.dtype.is_complex:
             raise Decline("the weights are not a real vector")
         amounts = to_ragged(batched(weights), 0, lines.x.dims[0]).packed

@@ -11,22 +11,15 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.reduce.reductions import over_fixed, selected, sum_
-from nestvmap.batching.rules.reduce.statistics import root, squared_magnitude
+from nestvmap.batching.rules.reduce.reductions import extreme_value, over_fixed, sum_
+from nestvmap.batching.rules.reduce.statistics import safe_sqrt, squared_magnitude
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.lines import (
-    all_fixed,
-    cast,
-    dims_of,
-    is_inexact,
-    lines_of,
-    on_padded,
-    require_elements,
-    require_shared,
-    widened,
-    without_gradient,
-)
+from nestvmap.batching.toolkit.checks import require_nonempty, require_shared
+from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
+from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
+from nestvmap.batching.toolkit.gradients import without_gradient
+from nestvmap.batching.toolkit.lines import lines_of, on_padded
 
 
 def _for_norm(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:
@@ -42,20 +35,20 @@ def vector_norm(
     x: BatchedNested, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
     require_shared(ord)
-    dims = dims_of(x, dim)
+    dims = reduced_dims(x, dim)
     if all_fixed(x, dims):
         return over_fixed(torch.linalg.vector_norm, x, dims, keepdim, ord=ord, dtype=dtype)
     x = _for_norm(x, dtype)
     if ord < 0 or ord == math.inf:
-        require_elements(x, dims)
-    values = x.packed.to(widened(x.dtype))
+        require_nonempty(x.dims[d] for d in dims)
+    values = x.packed.to(accumulation_dtype(x.dtype))
     if ord == 2:
         squares = sum_(x.like(squared_magnitude(values)), dims, keepdim)
-        out = squares.like(root(squares.packed))
+        out = squares.like(safe_sqrt(squares.packed))
     elif ord == 1:
         out = sum_(x.like(values.abs()), dims, keepdim)
     elif abs(ord) == math.inf:
-        out = selected(ord > 0, x.like(values.abs()), dims, keepdim)
+        out = extreme_value(ord > 0, x.like(values.abs()), dims, keepdim)
     else:
         lines = lines_of(x, dims)
         op = lambda block: [torch.linalg.vector_norm(block, ord, 1)]
@@ -75,14 +68,14 @@ def matrix_norm(
 ) -> Tensor:
     require_shared(ord)
     rows, columns = (input.wrap_dim(d) for d in dim)
-    dims = dims_of(input, dim)
+    dims = reduced_dims(input, dim)
     if all_fixed(input, dims):
         where = [input.physical(rows), input.physical(columns)]
         op = lambda t, dim, keepdim: torch.linalg.matrix_norm(t, ord, where, keepdim, dtype=dtype)
         return over_fixed(op, input, dims, keepdim)
     if ord == "fro":
         return vector_norm(input, 2, dims, keepdim, dtype=dtype)
-    require_elements(input, dims)
+    require_nonempty(input.dims[d] for d in dims)
     x: Tensor = _for_norm(input, dtype).movedim((rows, columns), (-2, -1))
     if ord in ("nuc", 2, -2):
         parts = torch.linalg.svdvals(x)
@@ -153,7 +146,7 @@ def pairwise_distance(
     return vector_norm(batched(batched(x1 - x2) + eps), p, -1, keepdim)
 
 
-def raised_to(x: Tensor, least: float) -> Tensor:
+def clamp_min_unseen(x: Tensor, least: float) -> Tensor:
     """`clamp_min` that reverse mode does not see."""
     return torch.where(x < least, x - without_gradient(x) + least, x)
 
@@ -165,14 +158,14 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
         raise Decline("a scalar has another dtype")
     frame = Frame.of([x1, x2])
     a, b = (frame.wrap(frame.fill(x)) for x in (x1, x2))
-    dims = dims_of(a, dim)
+    dims = reduced_dims(a, dim)
     if dims and all_fixed(a, dims):
         op = lambda t, dim, keepdim: F.cosine_similarity(t, b.packed, dim[0], eps)
         return over_fixed(op, a, dims, False)
     dtype = torch.promote_types(a.dtype, b.dtype)
     if eps < 0 or not dtype.is_floating_point:
         raise Decline("eps is negative, or the operands are not floats")
-    u, v = (x / raised_to(vector_norm(cast(x, dtype), 2, dim, True), eps) for x in (a, b))
+    u, v = (x / clamp_min_unseen(vector_norm(cast(x, dtype), 2, dim, True), eps) for x in (a, b))
     return (u * v).sum(dim)
 
 
@@ -182,7 +175,7 @@ def renorm(input: BatchedNested, p: float, dim: int, maxnorm: float) -> Tensor:
     if input.ndim < 2 or not p > 0 or not maxnorm >= 0:
         raise Decline("the arguments are invalid")
     others = [d for d in range(input.ndim) if d != input.wrap_dim(dim)]
-    length = vector_norm(cast(input, widened(input.dtype)), p, others, True)
+    length = vector_norm(cast(input, accumulation_dtype(input.dtype)), p, others, True)
     over = length.packed > maxnorm
     factor = (maxnorm / (length.packed.where(over, 1) + 1e-7)).where(over, 1)
     return input * length.like(factor.to(input.dtype.to_real()))

@@ -13,34 +13,28 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Op, family
 from nestvmap.batching.rules.reduce.sorting import (
     at_rank,
-    follows_ties,
+    can_match_ties,
     has_ties,
     in_order,
     ranking,
     redo_ties,
     select_fixed,
-    selection,
+    values_and_indices,
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.lines import (
-    all_fixed,
-    by_length,
-    differentiated,
-    dims_of,
-    lengths_of,
-    lines_of,
-    per_row,
-    require_elements,
-    shared_by_ties,
-)
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
+from nestvmap.batching.toolkit.gradients import may_be_differentiated
+from nestvmap.batching.toolkit.lines import by_length, lengths_of, lines_of, shared_by_ties
+from nestvmap.kernels.reference import as_column
 
 # Whether this torch multiplies q by the length in double precision, where 0.9f * 10 is below 9.
 _ELEVEN = torch.arange(11, dtype=torch.float32, device="cpu")
 RANKS_ARE_DOUBLE = bool(_ELEVEN.quantile(0.9, interpolation="lower") == 8)
 
 
-def _middle(lines: Lines, skips_nan: bool) -> tuple[Tensor, Tensor]:
+def _median_rank(lines: Lines, skips_nan: bool) -> tuple[Tensor, Tensor]:
     """The rank of each line's median, and how many of its elements are numbers. NaN sorts last."""
     length = lengths_of(lines)
     numbers = kernels.segment_sum((~lines.packed.isnan()).long(), lines.offsets)
@@ -51,12 +45,12 @@ def _middle(lines: Lines, skips_nan: bool) -> tuple[Tensor, Tensor]:
 def _median_of_all(x: BatchedNested, skips_nan: bool) -> BatchedNested:
     dims = list(range(x.ndim))
     if not x.dtype.is_floating_point:
-        require_elements(x, dims)
+        require_nonempty(x.dims[d] for d in dims)
     lines = lines_of(x, dims)
     values = in_order(lines, ranking(lines)).detach()
     # An empty example reads a spare NaN.
     spare = values.new_full((1,), torch.nan if x.dtype.is_floating_point else 0)
-    rows = lines.offsets[:-1] + _middle(lines, skips_nan)[0]
+    rows = lines.offsets[:-1] + _median_rank(lines, skips_nan)[0]
     value = torch.cat([values, spare])[rows.where(lengths_of(lines) > 0, values.shape[0])]
     return lines.reduced(shared_by_ties(lines, value) if x.dtype.is_floating_point else value)
 
@@ -69,16 +63,16 @@ def median(op: Op) -> Op:
             raise Decline("the input is boolean")
         if dim is None:
             return _median_of_all(input, skips_nan)
-        dims = dims_of(input, dim)
+        dims = reduced_dims(input, dim)
         if all_fixed(input, dims):
             return select_fixed(op, input, dims, keepdim)
-        require_elements(input, dims)
+        require_nonempty(input.dims[d] for d in dims)
         lines = Lines(input, dims)
-        rank, numbers = _middle(lines, skips_nan)
+        rank, numbers = _median_rank(lines, skips_nan)
         index = at_rank(lines, ranking(lines), rank)
-        if skips_nan and follows_ties(input):
+        if skips_nan and can_match_ties(input):
             index = redo_ties(lines, numbers == 0, lambda block, _: op(block, 1, True)[1], index)
-        return selection(getattr(torch.return_types, op.__name__), lines, index, keepdim)
+        return values_and_indices(getattr(torch.return_types, op.__name__), lines, index, keepdim)
 
     return apply
 
@@ -119,7 +113,7 @@ def _interpolated(
         ranks = (levels * (numbers - 1)).clamp_min(0)
     else:
         ranks = (levels * last).where(numbers > last, last)
-    starts = per_row(lines.offsets[:-1], ranks)
+    starts = as_column(lines.offsets[:-1], ranks.ndim)
 
     def read(rank: Tensor) -> Tensor:
         rows = starts + rank.long().clamp_min(0).minimum(last)
@@ -144,12 +138,14 @@ def quantile(op: Op) -> Op:
         x = batched(input)
         if x.dtype not in (torch.float32, torch.float64):
             raise Decline("quantile needs float32 or float64")
-        require_elements(x, range(x.ndim))
-        lines = Lines(x, dims_of(x, dim))
+        require_nonempty(x.dims)
+        lines = Lines(x, reduced_dims(x, dim))
         order, levels = ranking(lines), _levels(q, lines)
         values = in_order(lines, order)
         out = _interpolated(lines, values, levels, op.__name__ == "nanquantile", interpolation)
-        if differentiated(x.packed) and follows_ties(x):  # one of equal values gets the gradient
+        if may_be_differentiated(x.packed) and can_match_ties(
+            x
+        ):  # one of equal values gets the gradient
             tied = has_ties(lines, order)
             if is_batched(q) and tied.any():
                 raise Decline("q differs between examples, and equal values need a gradient")

@@ -11,22 +11,18 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines, as_size
 from nestvmap.batching.registry import Alias, Op, family, rule
-from nestvmap.batching.rules.shape.views import listed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import all_fixed, as_sequence, reduced_dims
+from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.lines import (
-    all_fixed,
-    cast,
-    dims_of,
     fixed_dims,
-    is_inexact,
     lines_of,
     on_padded,
-    require_elements,
     shared_by_ties,
-    widened,
-    without,
+    wrap_reduced,
 )
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
@@ -34,7 +30,7 @@ Kernel = Callable[[Tensor, Tensor], Tensor]
 
 def over_fixed(op: Op, x: BatchedNested, dims: list[int], keepdim: bool, **options: Any) -> Any:
     packed, where = fixed_dims(x, dims)
-    return without(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
+    return wrap_reduced(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
 
 
 def over_lines(kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
@@ -49,7 +45,7 @@ def in_stages(
     fixed, dtype = [d for d in dims if d not in x.axes], x.dtype
     if not fixed:
         return over_lines(kernel, x, dims, keepdim)
-    x = over_fixed(op, cast(x, widened(dtype)), fixed, keepdim)
+    x = over_fixed(op, cast(x, accumulation_dtype(dtype)), fixed, keepdim)
     ragged = [d if keepdim else d - sum(f < d for f in fixed) for d in dims if d not in fixed]
     return cast(over_lines(kernel, x, ragged, keepdim), dtype)
 
@@ -58,7 +54,7 @@ def in_stages(
 def sum_(
     input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
-    dims = dims_of(input, dim)
+    dims = reduced_dims(input, dim)
     if all_fixed(input, dims):
         return over_fixed(torch.sum, input, dims, keepdim, dtype=dtype)
     x = cast(input, dtype)
@@ -73,18 +69,18 @@ def sum_(
 def mean(
     input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
-    dims = dims_of(input, dim)
+    dims = reduced_dims(input, dim)
     if all_fixed(input, dims):
         return over_fixed(torch.mean, input, dims, keepdim, dtype=dtype)
     if not is_inexact(dtype or input.dtype):
         raise Decline("the mean of integers needs a dtype")
-    x = cast(input, dtype and widened(dtype))
+    x = cast(input, dtype and accumulation_dtype(dtype))
     return cast(in_stages(torch.mean, kernels.segment_mean, x, dims, keepdim), dtype)
 
 
 @rule("Tensor.sum_to_size", alias=Alias.MAYBE)
 def sum_to_size(input: BatchedNested, *sizes: Any, size: Any = None) -> BatchedNested:
-    wanted = [as_size(n) for n in listed(sizes, size)]
+    wanted = [as_size(n) for n in as_sequence(sizes, size)]
     extra = input.ndim - len(wanted)
     if extra < 0:
         raise Decline("the size has too many dims")
@@ -127,7 +123,7 @@ def count_nonzero(input: BatchedNested, dim: Any = None) -> BatchedNested:
 
 @rule("logsumexp special.logsumexp")
 def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedNested:
-    dims = dims_of(input, dim)
+    dims = reduced_dims(input, dim)
     if isinstance(dim, (tuple, list)) and not dim:
         raise Decline("no dim is named")
     if all_fixed(input, dims):
@@ -141,21 +137,21 @@ def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedN
 def prod(
     input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
-    dims = dims_of(input, dim)
+    dims = reduced_dims(input, dim)
     if len(dims) < 2 and all_fixed(input, dims):
         packed, (where,) = fixed_dims(input, dims)
-        return without(input, dims, keepdim, packed.prod(where, keepdim, dtype=dtype))
+        return wrap_reduced(input, dims, keepdim, packed.prod(where, keepdim, dtype=dtype))
     lines = lines_of(input, dims)
     (out,) = on_padded(lines, 1, lambda block: [block.prod(1, dtype=dtype)], reduces=True)
     return lines.reduced(out, keepdim)
 
 
-def truth(op: Op) -> Op:
+def any_or_all(op: Op) -> Op:
     """`any` counts the true elements, and `all` the false ones."""
     every = op.__name__ == "all"
 
     def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
-        dims = [] if isinstance(dim, (tuple, list)) and not dim else dims_of(input, dim)
+        dims = [] if isinstance(dim, (tuple, list)) and not dim else reduced_dims(input, dim)
         if all_fixed(input, dims):
             return over_fixed(op, input, dims, keepdim)
         found = input.packed.logical_not() if every else input.packed.bool()
@@ -166,20 +162,20 @@ def truth(op: Op) -> Op:
     return apply
 
 
-family(truth, "any all")
+family(any_or_all, "any all")
 
 
 def _require_ordered(x: BatchedNested, dims: list[int]) -> None:
     if x.dtype.is_complex:
         raise Decline("complex numbers have no order")
-    require_elements(x, dims)
+    require_nonempty(x.dims[d] for d in dims)
 
 
-def extreme(op: Op) -> Op:
+def amax_or_amin(op: Op) -> Op:
     largest = op.__name__ == "amax"
 
     def apply(input: BatchedNested, dim: Any = (), keepdim: bool = False) -> BatchedNested:
-        dims = dims_of(input, dim)
+        dims = reduced_dims(input, dim)
         if all_fixed(input, dims):
             return over_fixed(op, input, dims, keepdim)
         _require_ordered(input, dims)
@@ -189,34 +185,36 @@ def extreme(op: Op) -> Op:
     return apply
 
 
-family(extreme, "amax amin")
-amax, amin = extreme(torch.amax), extreme(torch.amin)
+family(amax_or_amin, "amax amin")
+amax, amin = amax_or_amin(torch.amax), amax_or_amin(torch.amin)
 
 
 @rule("aminmax")
 def aminmax(input: BatchedNested, *, dim: Any = None, keepdim: bool = False) -> Any:
-    dims = dims_of(input, dim)
+    dims = reduced_dims(input, dim)
     if dim is None:
-        low, high = (selected(largest, input, dims, keepdim) for largest in (False, True))
+        low, high = (extreme_value(largest, input, dims, keepdim) for largest in (False, True))
     else:
         low, high = amin(input, dims, keepdim), amax(input, dims, keepdim)
     return torch.return_types.aminmax((low, high))
 
 
-def located(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> list[BatchedNested]:
+def extreme_with_index(
+    largest: bool, x: BatchedNested, dims: list[int], keepdim: bool
+) -> list[BatchedNested]:
     """The first extreme of each line, and its row-major index along `dims`."""
     _require_ordered(x, dims)
     if all_fixed(x, dims):
         packed, where = fixed_dims(x, dims)
         if len(where) == 1:
             found = packed.max(where[0], keepdim) if largest else packed.min(where[0], keepdim)
-            return [without(x, dims, keepdim, part) for part in found]
+            return [wrap_reduced(x, dims, keepdim, part) for part in found]
     lines = Lines(x, dims)
     kernel = kernels.segment_max if largest else kernels.segment_min
     return [lines.reduced(part, keepdim) for part in kernel(lines.packed, lines.offsets)]
 
 
-def selected(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+def extreme_value(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
     """`amax` or `amin`, except that NaNs share the gradient as other ties do."""
     reduce = amax if largest else amin
     if not x.packed.requires_grad:
@@ -234,8 +232,8 @@ def max_or_min(op: Op) -> Op:
 
     def reduce(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
         if dim is not None:
-            return result(located(largest, input, dims_of(input, dim), keepdim))
-        return selected(largest, input, list(range(input.ndim)), False)
+            return result(extreme_with_index(largest, input, reduced_dims(input, dim), keepdim))
+        return extreme_value(largest, input, list(range(input.ndim)), False)
 
     def apply(input: Any, *args: Any, **named: Any) -> Any:
         # A tensor that is named `dim`, or comes with `keepdim`, is a dim.
@@ -255,7 +253,9 @@ def arg_extreme(op: Op) -> Op:
     def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
         if input.dtype == torch.bool:
             raise Decline("the input is boolean")
-        return located(largest, input.like(input.packed.detach()), dims_of(input, dim), keepdim)[1]
+        return extreme_with_index(
+            largest, input.like(input.packed.detach()), reduced_dims(input, dim), keepdim
+        )[1]
 
     return apply
 

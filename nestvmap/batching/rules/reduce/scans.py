@@ -14,14 +14,9 @@ from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.lines import (
-    cast,
-    doublings,
-    is_inexact,
-    on_padded,
-    per_row,
-    widened,
-)
+from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
+from nestvmap.batching.toolkit.lines import doublings, on_padded
+from nestvmap.kernels.reference import as_column
 
 
 def along_fixed(op: Op, x: BatchedNested, dim: int, **options: Any) -> Any:
@@ -34,7 +29,7 @@ def along_fixed(op: Op, x: BatchedNested, dim: int, **options: Any) -> Any:
     return type(out)([x.like(part.squeeze(1)) for part in out])
 
 
-def normalized(log: bool) -> Callable[..., BatchedNested]:
+def softmax_rule(log: bool) -> Callable[..., BatchedNested]:
     op = torch.log_softmax if log else torch.softmax
 
     def apply(input: BatchedNested, dim: int, dtype: Any = None) -> BatchedNested:
@@ -50,8 +45,8 @@ def normalized(log: bool) -> Callable[..., BatchedNested]:
     return apply
 
 
-softmax = rule("softmax special.softmax", keeps_order=True)(normalized(log=False))
-log_softmax = rule("log_softmax special.log_softmax", keeps_order=True)(normalized(log=True))
+softmax = rule("softmax special.softmax", keeps_order=True)(softmax_rule(log=False))
+log_softmax = rule("log_softmax special.log_softmax", keeps_order=True)(softmax_rule(log=True))
 
 
 def functional(op: Op) -> Op:
@@ -95,12 +90,12 @@ def cumprod(input: BatchedNested, dim: int, *, dtype: Any = None) -> Tensor:
 
 def _doubling_product(x: BatchedNested, dim: int, dtype: Any) -> BatchedNested:
     dtype = dtype or (x.dtype if is_inexact(x.dtype) else torch.int64)
-    lines = Lines(cast(cast(x, dtype), widened(dtype)), [dim])
+    lines = Lines(cast(cast(x, dtype), accumulation_dtype(dtype)), [dim])
     out, at = lines.packed, lines.partition.positions(x.device)
     rows = torch.arange(out.shape[0], device=x.device)
     for step in (2**k for k in range(doublings(x.dims[dim]))):
         earlier = out.index_select(0, (rows - step).clamp_min(0))
-        out = out * earlier.where(per_row(at >= step, out), 1)
+        out = out * earlier.where(as_column(at >= step, out.ndim), 1)
     return lines.along(out.to(dtype))
 
 
@@ -127,8 +122,8 @@ def running_extreme(op: Op) -> Op:
         plain, owners = lines.packed.detach(), lines.partition.owners(input.device)
         keys = plain if largest else -plain if plain.is_floating_point() else ~plain
         ranks = keys.argsort(dim=0, stable=True).argsort(dim=0)
-        rows = (ranks + per_row(owners, ranks) * ranks.shape[0]).cummax(0).indices
-        index = rows - per_row(lines.offsets.index_select(0, owners), rows)
+        rows = (ranks + as_column(owners, ranks.ndim) * ranks.shape[0]).cummax(0).indices
+        index = rows - as_column(lines.offsets.index_select(0, owners), rows.ndim)
         return result([lines.along(lines.packed.gather(0, rows)), lines.along(index)])
 
     return apply

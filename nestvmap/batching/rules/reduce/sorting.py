@@ -22,21 +22,20 @@ from nestvmap.batching.rules.reduce.scans import along_fixed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.lines import (
-    all_fixed,
     by_length,
-    dims_of,
+    element_at,
     fixed_dims,
     on_padded,
-    per_row,
-    pick,
-    require_elements,
-    to_rows,
-    without,
+    repeat_along_lines,
+    wrap_reduced,
 )
+from nestvmap.kernels.reference import as_column
 
 
-def follows_ties(x: BatchedNested) -> bool:
+def can_match_ties(x: BatchedNested) -> bool:
     """Whether torch's own choice among equal values can be reproduced."""
     return x.device.type == "cpu" and not x.run.traced
 
@@ -52,8 +51,9 @@ def _last(dtype: torch.dtype, descending: bool) -> Any:
 
 def _line_starts(lines: Lines) -> Tensor:
     """(rows, 1, ...): the first row of each row's line."""
-    return per_row(
-        lines.offsets[:-1].index_select(0, lines.partition.owners(lines.x.device)), lines.packed
+    return as_column(
+        lines.offsets[:-1].index_select(0, lines.partition.owners(lines.x.device)),
+        lines.packed.ndim,
     )
 
 
@@ -68,7 +68,7 @@ def _equal(a: Tensor, b: Tensor) -> Tensor:
 def _repeats(lines: Lines, order: Tensor) -> Tensor:
     """Whether each element in sorted order equals the one before it in its line."""
     values = in_order(lines, order).detach()
-    inside = per_row(lines.partition.positions(lines.x.device) > 0, values)
+    inside = as_column(lines.partition.positions(lines.x.device) > 0, values.ndim)
     return _equal(values, values.roll(1, 0)) & inside
 
 
@@ -112,7 +112,7 @@ def ranking(lines: Lines, descending: bool = False, stable: bool = True) -> Tens
     x, plain = lines.x, lines.packed.detach()
     if x.dtype.is_complex:
         raise Decline("complex numbers have no order")
-    if not follows_ties(x):  # by value, then by line
+    if not can_match_ties(x):  # by value, then by line
         rows = plain.argsort(dim=0, descending=descending, stable=True)
         owners = lines.partition.owners(x.device)[rows]
         return rows.gather(0, owners.argsort(dim=0, stable=True)) - _line_starts(lines)
@@ -193,7 +193,7 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
     kept = grid.segments(len(lines.outer), device)
     starts = lines.offsets.index_select(0, kept.owners(device))
     rows = starts + kept.positions(device)
-    if follows_ties(x):
+    if can_match_ties(x):
         index, tied = (t.index_select(0, rows) for t in _leading(lines, size.high or 0, largest))
         offsets = kept.offsets(device)
         tied = _any_in_line(tied if sorted else torch.ones_like(tied), offsets)
@@ -201,7 +201,7 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
         index = redo_ties(lines, tied, op, index, offsets, kept.host)
     else:
         index = ranking(lines, largest).index_select(0, rows)
-    values = lines.packed.gather(0, per_row(starts, index) + index)
+    values = lines.packed.gather(0, as_column(starts, index.ndim) + index)
     parts = [wrap(x.run, agree(t, grid), dims, lines.x.axes) for t in (values, index)]
     values, index = (to_fixed(part, [] if size is k else [dim]) for part in parts)
     return torch.return_types.topk((values, index))
@@ -209,53 +209,53 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
 
 def at_rank(lines: Lines, order: Tensor, rank: Tensor) -> Tensor:
     """From a `ranking`, the index of the element of each line that has this rank."""
-    rows = per_row(lines.offsets[:-1], order) + rank
+    rows = as_column(lines.offsets[:-1], order.ndim) + rank
     return order.gather(0, rows.expand(rows.shape[0], *order.shape[1:]))
 
 
-def selection(result: Any, lines: Lines, index: Tensor, keepdim: bool) -> Any:
-    return result([lines.reduced(t, keepdim) for t in (pick(lines, index), index)])
+def values_and_indices(result: Any, lines: Lines, index: Tensor, keepdim: bool) -> Any:
+    return result([lines.reduced(t, keepdim) for t in (element_at(lines, index), index)])
 
 
 def select_fixed(op: Callable[..., Any], x: BatchedNested, dims: list[int], keepdim: bool) -> Any:
     packed, (where,) = fixed_dims(x, dims)
     out = op(packed, where, keepdim)
-    return type(out)([without(x, dims, keepdim, part) for part in out])
+    return type(out)([wrap_reduced(x, dims, keepdim, part) for part in out])
 
 
 @rule("kthvalue")
 def kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
     x, k = batched(input), as_size(k)
-    dims = dims_of(x, dim)
+    dims = reduced_dims(x, dim)
     if all_fixed(x, dims) and type(k) is not Size:
         return select_fixed(lambda t, *rest: t.kthvalue(k, *rest), x, dims, keepdim)
     lines, size = _lines_with_rank(x, x.wrap_dim(dim), k, 1)
     owners = lines.x.grid.outer(len(lines.outer)).owners(x.device)
     ks = size.partition.on(x.device).index_select(0, owners)
-    rank = per_row(ks - 1, lines.packed).clamp_min(0)
+    rank = as_column(ks - 1, lines.packed.ndim).clamp_min(0)
     index = at_rank(lines, ranking(lines), rank)
-    if follows_ties(x):
-        equal = _equal(lines.packed, to_rows(lines, pick(lines, index).detach()))
+    if can_match_ties(x):
+        equal = _equal(lines.packed, repeat_along_lines(lines, element_at(lines, index).detach()))
         tied = kernels.segment_sum(equal.long(), lines.offsets) > 1
         op = lambda block, k: block.kthvalue(k, 1, True).indices
         index = redo_ties(lines, tied, op, index, k=ks)
-    return selection(torch.return_types.kthvalue, lines, index, keepdim)
+    return values_and_indices(torch.return_types.kthvalue, lines, index, keepdim)
 
 
 @rule("mode")
 def mode(input: BatchedNested, dim: int = -1, keepdim: bool = False) -> Any:
-    dims = dims_of(input, dim)
+    dims = reduced_dims(input, dim)
     if all_fixed(input, dims):
         return select_fixed(torch.mode, input, dims, keepdim)
-    require_elements(input, dims)
+    require_nonempty(input.dims[d] for d in dims)
     lines = Lines(input, dims)
     order = ranking(lines)
     # The smallest of the most frequent values is where the count of repeats first peaks.
-    rows = per_row(torch.arange(order.shape[0], device=input.device), order)
+    rows = as_column(torch.arange(order.shape[0], device=input.device), order.ndim)
     run_start = rows.masked_fill(_repeats(lines, order), 0).cummax(0).values
     repeats, rank = kernels.segment_max(rows - run_start, lines.offsets)
     index = at_rank(lines, order, rank)
-    if follows_ties(input):
+    if can_match_ties(input):
         tied = (repeats > 0) | _any_in_line(lines.packed.isnan(), lines.offsets)
         index = redo_ties(lines, tied, lambda block, _: block.mode(1, True).indices, index)
-    return selection(torch.return_types.mode, lines, index, keepdim)
+    return values_and_indices(torch.return_types.mode, lines, index, keepdim)

@@ -14,20 +14,19 @@ from nestvmap.batching.registry import Op, decomposition, family
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
+from nestvmap.batching.toolkit.checks import require_shared
+from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
+from nestvmap.batching.toolkit.dtypes import is_inexact, widest_float
 from nestvmap.batching.toolkit.lines import (
-    all_fixed,
-    dims_of,
     fixed_dims,
-    is_inexact,
     lengths_of,
     lines_of,
-    require_shared,
-    to_rows,
-    without,
+    repeat_along_lines,
+    wrap_reduced,
 )
 
 
-def root(squares: Tensor) -> Tensor:
+def safe_sqrt(squares: Tensor) -> Tensor:
     """`sqrt` with a gradient of zero at zero, as norms and deviations have."""
     zero = squares == 0
     return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
@@ -40,12 +39,12 @@ def squared_magnitude(values: Tensor) -> Tensor:
 def _moments(x: BatchedNested, dims: list[int], correction: float) -> tuple[Any, Tensor, Tensor]:
     """The lines, and their variance and mean in double precision."""
     lines = lines_of(x, dims)
-    wide = torch.float32 if x.device.type == "mps" else torch.float64
+    wide = widest_float(x.device)
     values = lines.packed.to(torch.promote_types(x.dtype, wide))
     mean = kernels.segment_mean(values, lines.offsets)
-    centred = values - to_rows(lines, mean)
+    centred = values - repeat_along_lines(lines, mean)
     if values.dtype == x.dtype:  # with no spare digits, remove the mean's rounding error too
-        centred = centred - to_rows(lines, kernels.segment_mean(centred, lines.offsets))
+        centred = centred - repeat_along_lines(lines, kernels.segment_mean(centred, lines.offsets))
     squares = kernels.segment_sum(squared_magnitude(centred), lines.offsets)
     count = lengths_of(lines).to(wide)
     if correction > 1:  # there torch's gradient does not follow its values
@@ -53,7 +52,7 @@ def _moments(x: BatchedNested, dims: list[int], correction: float) -> tuple[Any,
     return lines, squares / (count - correction).clamp_min(0).where(count > 0, 0), mean
 
 
-def spread(op: Op) -> Op:
+def variance_rule(op: Op) -> Op:
     name = op.__name__
     dense_op = getattr(torch, name)
 
@@ -69,27 +68,27 @@ def spread(op: Op) -> Op:
             dim, unbiased = None, dim
         require_shared(unbiased, correction)
         correction = int(unbiased) if correction is None else correction
-        dims = dims_of(input, dim)
+        dims = reduced_dims(input, dim)
         if all_fixed(input, dims):
             packed, where = fixed_dims(input, dims)
             out = dense_op(packed, where, correction=correction, keepdim=keepdim)
             if isinstance(out, Tensor):
-                return without(input, dims, keepdim, out)
-            return tuple(without(input, dims, keepdim, part) for part in out)
+                return wrap_reduced(input, dims, keepdim, out)
+            return tuple(wrap_reduced(input, dims, keepdim, part) for part in out)
         if not is_inexact(input.dtype):
             raise Decline("the input is not floating point")
         lines, variance, mean = _moments(input, dims, correction)
         if name.endswith("mean") and mean.is_cpu and not input.run.traced:
             # Torch's running mean turns it into NaN or not, depending on where it stands.
             input.run.require(~mean.isinf(), "a value is infinite")
-        out = root(variance) if name.startswith("std") else variance
+        out = safe_sqrt(variance) if name.startswith("std") else variance
         out = lines.reduced(out.to(input.dtype.to_real()), keepdim)
         return (out, lines.reduced(mean.to(input.dtype), keepdim)) if name.endswith("mean") else out
 
     return apply
 
 
-family(spread, "var std var_mean std_mean")
+family(variance_rule, "var std var_mean std_mean")
 
 
 def _checked_weights(weights: Tensor, x: Tensor, floating: bool) -> Tensor:

@@ -10,35 +10,29 @@ from torch import Tensor
 from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import as_size, batched
 from nestvmap.batching.registry import Alias, Op, decomposition, family, rule
-from nestvmap.batching.rules.create.factories import frame_of, packed_shape
-from nestvmap.batching.rules.create.literals import as_scalar, refuse_leaf
 from nestvmap.batching.rules.index.indexing import overwrite
 from nestvmap.batching.rules.shape.slicing import at_most
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, wrap
-from nestvmap.batching.toolkit.gathers import (
-    column,
-    common_size,
-    dim_of,
-    dims_of,
-    holds,
-    per_row,
-    ramp,
-    take,
-)
+from nestvmap.batching.toolkit.checks import common_size, require_all
+from nestvmap.batching.toolkit.creation import frame_of, packed_shape, refuse_leaf
+from nestvmap.batching.toolkit.dims import dim_from_left, shape_of
+from nestvmap.batching.toolkit.gathers import number_per_row, ramp, take
+from nestvmap.batching.toolkit.literals import as_scalar
+from nestvmap.kernels.reference import as_column
 
 
 def _place(x: BatchedNested, dim: int) -> Tensor:
     """Each element's index along `dim`, to broadcast against `x.packed`."""
     if dim in x.axes:
-        return column(x.grid.coordinate(x.axes.index(dim), x.device), x.packed.ndim)
-    return column(torch.arange(x.dims[dim], device=x.device), x.packed.ndim - x.physical(dim))
+        return as_column(x.grid.coordinate(x.axes.index(dim), x.device), x.packed.ndim)
+    return as_column(torch.arange(x.dims[dim], device=x.device), x.packed.ndim - x.physical(dim))
 
 
-def _number(x: BatchedNested, k: Any) -> Any:
+def _per_element(x: BatchedNested, k: Any) -> Any:
     """An int or `Size`, to broadcast against `x.packed`."""
-    return column(per_row(k, x.grid, x.device), x.packed.ndim) if type(k) is Size else k
+    return as_column(number_per_row(k, x.grid, x.device), x.packed.ndim) if type(k) is Size else k
 
 
 def triangle(op: Op) -> Op:
@@ -46,10 +40,10 @@ def triangle(op: Op) -> Op:
 
     def apply(input: Tensor, diagonal: Any = 0) -> BatchedNested:
         x, offset = batched(input), as_size(diagonal)
-        rows, columns = dim_of(x, -2), dim_of(x, -1)
+        rows, columns = dim_from_left(x, -2), dim_from_left(x, -1)
         if type(offset) is not Size and rows not in x.axes and columns not in x.axes:
             return x.like(op(x.packed, offset))
-        mask = dropped(_place(x, columns) - _place(x, rows), _number(x, offset))
+        mask = dropped(_place(x, columns) - _place(x, rows), _per_element(x, offset))
         return x.like(x.packed.masked_fill(mask, 0))
 
     return apply
@@ -60,9 +54,9 @@ family(triangle, "tril triu", keeps_order=True)
 
 @rule("diagonal", alias=Alias.VIEW)
 def diagonal(input: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> BatchedNested:
-    x, offset, a, b = input, as_size(offset), dim_of(input, dim1), dim_of(input, dim2)
-    dims = dims_of(x)
-    holds(a != b, "the dims are the same")
+    x, offset, a, b = input, as_size(offset), dim_from_left(input, dim1), dim_from_left(input, dim2)
+    dims = shape_of(x)
+    require_all(a != b, "the dims are the same")
     if type(x) is BatchedNested and not any(type(k) is Size for k in (offset, dims[a], dims[b])):
         packed = x.packed.diagonal(offset, x.physical(a), x.physical(b))
         rest = [n for d, n in enumerate(dims) if d not in (a, b)]
@@ -99,7 +93,7 @@ def diag_embed(input: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -
 
 @rule("diag", keeps_order=True)
 def diag(input: Tensor, diagonal: Any = 0) -> Tensor:
-    holds(input.ndim in (1, 2), "the input is not a vector or a matrix")
+    require_all(input.ndim in (1, 2), "the input is not a vector or a matrix")
     return (
         diag_embed(input, diagonal) if input.ndim == 1 else matrix_diagonal(input, offset=diagonal)
     )
@@ -114,8 +108,8 @@ def diagflat(input: Tensor, offset: Any = 0) -> Tensor:
 def fill_diagonal_(input: BatchedNested, fill_value: Any, wrap: bool = False) -> Tensor:
     x, first = input, _place(input, 0)
     if x.ndim == 2 and wrap:  # a tall matrix starts again after skipping a row
-        first = first % (_number(x, x.dims[1]) + 1)
-    on = first == _place(x, dim_of(x, 1))
+        first = first % (_per_element(x, x.dims[1]) + 1)
+    on = first == _place(x, dim_from_left(x, 1))
     for d in range(1, x.ndim) if x.ndim > 2 else ():
         common_size(x.dims[0], x.dims[d])
         on = on & (first == _place(x, d))

@@ -17,17 +17,12 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, wrap
-from nestvmap.batching.toolkit.gathers import (
-    common_size,
-    dim_of,
-    dims_of,
-    per_row,
-    replaced,
-    stacked,
-)
+from nestvmap.batching.toolkit.checks import common_size
+from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
+from nestvmap.batching.toolkit.gathers import as_dense_stack, number_per_row
 
 
-def _aligned(tensors: Sequence[Any]) -> bool:
+def _have_same_rows(tensors: Sequence[Any]) -> bool:
     """Whether all are per-example tensors of one rank with the same rows."""
     x = tensors[0]
     return all(
@@ -42,25 +37,28 @@ def _aligned(tensors: Sequence[Any]) -> bool:
 @rule("torch.cat torch.concat torch.concatenate", keeps_order=True)
 def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
     x = tensors[0]
-    if _aligned(tensors) and x.ndim > 1 and (d := dim_of(x, dim)) not in x.axes:
+    if _have_same_rows(tensors) and x.ndim > 1 and (d := dim_from_left(x, dim)) not in x.axes:
         return x.like(torch.cat([t.packed for t in tensors], x.physical(d)))
     rank = max(t.ndim for t in tensors)
     dtype = functools.reduce(torch.promote_types, {t.dtype for t in tensors})
     # An empty vector joins a tensor of any rank.
-    parts = [t for t in tensors if t.ndim == rank or t.ndim != 1 or not same(dims_of(t)[0], 0)]
+    parts = [t for t in tensors if t.ndim == rank or t.ndim != 1 or not same(shape_of(t)[0], 0)]
     if any(t.ndim != rank for t in parts):
         raise Decline("the ranks differ")
-    dim = dim_of(parts[0], dim)
+    dim = dim_from_left(parts[0], dim)
     dims = [
         functools.reduce(operator.add if d == dim else common_size, sizes)
-        for d, sizes in enumerate(zip(*map(dims_of, parts)))
+        for d, sizes in enumerate(zip(*map(shape_of, parts)))
     ]
     axes = max((t.axes for t in parts if type(t) is BatchedNested), key=len, default=())
     frame = Frame(current(), dims, axes)
     if dim in frame.axes:
         packed = _interleave([to_ragged(batched(t), dim) for t in parts], dim, frame)
     else:
-        pieces = [expand(t, replaced(dims, dim, dims_of(t)[dim]), frame.axes).packed for t in parts]
+        pieces = [
+            expand(t, with_dim_replaced(dims, dim, shape_of(t)[dim]), frame.axes).packed
+            for t in parts
+        ]
         packed = torch.cat(pieces, dim + 1 - sum(a < dim for a in frame.axes))
     return frame.wrap(packed if packed.dtype == dtype else packed.to(dtype))
 
@@ -68,7 +66,7 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
 def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
     """Join along a ragged dim: each part's rows go to their places among the frame's."""
     if len(frame.axes) == 1:
-        blocks = [block for part in parts if (block := stacked(part, dim)) is not None]
+        blocks = [block for part in parts if (block := as_dense_stack(part, dim)) is not None]
         if len(blocks) == len(parts):
             return torch.cat(blocks, 1).flatten(0, 1)
     grid, device, k = frame.grid, parts[0].device, frame.axes.index(dim)
@@ -76,11 +74,11 @@ def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
     start: Any = 0
     for part in parts:
         size = part.dims[dim]
-        part = expand(part, replaced(frame.dims, dim, size), frame.axes)
+        part = expand(part, with_dim_replaced(frame.dims, dim, size), frame.axes)
         own = part.grid
         at = [own.coordinate(j, device) for j in range(len(frame.axes))]
         if type(start) is Size:
-            at[k] = at[k] + per_row(start, own, device)
+            at[k] = at[k] + number_per_row(start, own, device)
         pieces.append(part.packed)
         places.append(grid.locate(own.owners(device), at))
         if len(pieces) < len(parts):
@@ -93,7 +91,7 @@ def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
 @rule("torch.stack", keeps_order=True)
 def stack(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
     x = tensors[0]
-    if _aligned(tensors):
+    if _have_same_rows(tensors):
         dim = x.wrap_dim(dim, extra=1)
         packed = torch.stack([t.packed for t in tensors], x.physical(dim))
         dims = (*x.dims[:dim], len(tensors), *x.dims[dim:])

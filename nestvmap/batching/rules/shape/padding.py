@@ -13,12 +13,13 @@ from torch import Tensor
 from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import Frame, as_size, batched, to_ragged
 from nestvmap.batching.registry import decomposition, rule
-from nestvmap.batching.rules.create.literals import as_scalar
 from nestvmap.batching.rules.shape.slicing import section
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.gathers import holds, map_index, per_row, take_along
+from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.gathers import map_index, number_per_row, take_along
+from nestvmap.batching.toolkit.literals import as_scalar
 
 Amounts = dict[int, tuple[Any, Any]]  # by dim: before and after
 
@@ -67,7 +68,7 @@ def _surround(x: BatchedNested, amounts: Amounts, value: Any) -> BatchedNested:
         cuts = [0 if _not_negative(k) else larger(-k, 0) for k in (before, after)]
         if not all(map(_is_zero, cuts)):
             kept = n - cuts[0] - cuts[1]
-            holds(kept >= 0, "more is cropped than there is")
+            require_all(kept >= 0, "more is cropped than there is")
             x = batched(section(x, d, cuts[0], kept))
         x = to_ragged(x, d)
         dims[d], starts[d] = size, before if _is_zero(cuts[0]) else larger(before, 0)
@@ -75,7 +76,7 @@ def _surround(x: BatchedNested, amounts: Amounts, value: Any) -> BatchedNested:
     at = [own.coordinate(k, device) for k in range(len(x.axes))]
     for k, a in enumerate(x.axes):
         if not _is_zero(starts.get(a, 0)):
-            at[k] = at[k] + per_row(starts[a], own, device)
+            at[k] = at[k] + number_per_row(starts[a], own, device)
     blank = x.packed.new_full((), value).expand(frame.grid.total, *x.packed.shape[1:])
     return frame.wrap(blank.index_copy(0, frame.grid.locate(own.owners(device), at), x.packed))
 
@@ -99,13 +100,15 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = 
         raise Decline("only constant padding has a value")
     F.pad(x.packed.new_empty((1,) * x.ndim), (0,) * len(pad), mode, value)  # torch's own checks
     for n in x.dims[x.ndim - len(pad) // 2 - 1 :]:
-        holds(n > 0, "a dim is empty")
+        require_all(n > 0, "a dim is empty")
     for d, (before, after) in _amounts(x, pad).items():
         n, size = x.dims[d], _padded(x.dims[d], before, after)
-        holds(size > 0, "nothing is left")
+        require_all(size > 0, "nothing is left")
         for k in (before, after):
             if mode != "replicate":
-                holds(k < n if mode == "reflect" else (k >= 0) & (k <= n), "an amount is too large")
+                require_all(
+                    k < n if mode == "reflect" else (k >= 0) & (k <= n), "an amount is too large"
+                )
         if not (_is_zero(before) and _is_zero(after)):
             x = take_along(x, d, map_index(SOURCES[mode], size, x.device, before, n))
     return x

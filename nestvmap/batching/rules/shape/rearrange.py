@@ -11,28 +11,23 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import as_size, batched, expand
 from nestvmap.batching.registry import Alias, Op, family, rule
-from nestvmap.batching.rules.index.masks import flat
+from nestvmap.batching.rules.index.masks import flat_ragged
 from nestvmap.batching.rules.shape.joining import cat
 from nestvmap.batching.rules.shape.reshape import reshaped
 from nestvmap.batching.rules.shape.slicing import sliced
-from nestvmap.batching.rules.shape.views import listed, movedim, transpose
+from nestvmap.batching.rules.shape.views import movedim, transpose
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, make_size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.gathers import (
-    dim_of,
-    dims_of,
-    holds,
-    map_index,
-    ramp,
-    take_along,
-)
+from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.dims import as_sequence, dim_from_left, shape_of
+from nestvmap.batching.toolkit.gathers import map_index, ramp, take_along
 
 
 @rule("flip", keeps_order=True)
 def flip(input: BatchedNested, *which: Any, dims: Any = None) -> BatchedNested:
-    named = [dim_of(input, d) for d in listed(which, dims)]
+    named = [dim_from_left(input, d) for d in as_sequence(which, dims)]
     if len(set(named)) < len(named):
         raise Decline("a dim is repeated")
     x, fixed = input, [input.physical(d) for d in named if d not in input.axes]
@@ -57,7 +52,7 @@ def flipud(input: BatchedNested) -> BatchedNested:
 
 @rule("rot90")
 def rot90(input: BatchedNested, k: int = 1, dims: Sequence[int] = (0, 1)) -> BatchedNested:
-    a, b = (dim_of(input, d) for d in dims)
+    a, b = (dim_from_left(input, d) for d in dims)
     if a == b:
         raise Decline("the dims are the same")
     turns = int(k % 4)
@@ -67,12 +62,15 @@ def rot90(input: BatchedNested, k: int = 1, dims: Sequence[int] = (0, 1)) -> Bat
 
 @rule("roll", keeps_order=True)
 def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
-    shifts, named = [as_size(k) for k in listed((shifts,))], listed((() if dims is None else dims,))
+    shifts, named = (
+        [as_size(k) for k in as_sequence((shifts,))],
+        as_sequence((() if dims is None else dims,)),
+    )
     if not named:
-        return reshaped(batched(roll(flat(input), shifts, 0)), dims_of(input))
+        return reshaped(batched(roll(flat_ragged(input), shifts, 0)), shape_of(input))
     x = input
-    for shift, d in zip(shifts, (dim_of(x, d) for d in named), strict=True):
-        n = dims_of(x)[d]
+    for shift, d in zip(shifts, (dim_from_left(x, d) for d in named), strict=True):
+        n = shape_of(x)[d]
         if type(n) is Size or type(shift) is Size:
             x = take_along(x, d, map_index(lambda i, k, n: (i - k) % n, n, x.device, shift, n))
         elif type(x) is BatchedNested:
@@ -86,7 +84,7 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
 def diff(
     input: Tensor, n: Any = 1, dim: int = -1, prepend: Any = None, append: Any = None
 ) -> Tensor:
-    x, dim, order = input, dim_of(input, dim), as_size(n).__index__()
+    x, dim, order = input, dim_from_left(input, dim), as_size(n).__index__()
     parts = [t for t in (prepend, x, append) if t is not None]
     if order < 0 or any(t.ndim != x.ndim for t in parts):
         raise Decline("the order is negative, or the ranks differ")
@@ -100,14 +98,14 @@ def diff(
 
 @rule("Tensor.unfold", alias=Alias.VIEW)
 def unfold(input: Tensor, dimension: int, size: Any, step: Any) -> BatchedNested:
-    x, dim, size, step = input, dim_of(input, dimension), as_size(size), as_size(step)
-    n = dims_of(x)[dim]
+    x, dim, size, step = input, dim_from_left(input, dimension), as_size(size), as_size(step)
+    n = shape_of(x)[dim]
     if type(x) is BatchedNested and not any(type(k) is Size for k in (n, size, step)):
         packed = x.packed.unfold(x.physical(dim), size, step)
         dims = [packed.shape[x.physical(d)] if d == dim else k for d, k in enumerate(x.dims)]
         return wrap(x.run, packed, (*dims, size), x.axes)
     for condition in (size >= 0, size <= n, step > 0):
-        holds(condition, "the window does not fit")
+        require_all(condition, "the window does not fit")
     starts = ramp(0, (n - size) // step + 1, step, x.device)
     windows = take_along(x, dim, starts.unsqueeze(1) + ramp(0, size, 1, x.device))
     return movedim(windows, dim + 1, -1)
@@ -115,28 +113,28 @@ def unfold(input: Tensor, dimension: int, size: Any, step: Any) -> BatchedNested
 
 @rule("Tensor.repeat", keeps_order=True)
 def repeat(input: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
-    times = [as_size(k) for k in listed(counts, repeats)]
+    times = [as_size(k) for k in as_sequence(counts, repeats)]
     x, extra = input, len(times) - input.ndim
-    holds(extra >= 0, "there are fewer counts than dims")
+    require_all(extra >= 0, "there are fewer counts than dims")
     if extra:
         x = x[(None,) * extra]
-    varying = [d for d, n in enumerate(dims_of(x)) if type(n) is Size or type(times[d]) is Size]
+    varying = [d for d, n in enumerate(shape_of(x)) if type(n) is Size or type(times[d]) is Size]
     fixed = [1 if d in varying else k for d, k in enumerate(times)]
     if type(x) is not BatchedNested:
         x = x.repeat(fixed)
     elif any(k != 1 for k in fixed):
         x = x.like(x.packed.repeat(1, *(k for d, k in enumerate(fixed) if d not in x.axes)))
     for d in varying:
-        n = dims_of(x)[d]
+        n = shape_of(x)[d]
         if type(times[d]) is Size or times[d] != 1:
-            holds(times[d] >= 0, "a count is negative")
+            require_all(times[d] >= 0, "a count is negative")
             x = take_along(x, d, map_index(torch.remainder, n * times[d], x.device, n))
     return x
 
 
 @rule("tile", keeps_order=True)
 def tile(input: Tensor, *counts: Any, dims: Any = None) -> Tensor:
-    times = listed(counts, dims)
+    times = as_sequence(counts, dims)
     return repeat(input, [*[1] * (input.ndim - len(times)), *times])
 
 
@@ -144,9 +142,9 @@ def _repeated_positions(repeats: Tensor, n: Any) -> Tensor:
     """Each of `arange(n)`, as often as `repeats` says."""
     if repeats.ndim > 1 or repeats.dtype not in (torch.int64, torch.int32):
         raise Decline("the repeats are not a vector of integers")
-    if repeats.ndim and not same(dims_of(repeats)[0], 1):
-        holds(dims_of(repeats)[0] == n, "the repeats do not match the dim")
-    line = flat(expand(repeats, [n]))
+    if repeats.ndim and not same(shape_of(repeats)[0], 1):
+        require_all(shape_of(repeats)[0] == n, "the repeats do not match the dim")
+    line = flat_ragged(expand(repeats, [n]))
     run, device, counts = line.run, line.device, line.packed.long()
     run.require(counts >= 0, "a count is negative")
     size = make_size(run, kernels.segment_sum(counts, line.grid.offsets(device)), (0, None))
@@ -165,14 +163,14 @@ def repeat_interleave(
 ) -> Tensor:
     if input is None or repeats is None:
         counts = repeats if input is None else input
-        (n,) = dims_of(counts)
+        (n,) = shape_of(counts)
         every = ramp(0, n, 1, counts.device).to(counts.dtype)
         return repeat_interleave(every, counts, 0, output_size=output_size)
-    x, dim = (input.flatten(), 0) if dim is None else (input, dim_of(input, dim))
-    n = dims_of(x)[dim]
+    x, dim = (input.flatten(), 0) if dim is None else (input, dim_from_left(input, dim))
+    n = shape_of(x)[dim]
     if not isinstance(repeats, Tensor):
         repeats = as_size(repeats)
-        holds(repeats >= 0, "a count is negative")
+        require_all(repeats >= 0, "a count is negative")
     if type(x) is BatchedNested and type(n) is not Size and not _varies(repeats):
         out = x.like(x.packed.repeat_interleave(repeats, x.physical(dim)))
     elif isinstance(repeats, Tensor):
@@ -180,13 +178,15 @@ def repeat_interleave(
     else:
         out = take_along(x, dim, map_index(torch.floor_divide, n * repeats, x.device, repeats))
     if output_size is not None:
-        holds(out.dims[dim] == as_size(output_size), "output_size is not the size of the output")
+        require_all(
+            out.dims[dim] == as_size(output_size), "output_size is not the size of the output"
+        )
     return out
 
 
 @rule("torch.channel_shuffle", keeps_order=True)
 def channel_shuffle(input: BatchedNested, groups: int) -> Tensor:
-    holds(input.ndim > 2 and input.dims[1] > 0, "there are no channels")
+    require_all(input.ndim > 2 and input.dims[1] > 0, "there are no channels")
     return input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
 
 
@@ -209,7 +209,7 @@ family(
 def slice_copy(
     input: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Tensor:
-    return sliced(input, dim_of(input, dim), start, end, step)
+    return sliced(input, dim_from_left(input, dim), start, end, step)
 
 
 @rule("torch.alias_copy")

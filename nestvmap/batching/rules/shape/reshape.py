@@ -12,10 +12,10 @@ from torch import Tensor
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import agree, as_size, batched, reorder, to_fixed, to_ragged
 from nestvmap.batching.registry import Alias, rule
-from nestvmap.batching.rules.shape.views import listed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
+from nestvmap.batching.toolkit.dims import as_sequence
 
 
 def _infer(old: Sequence[Any], new: list[Any]) -> list[Any]:
@@ -109,7 +109,7 @@ def _refit(x: BatchedNested, new: Sequence[Any]) -> BatchedNested:
 
 @rule("reshape", alias=Alias.RESHAPE)
 def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
-    sizes = tuple(listed(sizes, shape))
+    sizes = tuple(as_sequence(sizes, shape))
     if not any(map(is_batched, (input, *sizes))):
         return input.reshape(sizes)
     return reshaped(batched(input), sizes)

@@ -19,16 +19,9 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
-from nestvmap.batching.toolkit.gathers import (
-    dim_of,
-    dims_of,
-    holds,
-    in_range,
-    ramp,
-    replaced,
-    stacked,
-    take_along,
-)
+from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
+from nestvmap.batching.toolkit.gathers import as_dense_stack, in_range, ramp, take_along
 
 
 def from_start(index: Any, n: Any) -> Any:
@@ -54,7 +47,7 @@ def at_most(size: Any, n: Any) -> Any:
 
 def section(x: Tensor, dim: int, start: Any, length: Any, step: Any = 1) -> Tensor:
     """`length` elements of `dim` from `start` on, which are known to be there."""
-    dims = dims_of(x)
+    dims = shape_of(x)
     if type(length) is Size and length is dims[dim]:
         return x
     if not any(type(k) is Size for k in (dims[dim], start, length, step)):
@@ -62,20 +55,24 @@ def section(x: Tensor, dim: int, start: Any, length: Any, step: Any = 1) -> Tens
         if type(x) is not BatchedNested:
             return x[(*(slice(None),) * dim, part)]
         return x.like(x.packed[(*(slice(None),) * x.physical(dim), part)])
-    if type(x) is BatchedNested and type(length) is Size and (whole := stacked(x, dim)) is not None:
+    if (
+        type(x) is BatchedNested
+        and type(length) is Size
+        and (whole := as_dense_stack(x, dim)) is not None
+    ):
         known: list[Any] = [k.constant if type(k) is Size else k for k in (start, length, step)]
         if None not in known:
             first, count, stride = known
             packed = whole[:, first : first + count * stride : stride].flatten(0, 1)
-            return wrap(x.run, packed, replaced(dims, dim, length), x.axes)
+            return wrap(x.run, packed, with_dim_replaced(dims, dim, length), x.axes)
     return take_along(x, dim, ramp(start, length, step, x.device))
 
 
 def sliced(x: Tensor, dim: int, start: Any = None, stop: Any = None, step: Any = None) -> Tensor:
     """`x[start:stop:step]` along `dim`. Equal lengths come out as the same `Size`."""
-    n = dims_of(x)[dim]
+    n = shape_of(x)[dim]
     start, step = (0 if start is None else _bound(start)), (1 if step is None else _bound(step))
-    holds(step > 0, "a step is not positive")
+    require_all(step > 0, "a step is not positive")
     if type(start) is int and start < 0 and stop is None:
         length = smaller(-start, n)
         start = n - length
@@ -103,8 +100,8 @@ def _bound(k: Any) -> Any:
 
 @rule("select", alias=Alias.VIEW)
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
-    x, dim = input, dim_of(input, dim)
-    n = dims_of(x)[dim]
+    x, dim = input, dim_from_left(input, dim)
+    n = shape_of(x)[dim]
     if type(index) is BatchedNested:
         index = dense(index.run, index.packed.view(index.run.count).long())
         return take_along(x, dim, in_range(index, n))
@@ -115,35 +112,37 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
         return x.select(dim, index)
     if type(n) is not Size:
         packed = x.packed.select(x.physical(dim), index)
-        return wrap(x.run, packed, replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes))
+        return wrap(
+            x.run, packed, with_dim_replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes)
+        )
     if len(x.axes) > 1 or x.run.traced:
         return take_along(x, dim, in_range(torch.full((), index, device=x.device), n))
     n.require_at_least(index + 1 if index >= 0 else -index, "an index is out of range")
     offsets = x.grid.offsets(x.device)
     rows = offsets[:-1] if index >= 0 else offsets[1:]
     packed = x.packed.index_select(0, rows + index if index else rows)
-    return wrap(x.run, packed, replaced(x.dims, dim), ())
+    return wrap(x.run, packed, with_dim_replaced(x.dims, dim), ())
 
 
 @rule("narrow", alias=Alias.VIEW)
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     if isinstance(start, Tensor) and start.ndim:
         raise Decline("the start is not a scalar")
-    dim = dim_of(input, dim)
-    n, length = dims_of(input)[dim], as_size(length)
+    dim = dim_from_left(input, dim)
+    n, length = shape_of(input)[dim], as_size(length)
     start = from_start(as_size(start), n)
     for condition in (start >= 0, length >= 0, start + length <= n):
-        holds(condition, "the range is not within the dim")
+        require_all(condition, "the range is not within the dim")
     return section(input, dim, start, length)
 
 
 @rule("unbind", alias=Alias.VIEW)
 def unbind(input: BatchedNested, dim: int = 0) -> tuple[Tensor, ...]:
-    dim = dim_of(input, dim)
+    dim = dim_from_left(input, dim)
     if dim in input.axes:
         input.dims[dim].item(Divergence.SLICES)
     x = to_fixed(input, [dim])
-    dims, axes = replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes)
+    dims, axes = with_dim_replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes)
     return tuple(wrap(x.run, part, dims, axes) for part in x.packed.unbind(x.physical(dim)))
 
 
@@ -153,18 +152,18 @@ def _agreed(count: Any) -> int:
 
 @rule("split_with_sizes unsafe_split_with_sizes", alias=Alias.VIEW)
 def split_with_sizes(input: Tensor, split_sizes: Sequence[Any], dim: int = 0) -> tuple[Tensor, ...]:
-    x, dim, sizes = input, dim_of(input, dim), [as_size(k) for k in split_sizes]
-    n = dims_of(x)[dim]
+    x, dim, sizes = input, dim_from_left(input, dim), [as_size(k) for k in split_sizes]
+    n = shape_of(x)[dim]
     if type(x) is BatchedNested and not any(type(k) is Size for k in (n, *sizes)):
         return tuple(map(x.like, x.packed.split_with_sizes(sizes, x.physical(dim))))
     starts = [0, *itertools.accumulate(sizes)]
     for condition in (*(k >= 0 for k in sizes), starts[-1] == n):
-        holds(condition, "the sizes do not add up to the dim")
+        require_all(condition, "the sizes do not add up to the dim")
     return tuple(section(x, dim, start, k) for start, k in zip(starts, sizes))
 
 
 def _pieces(x: Tensor, dim: int, size: Any, count: int) -> tuple[Tensor, ...]:
-    last = dims_of(x)[dim] - size * (count - 1)
+    last = shape_of(x)[dim] - size * (count - 1)
     return split_with_sizes(x, [*[size] * (count - 1), last], dim)
 
 
@@ -172,9 +171,9 @@ def _pieces(x: Tensor, dim: int, size: Any, count: int) -> tuple[Tensor, ...]:
 def split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
     if isinstance(split_size, (tuple, list)):
         return split_with_sizes(input, split_size, dim)
-    dim, size = dim_of(input, dim), as_size(split_size)
-    n = dims_of(input)[dim]
-    holds((size > 0) | ((size == 0) & (n == 0)), "the size of a piece is not positive")
+    dim, size = dim_from_left(input, dim), as_size(split_size)
+    n = shape_of(input)[dim]
+    require_all((size > 0) | ((size == 0) & (n == 0)), "the size of a piece is not positive")
     return _pieces(input, dim, size, _agreed(larger(-(-n // larger(size, 1)), 1)))
 
 
@@ -185,11 +184,11 @@ def split_function(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) ->
 
 @rule("chunk unsafe_chunk", alias=Alias.VIEW)
 def chunk(input: Tensor, chunks: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    x, dim, chunks = input, dim_of(input, dim), _agreed(as_size(chunks))
-    n = dims_of(x)[dim]
+    x, dim, chunks = input, dim_from_left(input, dim), _agreed(as_size(chunks))
+    n = shape_of(x)[dim]
     if type(x) is BatchedNested and type(n) is not Size:
         return tuple(map(x.like, x.packed.chunk(chunks, x.physical(dim))))
-    holds(chunks > 0, "the number of chunks is not positive")
+    require_all(chunks > 0, "the number of chunks is not positive")
     size = (n + (chunks - 1)) // chunks
     if type(n) is Size and n.run.traced and branch(n, operator.gt, (chunks - 1) ** 2):
         return _pieces(x, dim, size, chunks)
@@ -201,7 +200,7 @@ def chunk(input: Tensor, chunks: Any, dim: int = 0) -> tuple[Tensor, ...]:
 @rule("tensor_split", alias=Alias.VIEW)
 def tensor_split(input: Tensor, *args: Any, dim: int = 0, **named: Any) -> tuple[Tensor, ...]:
     (where,) = args[:1] or named.values()
-    dim = dim_of(input, args[1] if len(args) > 1 else dim)
+    dim = dim_from_left(input, args[1] if len(args) > 1 else dim)
     if isinstance(where, Tensor):
         if where.dtype != torch.int64 or where.ndim > 1:
             raise Decline("the indices are not a vector of int64")
@@ -209,8 +208,8 @@ def tensor_split(input: Tensor, *args: Any, dim: int = 0, **named: Any) -> tuple
         where = where.unbind() if where.ndim else where
     if isinstance(where, (tuple, list)):
         return tuple(sliced(input, dim, a, b) for a, b in itertools.pairwise([0, *where, None]))
-    n, count = dims_of(input)[dim], _agreed(as_size(where))
-    holds(count > 0, "the number of sections is not positive")
+    n, count = shape_of(input)[dim], _agreed(as_size(where))
+    require_all(count > 0, "the number of sections is not positive")
     return split_with_sizes(input, [(n + (count - 1 - k)) // count for k in range(count)], dim)
 
 
@@ -221,7 +220,7 @@ def even_split(op: Op) -> Op:
         if op.__name__ == "vsplit" and input.ndim < 2:
             raise Decline("vsplit needs two dims")
         if not isinstance(where, (tuple, list)):
-            holds(dims_of(input)[dim] % as_size(where) == 0, "the sections are not equal")
+            require_all(shape_of(input)[dim] % as_size(where) == 0, "the sections are not equal")
         return tensor_split(input, where, dim)
 
     return apply

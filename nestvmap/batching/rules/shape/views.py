@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,24 +15,15 @@ from nestvmap.batching.registry import Alias, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-
-
-def listed(values: Sequence[Any], named: Any = None) -> Sequence[Any]:
-    """The argument of an op that takes both `f(1, 2)` and `f((1, 2))`, or a keyword."""
-    if named is not None:
-        values = (named,)
-    return values[0] if len(values) == 1 and isinstance(values[0], (tuple, list)) else values
+from nestvmap.batching.toolkit.dims import as_sequence, permuted
 
 
 @rule("permute", alias=Alias.VIEW)
 def permute(input: BatchedNested, *order: Any, dims: Any = None) -> BatchedNested:
-    order = tuple(input.wrap_dim(d) for d in listed(order, dims))
+    order = tuple(input.wrap_dim(d) for d in as_sequence(order, dims))
     if sorted(order) != list(range(input.ndim)):
         raise Decline("the dims are not a permutation")
-    fixed = [0, *(input.physical(d) for d in order if d not in input.axes)]
-    packed = input.packed if fixed == sorted(fixed) else input.packed.permute(fixed)
-    axes = tuple(map(order.index, input.axes))
-    return wrap(input.run, packed, [input.dims[d] for d in order], axes)
+    return permuted(input, order)
 
 
 @rule("transpose swapdims", alias=Alias.VIEW)
@@ -78,7 +68,9 @@ def hermitian(input: BatchedNested) -> BatchedNested:
 
 @rule("movedim moveaxis", alias=Alias.VIEW)
 def movedim(input: BatchedNested, source: Any, destination: Any) -> BatchedNested:
-    sources, places = ([input.wrap_dim(d) for d in listed((ds,))] for ds in (source, destination))
+    sources, places = (
+        [input.wrap_dim(d) for d in as_sequence((ds,))] for ds in (source, destination)
+    )
     order = [d for d in range(input.ndim) if d not in sources]
     if len(set(places)) != len(sources):
         raise Decline("the dims do not match")
@@ -100,7 +92,7 @@ def unsqueeze(input: BatchedNested, dim: int) -> BatchedNested:
 
 @rule("squeeze", alias=Alias.VIEW, keeps_order=True)
 def squeeze(input: BatchedNested, *which: Any, dim: Any = None) -> BatchedNested:
-    named = listed(which, dim) if which or dim is not None else range(input.ndim)
+    named = as_sequence(which, dim) if which or dim is not None else range(input.ndim)
     dims = [input.wrap_dim(d) for d in named]
     if len(set(dims)) < len(dims):
         raise Decline("a dim is repeated")
@@ -117,7 +109,7 @@ def squeeze(input: BatchedNested, *which: Any, dim: Any = None) -> BatchedNested
 
 @rule("expand broadcast_to", alias=Alias.VIEW)
 def expand(input: Tensor, *sizes: Any, size: Any = None, implicit: bool = False) -> Tensor:
-    dims = [as_size(d) for d in listed(sizes, size)]
+    dims = [as_size(d) for d in as_sequence(sizes, size)]
     shift = len(dims) - input.ndim
     for i, d in enumerate(dims):
         if type(d) is Size:
@@ -144,7 +136,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 @rule("meshgrid", alias=Alias.MAYBE)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
-    vectors = [batched(x) for x in listed(tensors)]
+    vectors = [batched(x) for x in as_sequence(tensors)]
     if any(x.ndim > 1 or x.dtype != vectors[0].dtype for x in vectors):
         raise Decline("the operands are not vectors of one dtype")
     places = list(range(len(vectors)))
@@ -167,7 +159,7 @@ def at_least(op: Any) -> Any:
                 x = unsqueeze(x, -1 if x.ndim == 2 else 0)
             return x
 
-        out = tuple(map(one, listed(tensors)))
+        out = tuple(map(one, as_sequence(tensors)))
         return out[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else out
 
     rank = int(op.__name__[-2])

@@ -17,7 +17,8 @@ from nestvmap.batching.registry import Op, family
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.lines import by_length, cast, is_inexact, on_padded
+from nestvmap.batching.toolkit.dtypes import cast, is_inexact
+from nestvmap.batching.toolkit.lines import by_length, on_padded
 
 LARGE = 1024  # with this many elements for each distinct length, a call for each is faster
 SWAPPED = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}

@@ -12,8 +12,10 @@ from nestvmap.batching.registry import rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.per_example import ragged_places, separately
-from nestvmap.batching.toolkit.windows import Slide, Windows, prefers_calls, require_filled
+from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.dims import ragged_dims_in
+from nestvmap.batching.toolkit.per_example import separately
+from nestvmap.batching.toolkit.windows import Slide, Windows, prefers_separate_calls
 
 CALLS = 4  # torch.stft pads, frames, multiplies and transforms
 
@@ -51,7 +53,7 @@ def stft(
         raise Decline("the window differs between examples")
     if input.ndim not in (1, 2) or align_to_window is not None:
         raise Decline("the input is not a signal, or the frames are aligned to the window")
-    require_filled(input.dims)
+    require_nonempty(input.dims)
 
     def call(x: Tensor, center: bool = center) -> Any:
         return torch.stft(
@@ -66,11 +68,11 @@ def stft(
         return wrap(input.run, out.unflatten(0, input.packed.shape[:-1]), dims, input.axes)
     (slide,) = Slide.all(1, n_fft, n_fft // 4 if hop_length is None else hop_length, 1, pad)
     count = slide.count(length)
-    require_filled([count])
+    require_nonempty([count])
     shortest = {"reflect": pad + 1, "circular": pad}.get(pad_mode, 1)
     length.require_at_least(shortest, "the signal is shorter than its padding")
-    if prefers_calls(input, [count], n_fft / CALLS):
-        return separately(call, [input], ragged_places((*input.dims[:-1], 1, count)))
+    if prefers_separate_calls(input, [count], n_fft / CALLS):
+        return separately(call, [input], ragged_dims_in((*input.dims[:-1], 1, count)))
     windows = Windows(input, [count])
     frames = _frames(windows, slide, pad_mode if center else "replicate").movedim(1, -1)
     # Each frame is a signal with one frame: (frames, frequencies, 1[, real and imaginary]).
