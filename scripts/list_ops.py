@@ -4,7 +4,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from nestvmap.batching.registry import FAMILIES
+from nestvmap.batching.registry import MODULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 HEAD = """\
@@ -18,18 +18,31 @@ A rule may decline some arguments, such as a matrix inverse whose size is ragged
 ragged operand also runs batched if `torch.func.vmap` has a rule for it. Everything else uses the
 [fallback](semantics.md#the-fallback). `nestvmap.explain` shows which applies to your code.
 """
+TITLES = {
+    "create": "Creating tensors",
+    "elementwise": "Elementwise ops",
+    "index": "Indexing",
+    "linalg": "Linear algebra",
+    "nn": "Neural networks",
+    "reduce": "Reductions and sorting",
+    "shape": "Shapes and views",
+    "signal": "Signal processing",
+}
 
 
 def page():
-    families = defaultdict(set)
-    for name, family in FAMILIES.items():
-        families[family].add(f"`{name}`")
-    sections = (
-        f"\n## {family.replace('_', ' ').capitalize()}\n\n"
-        f"{textwrap.fill(', '.join(sorted(names)), 100)}\n"
-        for family, names in sorted(families.items())
-    )
-    return HEAD + "".join(sections)
+    families = defaultdict(lambda: defaultdict(set))
+    for name, module in MODULES.items():
+        if module.startswith("nestvmap.batching.rules."):
+            folder, file = module.split(".")[-2:]
+            families[folder][file].add(f"`{name}`")
+    parts = [HEAD]
+    for folder, files in sorted(families.items()):
+        parts.append(f"## {TITLES[folder]}\n")
+        for file, names in sorted(files.items()):
+            parts.append(f"### {file.replace('_', ' ').capitalize()}\n")
+            parts.append(textwrap.fill(", ".join(sorted(names)), 100) + "\n")
+    return "\n".join(parts)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class Rule:
 
 RULES: dict[Op, Rule] = {}
 NAMES: dict[Op, str] = {}
-FAMILIES: dict[str, str] = {}  # from a name as registered to its module in `rules`, for the docs
+MODULES: dict[str, str] = {}  # from a name as registered to the module of its rule, for the docs
 
 
 def resolve(names: str) -> list[Op]:
@@ -90,7 +90,7 @@ def family(make: Callable[[Op], Op], names: str, **traits: Any) -> None:
     frame: Any = sys._getframe(1)
     while frame.f_globals is globals():
         frame = frame.f_back
-    FAMILIES.update(dict.fromkeys(names.split(), frame.f_globals["__name__"].rpartition(".")[2]))
+    MODULES.update(dict.fromkeys(names.split(), frame.f_globals["__name__"]))
 
 
 def decomposition(names: str, **traits: Any) -> Callable[[Function], Function]:

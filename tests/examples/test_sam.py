@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import nestvmap
-from nestvmap.batching.toolkit import per_example
+from nestvmap.kernels import thresholds
 
 transformers = pytest.importorskip("transformers")
 torchvision = pytest.importorskip("torchvision")
@@ -61,7 +61,7 @@ def test_each_kind_of_prompt_is_one_pass(segmenter, keys):
 
 
 def test_mixed_prompts_in_chunks_as_for_large_images(segmenter, monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 0)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 0)
     batch = [example for row in zip(*map(examples, KINDS[1:])) for example in row]
     assert_matches(segmenter, batch, split="allow", chunk_size=5)
 

@@ -12,7 +12,7 @@ import nestvmap
 from nestvmap import kernels
 from nestvmap.errors import NestvmapError
 from nestvmap.kernels import backend as selection
-from nestvmap.kernels import on_torch, reference
+from nestvmap.kernels import reference, thresholds
 from tests.kernels import cases
 from tests.kernels.cases import CPU_BACKENDS, SHAPED, SMALL, Batch, assert_near, check
 
@@ -36,8 +36,9 @@ def three_threads():
 @fast_backend
 @every_shape
 def test_many_buckets(case, backend, monkeypatch):
-    monkeypatch.setattr(on_torch.buckets, "ALONE", 1 << 10)
-    monkeypatch.setattr(on_torch.buckets, "BATCH", 1 << 11)
+    monkeypatch.setattr(thresholds.CPU, "own_bucket_elements", 1 << 10)
+    monkeypatch.setattr(thresholds.CPU, "bucket_elements", 1 << 11)
+    monkeypatch.setattr(thresholds.CPU, "one_bucket_elements", 1 << 12)
     check(case, Batch(long_tailed(0), long_tailed(1)), torch.float32)
 
 

@@ -13,7 +13,8 @@ from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
-from nestvmap.batching.toolkit.lines import SMALL, padded_width
+from nestvmap.batching.toolkit.lines import padded_width
+from nestvmap.kernels.thresholds import note_calls, thresholds_for
 
 STEPS_PER_DOUBLING = 2  # sizes in one block differ by at most a factor of 2 ** (1 / this)
 
@@ -32,7 +33,8 @@ class Blocks:
         self.widths = {id(size): [padded_width(size.partition, run) + spare] for size in sizes}
         if run.traced or not sizes:
             return
-        if run.count * math.prod(width for (width,) in self.widths.values()) <= SMALL:
+        padded = run.count * math.prod(width for (width,) in self.widths.values())
+        if padded <= thresholds_for(run.device).padding_elements:
             return
         key = torch.zeros_like(sizes[0].values)
         for size in sizes:
@@ -40,6 +42,7 @@ class Blocks:
             key = key * (step.max() + 1) + step
         _, self.group, counts = key.unique(return_inverse=True, return_counts=True)
         self.counts, self.order = counts.tolist(), self.group.argsort(stable=True)
+        note_calls(len(self.counts))
         for size in sizes:
             widest = torch.ones_like(counts).scatter_reduce(0, self.group, size.values, "amax")
             self.widths[id(size)] = widest.tolist()

@@ -39,11 +39,10 @@ from nestvmap.batching.size import Size, same
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.dims import is_one, shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.kernels.thresholds import note_calls, thresholds_for
 from nestvmap.nested import Partition
 
 Labels = Sequence[Hashable]
-# Multiplications per segment above which a call of its own beats repeating an operand.
-LARGE_SEGMENT = 2048
 
 
 class Term(NamedTuple):
@@ -223,7 +222,8 @@ class _Product:
 
     def all_ragged(self, m: list[Hashable], k: list[Hashable], n: list[Hashable]) -> Tensor:
         a, b, batch, heads = self.a, self.b, self.batch, self.heads
-        if a.x.run.traced or self.total(m + k + n) <= LARGE_SEGMENT * self.total([]):
+        limit = thresholds_for(a.x.device).matmul_multiplications
+        if a.x.run.traced or self.total(m + k + n) <= limit * self.total([]):
             # Repeated along the ragged free dims of `a`, `b` has them as batch dims.
             labels = [*m, *b.labels]
             axes = [labels.index(label) for label in batch + m + k + n]
@@ -243,6 +243,7 @@ class _Product:
             torch.bmm(p.reshape(count, rows, depth), q.reshape(count, depth, columns)).flatten(1)
             for p, q, rows, depth, columns in pieces
         ]
+        note_calls(len(products))
         return self.result(torch.cat(products, 1).t(), m + n, [])
 
     def size(self, label: Hashable) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nestvmap.batching.signals import Decline
+from nestvmap.batching.signals import Decline, Unmet
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, wrap
 
@@ -19,6 +19,8 @@ def shape_of(x: Tensor) -> tuple[Any, ...]:
 
 def dim_from_left(x: Tensor, dim: Any) -> int:
     """`dim` counted from the left, for a per-example or shared tensor that must have it."""
+    if not x.ndim:  # some ops allow dims 0 and -1 here, and the fallback knows which
+        raise Unmet("the tensor has no dims")
     return range(x.ndim)[dim]
 
 

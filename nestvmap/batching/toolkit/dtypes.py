@@ -25,3 +25,6 @@ def cast(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+MASKS = (torch.bool, torch.uint8)

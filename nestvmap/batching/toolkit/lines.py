@@ -15,9 +15,8 @@ from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype
 from nestvmap.kernels.reference import as_column
+from nestvmap.kernels.thresholds import note_calls, thresholds_for
 from nestvmap.nested import Partition
-
-SMALL = 1 << 15  # below this many elements, padding costs less than a second call
 
 
 def fixed_dims(x: BatchedNested, dims: Sequence[int]) -> tuple[Tensor, list[int]]:
@@ -76,12 +75,14 @@ def shared_by_ties(lines: Lines, value: Tensor) -> Tensor:
 def by_length(lines: Lines, chosen: Tensor, keys: Tensor) -> Iterator[tuple[Tensor, Tensor, int]]:
     """Group the `chosen` lines by their length and key. The arguments are on the host.
 
-    Yields each group's lines, their (lines, length) rows, and its key.
+    Yields each group's lines, their (lines, length) rows, and its key. The caller makes one call
+    for each group, which `explain` shows.
     """
     ids, device = chosen.nonzero()[:, 0], lines.x.device
     base = lines.partition.max + 1
     kinds, order = (keys * base + lines.partition.host)[ids].sort()
     kinds, counts = kinds.unique_consecutive(return_counts=True)
+    note_calls(len(kinds))
     for kind, group in zip(kinds.tolist(), ids[order].to(device).split(counts.tolist())):
         key, length = divmod(kind, base)
         yield group, lines.offsets[group, None] + torch.arange(length, device=device), key
@@ -119,6 +120,7 @@ def on_padded(
     starts = (widths.cumsum(0) - widths)[place].to(device, non_blocking=True)
     rows = starts.index_select(0, partition.owners(device)) + partition.positions(device)
     blocks = [(count, 2**p) for p, count in enumerate(powers.bincount().tolist()) if count]
+    note_calls(len(blocks))
     spans = [count * width for count, width in blocks]
     slots = packed.new_full((sum(spans), *packed.shape[1:]), fill).index_copy(0, rows, packed)
     results = zip(*(f(part.unflatten(0, b)) for part, b in zip(slots.split(spans), blocks)))
@@ -130,4 +132,5 @@ def on_padded(
 
 def _padding_is_cheap(padded_rows: int, packed: Tensor) -> bool:
     waste = padded_rows - packed.shape[0]
-    return waste <= packed.shape[0] or waste * packed.shape[1:].numel() <= SMALL
+    limit = thresholds_for(packed.device).padding_elements
+    return waste <= packed.shape[0] or waste * packed.shape[1:].numel() <= limit

@@ -14,15 +14,7 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.size import Size, make_size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, to_batch, wrap
-
-# Gathering about this many numbers takes as long as one more call of a torch op.
-CALL_COST = {"cpu": 2**16}
-ACCELERATOR_CALL_COST = 2**22
-INDEX_COST = 32  # building and following one index, in gathered numbers
-
-
-def call_cost(device: torch.device) -> int:
-    return CALL_COST.get(device.type, ACCELERATOR_CALL_COST)
+from nestvmap.kernels.thresholds import note_calls, thresholds_for
 
 
 def is_large(dims: Sequence[Any], device: torch.device, repeats: float = 1) -> bool:
@@ -33,7 +25,15 @@ def is_large(dims: Sequence[Any], device: torch.device, repeats: float = 1) -> b
     ragged = [n for n in dims if type(n) is Size]
     width = math.prod(n for n in dims if type(n) is not Size)
     mean = grid_of(run, ragged).total / run.count if ragged else 1
-    return mean * repeats * (width + INDEX_COST) > call_cost(device)
+    limits = thresholds_for(device)
+    return mean * repeats * (width + limits.index_cost) > limits.call_cost
+
+
+def has_large_examples(x: Any) -> bool:
+    """Whether the mean example has more elements than a call costs. Cheap enough for any op."""
+    if type(x) is not BatchedNested or x.run.traced:
+        return False
+    return x.packed.numel() > x.run.count * thresholds_for(x.device).call_cost
 
 
 def examples_of(x: Any) -> Sequence[Any]:
@@ -64,6 +64,7 @@ def batch_of(results: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
 def separately(op: Callable[..., Any], operands: Sequence[Any], ragged: Sequence[int]) -> Any:
     """`op` on each example. These dims are ragged in every tensor that it returns."""
     results = [op(*row) for row in zip(*map(examples_of, operands))]
+    note_calls(len(results))
     if isinstance(results[0], Tensor):
         return batch_of(results, ragged)
     return tuple(batch_of(column, ragged) for column in zip(*results))

@@ -36,11 +36,11 @@ from nestvmap.kernels.on_numba.team import (
     takes,
     unit_stride,
 )
+from nestvmap.kernels.thresholds import CPU
 
 __all__ = ["attention", "attention_backward"]
 
 _ABSENT = (0, 0, 0)  # a pair buffer at address 0
-_LONG = 256  # rows; see `_flash_is_faster`
 
 
 @helper
@@ -173,14 +173,15 @@ def _flash_is_faster(q: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) -> b
     if bias is not None or q.shape[2] != v.shape[2] or backend.forced.get():
         return False
     n, m = (np.diff(offsets.numpy()).astype(float) for offsets in (q_offsets, k_offsets))
-    return (n * m)[np.minimum(n, m) > _LONG * (2 if causal else 1)].sum() > (n * m).sum() * 0.75
+    long = np.minimum(n, m) > CPU.flash_rows * (2 if causal else 1)
+    return (n * m)[long].sum() > (n * m).sum() * 0.75
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) -> Any:
     width = q.shape[2] + v.shape[2]
     if not takes(q, k, v, bias) or (m := longest(rest[1])) * width > MAX_PANEL:
         return NotImplemented
-    if m > _LONG and _flash_is_faster(q, v, bias, *rest):
+    if m > CPU.flash_rows and _flash_is_faster(q, v, bias, *rest):
         return NotImplemented
     out, stats = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(*q.shape[:2], 2)
     pairs, scratch = _ABSENT if bias is None else strided(bias), (m + 2 * LANES) * (width + ROWS)
@@ -194,7 +195,7 @@ def attention_backward(
     width, bias_grad = q.shape[2] + v.shape[2], rest[-1]
     if not takes(grad, q, k, v, bias) or (m := longest(rest[1])) * width > MAX_PANEL:
         return NotImplemented
-    if m > _LONG and _flash_is_faster(q, v, bias, *rest):
+    if m > CPU.flash_rows and _flash_is_faster(q, v, bias, *rest):
         return NotImplemented
     grads = tuple(x.new_empty(x.shape) for x in (q, k, v))
     grad_bias = q.new_zeros(bias.shape[0] if bias_grad else 0, q.shape[1])

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-# In elements. An example this large repays a call of its own.
-ALONE = 1 << 15
-# A padded batch of this size stays in cache.
-BATCH = 1 << 19
+from nestvmap.kernels.thresholds import note_calls, thresholds_for
+
+_WIDE_COPY = 1 << 15  # elements; a smaller copy does not repay the checks in `copy_rows`
 
 
 def select_rows(values: Tensor, owner: Tensor) -> Tensor:
@@ -23,7 +22,8 @@ def select_rows(values: Tensor, owner: Tensor) -> Tensor:
 
 def copy_rows(out: Tensor, index: Tensor, source: Tensor) -> None:
     """`out[index] = source`. torch copies element by element, so make the elements wide."""
-    if source.numel() >= ALONE and out.is_cpu and out.is_contiguous() and source.is_contiguous():
+    large = source.numel() >= _WIDE_COPY
+    if large and out.is_cpu and out.is_contiguous() and source.is_contiguous():
         size, width = out.element_size(), source.numel() // source.shape[0]
         if all(
             n % 16 == 0 for n in (width * size, source.storage_offset() * size, source.data_ptr())
@@ -105,22 +105,25 @@ def buckets(footprint: Callable[..., int], *offsets: Tensor) -> Iterator[Bucket]
     if members.shape[0] == 0:
         return
     lengths = lengths.index_select(1, members)
-    sizes = lengths.amax(1).tolist()
-    if members.shape[0] * footprint(*sizes) <= 4 * ALONE:
+    sizes, limits = lengths.amax(1).tolist(), thresholds_for(lengths.device)
+    if members.shape[0] * footprint(*sizes) <= limits.one_bucket_elements:
         yield Bucket(members, offsets, lengths, sizes)
         return
     # Sizes within a factor of sqrt(2) go together; within 2 where two sizes vary independently.
     rungs = (lengths.float().log2() * (2 if lengths[0].equal(lengths[-1]) else 1)).ceil().long()
     classes, order = (rungs[0] * 128 + rungs[-1]).sort()
     members, lengths, start = members[order], lengths[:, order], 0
+    made = 0
     for count in classes.unique_consecutive(return_counts=True)[1].tolist():
         stop = start + count
         sizes = lengths[:, start:stop].amax(1).tolist()
         each = footprint(*sizes)
-        step = 1 if each >= ALONE else BATCH // each
+        step = 1 if each >= limits.own_bucket_elements else limits.bucket_elements // each
         for first in range(start, stop, step):
             part = slice(first, min(first + step, stop))
             if step < count:
                 sizes = lengths[:, part].amax(1).tolist()
             yield Bucket(members[part], offsets, lengths[:, part], sizes)
+            made += 1
         start = stop
+    note_calls(made)

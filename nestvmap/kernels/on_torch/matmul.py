@@ -8,11 +8,14 @@ import warnings
 import torch
 from torch import Tensor
 
-from nestvmap.kernels.on_torch.buckets import BATCH, buckets, copy_rows
+from nestvmap.kernels.on_torch.buckets import buckets, copy_rows
 from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
 from nestvmap.kernels.reference import at_least_float, owners
 
 __all__ = ["segment_matmul", "segment_outer"]
+
+_SPARSE_DOTS = 1 << 16  # elements; more repay the sparse pattern of `_sampled_dots`
+_IN_CACHE = 1 << 18  # elements of `x` that `_row_dots` takes at a time
 
 
 def is_shared(w: Tensor) -> bool:
@@ -28,7 +31,7 @@ def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
         return torch.bmm(x.transpose(0, 1), w[0]).transpose(0, 1)
     if k == 1:
         return w[:, :, 0].contiguous().index_select(0, owners(offsets, total)).mul_(x)
-    if n == heads == 1 and x.is_cpu and x.dtype == torch.float32 and x.numel() > BATCH // 8:
+    if n == heads == 1 and x.is_cpu and x.dtype == torch.float32 and x.numel() > _SPARSE_DOTS:
         return _sampled_dots(x[:, 0], w[:, 0, :, 0], offsets).view(total, 1, 1)
     if n == 1:
         return _row_dots(x, w[..., 0], owners(offsets, total))
@@ -65,7 +68,7 @@ def _sampled_dots(x: Tensor, vectors: Tensor, offsets: Tensor) -> Tensor:
 
 def _row_dots(x: Tensor, vectors: Tensor, owner: Tensor) -> Tensor:
     """Each row times its segment's vector, a cache's worth of rows at a time."""
-    vectors, step = at_least_float(vectors).contiguous(), max(BATCH // 2 // x[0].numel(), 1)
+    vectors, step = at_least_float(vectors).contiguous(), max(_IN_CACHE // x[0].numel(), 1)
     out = vectors.new_empty(*x.shape[:2], 1)
     for rows, index, part in zip(x.split(step), owner.split(step), out.split(step)):
         torch.sum(vectors.index_select(0, index).mul_(rows), 2, keepdim=True, out=part)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from nestvmap.kernels.on_torch.buckets import ALONE, Bucket, buckets, select_rows
+from nestvmap.kernels.on_torch.buckets import Bucket, buckets, select_rows
 from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
 from nestvmap.kernels.reference import at_least_float, locate, one_precision_up, owners
+from nestvmap.kernels.thresholds import CPU, note_calls, thresholds_for
 
 __all__ = ["pair_distance", "pair_matmul", "pair_product", "pair_transpose"]
 
@@ -35,7 +36,8 @@ def _pair_buckets(rows: Tensor, x_offsets: Tensor, y_offsets: Tensor) -> Iterato
 
 
 def _small_and_narrow(x: Tensor, x_offsets: Tensor, total: int) -> bool:
-    return x[0].numel() <= _FEW_COLUMNS and 4 * total <= ALONE * (x_offsets.shape[0] - 1)
+    limit = thresholds_for(x.device).narrow_pairs
+    return x[0].numel() <= _FEW_COLUMNS and total <= limit * (x_offsets.shape[0] - 1)
 
 
 def _by_columns(distance: bool, x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, total: int) -> Tensor:
@@ -71,11 +73,12 @@ def _by_buckets(
 def pair_product(x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int) -> Tensor:
     if _small_and_narrow(x, xo, total):
         return _by_columns(False, x, y, xo, yo, total).to(x.dtype)
-    if not x.is_cpu or total * x.shape[1] < 256 * (xo.shape[0] - 1):
+    if not x.is_cpu or total * x.shape[1] < CPU.product_pairs * (xo.shape[0] - 1):
         return _by_buckets(lambda a, b: a @ b.mT, x, y, xo, yo, po, total)
     # From a few hundred pairs on, indexing an example's result costs more than a call for it.
     out, ns, ms = x.new_empty(x.shape[1], total), xo.diff().tolist(), yo.diff().tolist()
     sizes = po.diff().tolist()
+    note_calls(len(sizes))
     for sums, rows, columns in zip(out, x.unbind(1), y.permute(1, 2, 0)):
         parts = sums.split_with_sizes(sizes), rows.split_with_sizes(ns), columns.split(ms, 1)
         for target, a, b, n, m in zip(*parts, ns, ms):
@@ -128,7 +131,7 @@ def pair_matmul(
     total: int,
     transposed: bool,
 ) -> Tensor:
-    small = p.shape[0] * y.shape[2] <= 8 * ALONE * (x_offsets.shape[0] - 1)
+    small = p.shape[0] * y.shape[2] <= CPU.pair_matmul_multiplications * (x_offsets.shape[0] - 1)
     if small and y.is_cpu and y.dtype in FLOATS and (origin is None or y.shape[2] <= _FEW_COLUMNS):
         p = pair_transpose(p, y_offsets, x_offsets, pair_offsets) if transposed else p
         return _by_lines(p.float(), y.float(), origin, x_offsets, y_offsets).to(y.dtype)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels import reference
-from nestvmap.kernels.on_torch.buckets import ALONE, buckets, copy_rows, select_rows
+from nestvmap.kernels.on_torch.buckets import buckets, copy_rows, select_rows
 from nestvmap.kernels.reference import as_column, at_least_float, locate, owners
+from nestvmap.kernels.thresholds import CPU, note_calls
 
 __all__ = [
     "from_padded",
@@ -91,7 +92,8 @@ def segment_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
         values.reshape(len(values), -1),
         "max" if largest else "min",
     )
-    if 4 * rows.numel() >= ALONE * count and all(lengths := offsets.diff().tolist()):
+    if rows.numel() >= CPU.extreme_elements * count and all(lengths := offsets.diff().tolist()):
+        note_calls(count)
         out = torch.stack([getattr(part, f"a{how}")(0) for part in rows.split(lengths)])
     elif rows.shape[1] == 1 and rows.is_floating_point():
         out = torch.segment_reduce(rows[:, 0], how, offsets=offsets, unsafe=True)

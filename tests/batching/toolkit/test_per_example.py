@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 
 import nestvmap
-from nestvmap.batching.rules import large
-from nestvmap.batching.toolkit import per_example
+from nestvmap.kernels import thresholds
 
 SHAPES = [(3, NON_EMPTY, OTHER), (OTHER, OTHER, NON_EMPTY), (OTHER, 4, 5), (3, 4, 5)]
 
@@ -54,7 +53,7 @@ def test_same_values_and_same_ragged_dims(name, shape, monkeypatch):
         return [getattr(result, "ragged_dims", ()) for result in results]
 
     general = ragged_dims()
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 0)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 0)
     assert ragged_dims() == general
     check(f, *args)
     with torch.no_grad():
@@ -62,12 +61,12 @@ def test_same_values_and_same_ragged_dims(name, shape, monkeypatch):
 
 
 def test_empty_examples(monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 0)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 0)
     check(lambda x: (x[1:, :2], (x > 0).any(0), (x > 0).all(0), x.sum(1)), batch(LENGTHS, OTHER))
 
 
 def test_transforms_inside_and_outside(monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 0)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 0)
     xs, ys = batch(3, NON_EMPTY, OTHER), batch(NON_EMPTY, OTHER)
 
     def loss(w, x, y):
@@ -80,12 +79,3 @@ def test_transforms_inside_and_outside(monkeypatch):
     got = torch.func.jvp(lambda w: batched(w, xs, ys), (w,), (w,))
     want = torch.func.jvp(lambda w: torch.stack([loss(w, *row) for row in zip(xs, ys)]), (w,), (w,))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-
-
-def test_only_large_examples_get_a_call_each(monkeypatch):
-    calls = []
-    monkeypatch.setattr(large, "joined", lambda *args: calls.append(1) or per_example.joined(*args))
-    check(lambda x: x[1:, 1:], batch((3, 4), (5, 2)))
-    assert not calls
-    check(lambda x: x[1:, 1:], batch((300, 400), (500, 200)))
-    assert calls

@@ -20,14 +20,15 @@ from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
 from nestvmap.batching.toolkit.checks import common_size
+from nestvmap.batching.toolkit.crops import read_separately, write_separately
 from nestvmap.batching.toolkit.dims import shape_of
-from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.batching.toolkit.dtypes import MASKS, is_inexact
 from nestvmap.batching.toolkit.gathers import in_range, take, take_along
 from nestvmap.batching.toolkit.literals import as_scalar, from_lists, require_fits
+from nestvmap.batching.toolkit.per_example import has_large_examples
 from nestvmap.kernels.reference import as_column
 
 ALL = slice(None)
-MASKS = (torch.bool, torch.uint8)
 STATIC = (int, type(None))
 Steps = list[tuple[int, Any]]  # parts of an index, each with its dim
 
@@ -188,12 +189,16 @@ def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
 
 
 @rule("Tensor.__getitem__", alias=_aliasing)
-def getitem(x: Tensor, index: Any) -> Tensor:
+def getitem(x: Any, index: Any) -> Tensor:
+    if has_large_examples(x) and (out := read_separately(x, index)) is not None:
+        return out
     return _read(x, _parse(x, index))
 
 
 @rule("Tensor.__setitem__")
 def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested:
+    if has_large_examples(x) and (out := write_separately(x, index, value)) is not None:
+        return out
     items = _parse(x, index)
     if not isinstance(value, Tensor):
         if not isinstance(value, (int, float, complex)):  # torch takes only some of NumPy's

@@ -29,8 +29,7 @@ from nestvmap.batching.toolkit.windows import (
     slide_over,
 )
 from nestvmap.kernels.reference import at_least_float
-
-CALLS = 2  # a convolution takes about twice as long to start as other ops
+from nestvmap.kernels.thresholds import thresholds_for
 
 
 def _require_inexact(x: Tensor) -> None:
@@ -109,7 +108,9 @@ def convolution(op: Op) -> Op:
         x = batched(input)
         require_same(x.dims[-rank - 1], _times(kernel[1], groups))
         sizes, lead = slide_over(x, slides), (*x.dims[: -rank - 1], kernel[0])
-        if prefers_separate_calls(x, sizes, math.prod(kernel[2:]) / CALLS):
+        if prefers_separate_calls(
+            x, sizes, math.prod(kernel[2:]) / thresholds_for(x.device).convolution_calls
+        ):
             return separately(call, (x, weight, bias), ragged_dims_in((*lead, *sizes)))
         windows, values = patches(x, slides, sizes)
         if is_batched(weight) or any_ragged(x.dims[-rank - 1 : -rank]):
@@ -199,7 +200,9 @@ def transposed(op: Op) -> Op:
             for n, s, extra in zip(x.dims[-rank:], slides, extras)
         ]
         require_nonempty([*x.dims[first:], *sizes])
-        if prefers_separate_calls(x, x.dims[-rank:], math.prod(kernel[2:]) / CALLS):
+        if prefers_separate_calls(
+            x, x.dims[-rank:], math.prod(kernel[2:]) / thresholds_for(x.device).convolution_calls
+        ):
             return separately(
                 call, (x, weight, bias), ragged_dims_in((*x.dims[:first], outputs, *sizes))
             )

@@ -18,6 +18,7 @@ from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import Lines, as_size, batched, to_fixed
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.nn.layers import by_channel, per_channel
+from nestvmap.batching.rules.nn.transformer import zero_padded_tokens
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
@@ -94,10 +95,11 @@ def layer_norm(
     first = input.ndim - len(shape)
     if first >= 0 and _shared(weight, bias, eps, *shape):
         x = to_fixed(input, range(first, input.ndim))
-        return x.like(torch.layer_norm(x.packed, shape, weight, bias, eps, cudnn_enable))
+        out = x.like(torch.layer_norm(x.packed, shape, weight, bias, eps, cudnn_enable))
+        return zero_padded_tokens(out, weight)
     dims, x = _trailing(input, shape, weight, bias), _wide(input, weight, bias)
     plain = layer_norm(x, shape, eps=eps) if _shared(eps, *shape) else standardised(x, dims, eps)
-    return affine(plain, weight, bias, input.dtype)
+    return zero_padded_tokens(batched(affine(plain, weight, bias, input.dtype)), weight)
 
 
 @rule("F.rms_norm torch.rms_norm", keeps_order=True)

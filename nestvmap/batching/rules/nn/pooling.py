@@ -31,8 +31,7 @@ from nestvmap.batching.toolkit.windows import (
     slide_over,
 )
 from nestvmap.kernels.reference import as_column, at_least_float
-
-SPAN_TAPS = 4  # an element of a window of varying width costs as much as this many fixed taps
+from nestvmap.kernels.thresholds import thresholds_for
 
 
 def _rank(op: Op) -> int:
@@ -208,9 +207,8 @@ def _pool_adaptively(pool: Op, x: Tensor, sizes: Sequence[Any]) -> Any:
     rank, dims = len(sizes), shape_of(x)
     if type(x) is BatchedNested and not any_ragged([*dims[-rank:], *sizes]):
         return in_one_call(lambda t: pool(t, sizes), x, rank)
-    if prefers_separate_calls(x, dims[-rank:], SPAN_TAPS) or prefers_separate_calls(
-        x, sizes, SPAN_TAPS
-    ):
+    cost = thresholds_for(x.device).varying_window_cost
+    if prefers_separate_calls(x, dims[-rank:], cost) or prefers_separate_calls(x, sizes, cost):
         return separately(
             lambda t, *out: pool(t, out), [x, *sizes], ragged_dims_in((*dims[:-rank], *sizes))
         )

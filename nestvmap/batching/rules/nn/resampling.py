@@ -14,7 +14,7 @@ from nestvmap import kernels
 from nestvmap.batching.layout import as_size
 from nestvmap.batching.number import Number
 from nestvmap.batching.registry import rule
-from nestvmap.batching.rules.nn.pooling import SPAN_TAPS, adaptive_average
+from nestvmap.batching.rules.nn.pooling import adaptive_average
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
@@ -24,6 +24,7 @@ from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.batching.toolkit.windows import Axis, Windows, in_one_call, prefers_separate_calls
 from nestvmap.kernels.reference import as_column
+from nestvmap.kernels.thresholds import thresholds_for
 
 # For each mode: the taps in one dim, and the numbers of spatial dims that it takes.
 MODES = {
@@ -165,7 +166,7 @@ def interpolate(
 
     if type(input) is BatchedNested and not any_ragged([*dims[2:], *sizes]):
         return in_one_call(lambda x: call(x, *(factors or sizes)), input, rank)
-    cost = taps**rank * (SPAN_TAPS if antialias else 1)
+    cost = taps**rank * (thresholds_for(input.device).varying_window_cost if antialias else 1)
     if prefers_separate_calls(input, sizes, cost) or (
         antialias and prefers_separate_calls(input, dims[2:], cost)
     ):

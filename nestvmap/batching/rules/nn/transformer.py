@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, decomposition, rule
-from nestvmap.batching.signals import Decline
-from nestvmap.batching.state import THREAD, current
+from nestvmap.batching.signals import Decline, Rerun
+from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested, packed_of
 
 
 def body_of(function: Any) -> Op:
@@ -24,12 +26,15 @@ def body_of(function: Any) -> Op:
 decomposition("F.multi_head_attention_forward")(body_of(F.multi_head_attention_forward))
 
 
+_PADDING = "encoder padding"  # the key in `run.cache` for what `zero_padded_tokens` has left to do
+
+
 @rule("torch._nested_tensor_from_mask_left_aligned")
 def may_drop_padding(t: Tensor, mask: Tensor) -> bool:
     """`nn.TransformerEncoder` asks this on the way to its fused path, which a batch never takes.
 
-    That path gives zeros for padded tokens. Where the loop takes it, a hook that lasts for one call
-    puts the same zeros into the last layer's result.
+    That path gives zeros for padded tokens. Where the loop takes it, this notes the padding for
+    `zero_padded_tokens`. No later op tells where the encoder ends, so it reads the caller's layers.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not nn.TransformerEncoder.forward.__code__:
@@ -37,15 +42,31 @@ def may_drop_padding(t: Tensor, mask: Tensor) -> bool:
     if frame is None:
         raise Decline("the caller is not nn.TransformerEncoder")
     run, layers = current(), frame.f_locals["self"].layers
+    run.cache.pop(_PADDING, None)
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (t, *layers[0].parameters()))
     if trains or frame.f_locals["mask"] is not None or torch.is_autocast_enabled():
         return False
     padding = ~mask & (mask[:, 1:] <= mask[:, :-1]).all()  # only if it all comes last
-
-    def zero_padding(layer: nn.Module, args: Any, out: Tensor) -> Tensor:
-        if THREAD.run is run or not run.alive:
-            hook.remove()
-        return out.masked_fill(padding.unsqueeze(-1), 0) if THREAD.run is run else out
-
-    hook = layers[-1].register_forward_hook(zero_padding)
+    last = layers[-1]
+    if _ends_with_layer_norm(last):
+        run.cache[_PADDING] = padding, last.norm2.weight, sum(layer is last for layer in layers)
+    elif packed_of(padding).any():
+        run.abort(Rerun(LoopOnly.OPTION, "a padding mask for a custom encoder layer"))
     return False
+
+
+def _ends_with_layer_norm(layer: Any) -> bool:
+    stock = type(layer).forward is nn.TransformerEncoderLayer.forward
+    return stock and type(layer.norm2) is nn.LayerNorm and not layer.norm_first
+
+
+def zero_padded_tokens(out: BatchedNested, weight: Tensor | None) -> Tensor:
+    """The result of a layer norm, with zeros for padded tokens if it ends an encoder's layers."""
+    cache = out.run.cache
+    if _PADDING not in cache or cache[_PADDING][1] is not weight:
+        return out
+    padding, _, uses = cache.pop(_PADDING)
+    if uses > 1:  # the encoder repeats one layer
+        cache[_PADDING] = padding, weight, uses - 1
+        return out
+    return out.masked_fill(padding.unsqueeze(-1), 0)

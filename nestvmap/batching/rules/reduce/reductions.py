@@ -15,7 +15,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_nonempty
-from nestvmap.batching.toolkit.dims import all_fixed, as_sequence, reduced_dims
+from nestvmap.batching.toolkit.dims import all_fixed, as_sequence, ragged_dims_in, reduced_dims
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.lines import (
     fixed_dims,
@@ -24,6 +24,7 @@ from nestvmap.batching.toolkit.lines import (
     shared_by_ties,
     wrap_reduced,
 )
+from nestvmap.batching.toolkit.per_example import has_large_examples, separately
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
@@ -50,7 +51,34 @@ def in_stages(
     return cast(over_lines(kernel, x, ragged, keepdim), dtype)
 
 
-@rule("sum")
+def _reduce_flags(name: str, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """Torch's kernels for bytes are vectorised, and those for bools are not."""
+    flags = x.view(torch.uint8)
+    if name == "sum":
+        return flags.sum(dims, keepdim, dtype=torch.int32).long()
+    return (flags.amax if name == "any" else flags.amin)(dims, keepdim).bool()
+
+
+def _reduce_separately(op: Op, x: BatchedNested, dim: Any, keepdim: bool) -> BatchedNested | None:
+    """A call for each example, if they are large and have several ragged dims. Otherwise None.
+
+    The segment kernels would first have to reorder the rows, with an index for each.
+    """
+    if len(x.axes) < 2 or not has_large_examples(x) or (isinstance(dim, (tuple, list)) and not dim):
+        return None
+    dims, name = reduced_dims(x, dim), op.__name__
+    if all_fixed(x, dims):
+        return None
+
+    def call(t: Tensor) -> Tensor:
+        if t.dtype == torch.bool and name in ("sum", "any", "all") and 0 < t.numel() < 2**31:
+            return _reduce_flags(name, t, dims, keepdim)
+        return op(t, dims, keepdim)
+
+    left = [1 if d in dims else n for d, n in enumerate(x.dims) if keepdim or d not in dims]
+    return separately(call, [x], ragged_dims_in(left))
+
+
 def sum_(
     input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
@@ -65,7 +93,6 @@ def sum_(
     )
 
 
-@rule("mean")
 def mean(
     input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> BatchedNested:
@@ -76,6 +103,22 @@ def mean(
         raise Decline("the mean of integers needs a dtype")
     x = cast(input, dtype and accumulation_dtype(dtype))
     return cast(in_stages(torch.mean, kernels.segment_mean, x, dims, keepdim), dtype)
+
+
+def sum_or_mean(op: Op) -> Op:
+    in_one_call = sum_ if op.__name__ == "sum" else mean
+
+    def apply(
+        input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    ) -> BatchedNested:
+        if dtype is None and (out := _reduce_separately(op, input, dim, keepdim)) is not None:
+            return out
+        return in_one_call(input, dim, keepdim, dtype=dtype)
+
+    return apply
+
+
+family(sum_or_mean, "sum mean")
 
 
 @rule("Tensor.sum_to_size", alias=Alias.MAYBE)
@@ -151,6 +194,8 @@ def any_or_all(op: Op) -> Op:
     every = op.__name__ == "all"
 
     def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+        if (out := _reduce_separately(op, input, dim, keepdim)) is not None:
+            return out
         dims = [] if isinstance(dim, (tuple, list)) and not dim else reduced_dims(input, dim)
         if all_fixed(input, dims):
             return over_fixed(op, input, dims, keepdim)
@@ -171,22 +216,26 @@ def _require_ordered(x: BatchedNested, dims: list[int]) -> None:
     require_nonempty(x.dims[d] for d in dims)
 
 
+def _amax_or_amin(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+    if all_fixed(x, dims):
+        return over_fixed(torch.amax if largest else torch.amin, x, dims, keepdim)
+    _require_ordered(x, dims)
+    kernel = kernels.segment_amax if largest else kernels.segment_amin
+    return over_lines(kernel, x, dims, keepdim)  # at once: all ties share the gradient
+
+
 def amax_or_amin(op: Op) -> Op:
     largest = op.__name__ == "amax"
 
-    def apply(input: BatchedNested, dim: Any = (), keepdim: bool = False) -> BatchedNested:
-        dims = reduced_dims(input, dim)
-        if all_fixed(input, dims):
-            return over_fixed(op, input, dims, keepdim)
-        _require_ordered(input, dims)
-        kernel = kernels.segment_amax if largest else kernels.segment_amin
-        return over_lines(kernel, input, dims, keepdim)  # at once: all ties share the gradient
+    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+        if (out := _reduce_separately(op, input, dim, keepdim)) is not None:
+            return out
+        return _amax_or_amin(largest, input, reduced_dims(input, dim), keepdim)
 
     return apply
 
 
 family(amax_or_amin, "amax amin")
-amax, amin = amax_or_amin(torch.amax), amax_or_amin(torch.amin)
 
 
 @rule("aminmax")
@@ -195,7 +244,7 @@ def aminmax(input: BatchedNested, *, dim: Any = None, keepdim: bool = False) -> 
     if dim is None:
         low, high = (extreme_value(largest, input, dims, keepdim) for largest in (False, True))
     else:
-        low, high = amin(input, dims, keepdim), amax(input, dims, keepdim)
+        low, high = (_amax_or_amin(largest, input, dims, keepdim) for largest in (False, True))
     return torch.return_types.aminmax((low, high))
 
 
@@ -216,9 +265,8 @@ def extreme_with_index(
 
 def extreme_value(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
     """`amax` or `amin`, except that NaNs share the gradient as other ties do."""
-    reduce = amax if largest else amin
     if not x.packed.requires_grad:
-        return reduce(x, dims, keepdim)
+        return _amax_or_amin(largest, x, dims, keepdim)
     _require_ordered(x, dims)
     lines = lines_of(x, dims)
     kernel = kernels.segment_amax if largest else kernels.segment_amin

@@ -33,11 +33,12 @@ from nestvmap.batching.toolkit.lines import (
     wrap_reduced,
 )
 from nestvmap.kernels.reference import as_column
+from nestvmap.kernels.thresholds import thresholds_for
 
 
 def can_match_ties(x: BatchedNested) -> bool:
     """Whether torch's own choice among equal values can be reproduced."""
-    return x.device.type == "cpu" and not x.run.traced
+    return thresholds_for(x.device).redo_ties and not x.run.traced
 
 
 def _last(dtype: torch.dtype, descending: bool) -> Any:

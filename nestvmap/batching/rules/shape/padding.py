@@ -18,8 +18,10 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.gathers import map_index, number_per_row, take_along
 from nestvmap.batching.toolkit.literals import as_scalar
+from nestvmap.batching.toolkit.per_example import has_large_examples, separately
 
 Amounts = dict[int, tuple[Any, Any]]  # by dim: before and after
 
@@ -89,8 +91,24 @@ SOURCES: dict[str, Any] = {
 }
 
 
+def _pad_separately(input: Any, pad: Sequence[Any], mode: str, value: Any) -> Tensor | None:
+    """A call for each example, if they have several ragged dims. Otherwise None."""
+    dims = list(input.dims)
+    for d, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2]):
+        if any(type(k) not in (int, Size) for k in (before, after)):
+            return None
+        dims[d] = dims[d] + before + after
+    if len(input.axes) < 2 or is_batched(value):
+        return None
+    return separately(
+        lambda x, *amounts: F.pad(x, amounts, mode, value), [input, *pad], ragged_dims_in(dims)
+    )
+
+
 @rule("F.pad", keeps_order=True)
 def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Tensor:
+    if has_large_examples(input) and (out := _pad_separately(input, pad, mode, value)) is not None:
+        return out
     if mode == "constant":
         if isinstance(value, int) and not is_batched(value):
             value = float(value)

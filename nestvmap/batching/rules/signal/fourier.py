@@ -19,8 +19,8 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.dtypes import cast, is_inexact
 from nestvmap.batching.toolkit.lines import by_length, on_padded
+from nestvmap.kernels.thresholds import thresholds_for
 
-LARGE = 1024  # with this many elements for each distinct length, a call for each is faster
 SWAPPED = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
@@ -36,7 +36,8 @@ def _transform(x: Any, norm: str | None) -> Any:
     """The complex transform along the last dim, which is ragged."""
     lines = Lines(x, [x.ndim - 1])
     packed, partition, device = lines.packed, lines.partition, x.device
-    if not x.run.traced and packed.numel() >= LARGE * len(partition.host.unique()):
+    per_length = thresholds_for(device).fft_elements_per_length
+    if not x.run.traced and packed.numel() >= per_length * len(partition.host.unique()):
         everything = torch.ones_like(partition.host, dtype=torch.bool)
         blocks = [rows for _, rows, _ in by_length(lines, everything, ~everything)]
         rows = torch.cat([block.flatten() for block in blocks])

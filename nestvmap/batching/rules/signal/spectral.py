@@ -16,8 +16,7 @@ from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.batching.toolkit.windows import Slide, Windows, prefers_separate_calls
-
-CALLS = 4  # torch.stft pads, frames, multiplies and transforms
+from nestvmap.kernels.thresholds import thresholds_for
 
 
 def _frames(windows: Windows, slide: Slide, pad_mode: str) -> Tensor:
@@ -71,7 +70,7 @@ def stft(
     require_nonempty([count])
     shortest = {"reflect": pad + 1, "circular": pad}.get(pad_mode, 1)
     length.require_at_least(shortest, "the signal is shorter than its padding")
-    if prefers_separate_calls(input, [count], n_fft / CALLS):
+    if prefers_separate_calls(input, [count], n_fft / thresholds_for(input.device).stft_calls):
         return separately(call, [input], ragged_dims_in((*input.dims[:-1], 1, count)))
     windows = Windows(input, [count])
     frames = _frames(windows, slide, pad_mode if center else "replicate").movedim(1, -1)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check, check_compiled
 
 import nestvmap
-from nestvmap.batching.toolkit import contraction
+from nestvmap.kernels import thresholds
 
 THIRD = (3, 0, 2, 5, 1, 2, 4)
 FOURTH = (1, 2, 0, 3, 2, 1, 2)
@@ -33,7 +33,7 @@ def test_fixed_dims_beside_ragged_ones(b, m, k, n):
 
 @pytest.mark.parametrize("b", [2, FOURTH])
 def test_large_examples_with_every_dim_ragged(monkeypatch, b):
-    monkeypatch.setattr(contraction, "LARGE_SEGMENT", 0)
+    monkeypatch.setattr(thresholds.CPU, "matmul_multiplications", 0)
     check(torch.matmul, batch(b, LENGTHS, THIRD), batch(b, THIRD, OTHER))
     check(torch.matmul, batch(b, 2, LENGTHS, THIRD), batch(THIRD, OTHER))
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check, check_compiled
 
 import nestvmap
-from nestvmap.batching.toolkit import per_example
+from nestvmap.kernels import thresholds
 
 H, W = tuple(n + 4 for n in NON_EMPTY), tuple(n + 4 for n in OTHER)
 SHAPES = [
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 @pytest.fixture(params=["gathered", "separate calls"])
 def either_way(request, monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 2**60 if request.param == "gathered" else 0)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 2**60 if request.param == "gathered" else 0)
 
 
 def leaf(*shape, dtype=torch.float32):

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 
 import nestvmap
-from nestvmap.batching.toolkit import per_example
+from nestvmap.kernels import thresholds
 
 H, W = tuple(n + 2 for n in NON_EMPTY), tuple(n + 2 for n in OTHER)
 SHAPES = [
@@ -15,7 +15,7 @@ SHAPES = [
 
 @pytest.fixture(params=["gathered", "separate calls"], autouse=True)
 def either_way(request, monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 2**60 if request.param == "gathered" else 0)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 2**60 if request.param == "gathered" else 0)
 
 
 @pytest.mark.parametrize(("shape", "rank"), SHAPES)

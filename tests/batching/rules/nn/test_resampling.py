@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 
-from nestvmap.batching.toolkit import per_example
+from nestvmap.kernels import thresholds
 
 LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 SHAPES = [
@@ -14,12 +14,12 @@ SHAPES = [
 
 @pytest.fixture(params=["gathered", "separate calls"])
 def either_way(request, monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 2**60 if request.param == "gathered" else 0)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 2**60 if request.param == "gathered" else 0)
 
 
 @pytest.fixture
 def gathered(monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", 2**60)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 2**60)
 
 
 def every_mode(x, **amount):

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 
-from nestvmap.batching.toolkit import per_example
+from nestvmap.kernels import thresholds
 
 
 def every_option(x, grid):
@@ -24,7 +24,7 @@ def every_option(x, grid):
     ],
 )
 def test_grid_sample(image, grid, call_cost, monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", call_cost)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", call_cost)
     check(every_option, batch(*image), batch(*grid))
 
 

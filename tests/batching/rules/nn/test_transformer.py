@@ -55,6 +55,47 @@ def test_encoder_with_padding(training, gradients):
     assert not encoder.layers[-1]._forward_hooks
 
 
+class Doubled(nn.TransformerEncoderLayer):
+    def forward(self, src, **options):
+        return super().forward(src, **options) * 2
+
+
+def padded_after_three(encoder):
+    return lambda x: encoder(x[None], src_key_padding_mask=torch.arange(x.shape[0])[None] > 2)
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+@torch.no_grad()
+def test_the_final_norm_sees_zeros_for_padded_tokens(repeated):
+    layer, norm = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), nn.LayerNorm(4)
+    encoder = nn.TransformerEncoder(layer, 2, norm).eval()
+    norm.bias.normal_()
+    if repeated:
+        encoder.layers[1] = encoder.layers[0]
+    f = padded_after_three(encoder)
+    check(lambda x: (f(x), encoder.layers[-1](x[None])), batch(OTHER, 4), gradients=False)
+
+
+@torch.no_grad()
+def test_a_custom_layer_with_padding_runs_in_the_loop():
+    encoder = nn.TransformerEncoder(Doubled(4, 2, 8, batch_first=True), 2).eval()
+    check(padded_after_three(encoder), batch(OTHER, 4), gradients=False, fallback="allow")
+    check(padded_after_three(encoder), batch((1, 3, 2), 4), gradients=False)
+
+
+@torch.no_grad()
+def test_an_interrupted_call_leaves_the_model_as_it_was(monkeypatch):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+
+    def interrupt(x):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(encoder.layers[0].linear1, "forward", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        nestvmap.vmap(padded_after_three(encoder))(batch(OTHER, 4))
+    assert not any(module._forward_hooks for module in encoder.modules())
+
+
 def test_training_with_dropout():
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.5)
     x = torch.randn(5, 4)

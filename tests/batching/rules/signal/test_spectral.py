@@ -3,7 +3,7 @@ import torch
 from support import NON_EMPTY, OTHER, batch, check, check_compiled
 
 import nestvmap
-from nestvmap.batching.toolkit import per_example
+from nestvmap.kernels import thresholds
 
 SAMPLES = tuple(n + 7 for n in NON_EMPTY)
 
@@ -12,7 +12,7 @@ SAMPLES = tuple(n + 7 for n in NON_EMPTY)
 @pytest.mark.parametrize("call_cost", [0, 2**60])
 @pytest.mark.parametrize("shape", [(SAMPLES,), (2, SAMPLES), (OTHER, SAMPLES), (OTHER, 12), (12,)])
 def test_stft(shape, call_cost, monkeypatch):
-    monkeypatch.setitem(per_example.CALL_COST, "cpu", call_cost)
+    monkeypatch.setattr(thresholds.CPU, "call_cost", call_cost)
     window = torch.rand(6, requires_grad=True)
 
     def f(x):
