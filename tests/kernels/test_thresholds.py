@@ -37,7 +37,7 @@ CASES = {
     "amax": (lambda x: x.amax(0), lambda n: batch(n, 32)),
     "pair product": (lambda x: x @ x.T, lambda n: batch(n, 16)),
     "attention": (lambda x: F.scaled_dot_product_attention(x, x, x), lambda n: batch(2, n, 64)),
-    "solver": (torch.linalg.inv, lambda n: [torch.eye(k) * 2 for k in n]),
+    "solver": (torch.linalg.svdvals, lambda n: [torch.eye(k, k + 1) * 2 for k in n]),
 }
 
 

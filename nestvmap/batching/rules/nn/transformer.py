@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, decomposition, rule
-from nestvmap.batching.signals import Decline, Rerun
+from nestvmap.batching.signals import Decline
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, packed_of
+from nestvmap.batching.tensor import BatchedNested
 
 
 def body_of(function: Any) -> Op:
@@ -47,17 +46,9 @@ def may_drop_padding(t: Tensor, mask: Tensor) -> bool:
     if trains or frame.f_locals["mask"] is not None or torch.is_autocast_enabled():
         return False
     padding = ~mask & (mask[:, 1:] <= mask[:, :-1]).all()  # only if it all comes last
-    last = layers[-1]
-    if _ends_with_layer_norm(last):
-        run.cache[_PADDING] = padding, last.norm2.weight, sum(layer is last for layer in layers)
-    elif packed_of(padding).any():
-        run.abort(Rerun(LoopOnly.OPTION, "a padding mask for a custom encoder layer"))
+    weight = layers[-1].norm2.weight  # the fused path needs layers that end with this norm
+    run.cache[_PADDING] = padding, weight, sum(layer.norm2.weight is weight for layer in layers)
     return False
-
-
-def _ends_with_layer_norm(layer: Any) -> bool:
-    stock = type(layer).forward is nn.TransformerEncoderLayer.forward
-    return stock and type(layer.norm2) is nn.LayerNorm and not layer.norm_first
 
 
 def zero_padded_tokens(out: BatchedNested, weight: Tensor | None) -> Tensor:

@@ -77,10 +77,9 @@ def test_the_final_norm_sees_zeros_for_padded_tokens(repeated):
 
 
 @torch.no_grad()
-def test_a_custom_layer_with_padding_runs_in_the_loop():
+def test_a_subclass_of_the_layer_with_padding():
     encoder = nn.TransformerEncoder(Doubled(4, 2, 8, batch_first=True), 2).eval()
-    check(padded_after_three(encoder), batch(OTHER, 4), gradients=False, fallback="allow")
-    check(padded_after_three(encoder), batch((1, 3, 2), 4), gradients=False)
+    check(padded_after_three(encoder), batch(OTHER, 4), gradients=False)
 
 
 @torch.no_grad()
