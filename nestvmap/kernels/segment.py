@@ -81,7 +81,7 @@ def _per_segment(values: Tensor, offsets: Tensor, *options: Any) -> Tensor:
     return values.new_empty(offsets.shape[0] - 1, *values.shape[1:])
 
 
-def _per_row(values: Tensor, *options: Any) -> Tensor:
+def _like_values(values: Tensor, *options: Any) -> Tensor:
     return values.new_empty(values.shape)
 
 
@@ -166,14 +166,14 @@ def _softmax_backward(needs: Needs, grad: Tensor, out: Tensor, offsets: Tensor, 
 
 _softmax = Kernel(
     "segment_softmax(Tensor values, Tensor offsets, bool log) -> Tensor",
-    fake=_per_row,
+    fake=_like_values,
     keep=lambda needs, out, values, offsets, log: (out, offsets, log),
     backward=_softmax_backward,
 )
 
 _cumsum = Kernel(
     "segment_cumsum(Tensor values, Tensor offsets, bool reverse) -> Tensor",
-    fake=_per_row,
+    fake=_like_values,
     keep=lambda needs, out, values, offsets, reverse: (offsets, not reverse),
     backward=lambda needs, grad, *kept: (segment_cumsum(grad, *kept),),
 )

@@ -41,6 +41,7 @@ def require_shared(*options: Any) -> None:
 
 
 def require_shape(x: Tensor, shape: Sequence[Any]) -> None:
+    """Decline unless `x` has exactly this shape in every example."""
     if x.ndim != len(shape):
         raise Decline("the ranks differ")
     for have, want in zip(shape_of(x), shape):

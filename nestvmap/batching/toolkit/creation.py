@@ -20,7 +20,7 @@ def refuse_leaf(options: dict[str, Any]) -> None:
 
 
 def frame_of(sizes: Sequence[Any]) -> Frame:
-    """The frame of a factory's size argument."""
+    """The `Frame` for a factory's size argument. Declines a negative size."""
     dims = [as_size(d) for d in sizes]
     for d in dims:
         if type(d) is Size:
@@ -29,6 +29,7 @@ def frame_of(sizes: Sequence[Any]) -> Frame:
 
 
 def packed_shape(frame: Frame) -> tuple[int, ...]:
+    """The shape of the buffer that holds a tensor of this frame."""
     rows = frame.grid.total if frame.axes else frame.run.count
     return (rows, *(d for d in frame.dims if type(d) is not Size))
 

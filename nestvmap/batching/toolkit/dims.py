@@ -46,6 +46,7 @@ def as_sequence(values: Sequence[Any], named: Any = None) -> Sequence[Any]:
 
 
 def with_dim_replaced(dims: Sequence[Any], dim: int, *sizes: Any) -> tuple[Any, ...]:
+    """A shape with these sizes in place of the one at `dim`."""
     return (*dims[:dim], *sizes, *dims[dim + 1 :])
 
 
@@ -59,10 +60,12 @@ def any_ragged(sizes: Sequence[Any]) -> bool:
 
 
 def ragged_dims_in(dims: Iterable[Any]) -> list[int]:
+    """The indices of the ragged dims in a shape."""
     return [i for i, n in enumerate(dims) if type(n) is Size]
 
 
 def all_fixed(x: BatchedNested, dims: Sequence[int]) -> bool:
+    """Whether none of these dims of `x` is ragged."""
     return not any(a in dims for a in x.axes)
 
 

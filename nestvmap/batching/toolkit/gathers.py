@@ -104,9 +104,10 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
 
 
 def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
-    """`x` read at these int64 indices, by dim, which are known to be in range.
+    """`x` read at int64 indices, given by dim, that are known to be in range.
 
-    They broadcast, and their shape follows the first `place` of the dims that remain.
+    The indices broadcast to one shape. In the result, that shape comes after the first `place` of
+    the dims that are not indexed.
     """
     axes = x.axes if type(x) is BatchedNested else ()
     if not any(d in axes or type(i) is BatchedNested for d, i in indices.items()):

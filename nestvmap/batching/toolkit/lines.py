@@ -1,4 +1,8 @@
-"""What the rules that work along dims share: naming dims, and calling dense ops on lines."""
+"""Running a dense op along ragged dims.
+
+A line is the elements that one reduction, scan or sort works on: for `x.sum(0)` on (n, 3), the n
+rows of one example. `Lines` stores each line as a segment of the packed buffer.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from nestvmap.nested import Partition
 
 
 def fixed_dims(x: BatchedNested, dims: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """The buffer, and where these fixed dims are in it. With none, it gains one of size 1."""
+    """The buffer, and where these fixed dims are in it. For no dims, it gains one of size 1."""
     if not dims:
         return x.packed.unsqueeze(-1), [x.packed.ndim]
     return x.packed, [x.physical(d) for d in dims]
@@ -37,7 +41,7 @@ def wrap_reduced(
 
 
 def lines_of(x: BatchedNested, dims: Sequence[int]) -> Lines:
-    """Lines for an op that is blind to the order of elements, so rows move only if they must."""
+    """Lines for an op that ignores the order of elements, so rows move only if they must."""
     return Lines(x, [a for a in x.axes if a in dims] + [d for d in dims if d not in x.axes])
 
 
@@ -89,12 +93,12 @@ def by_length(lines: Lines, chosen: Tensor, keys: Tensor) -> Iterator[tuple[Tens
 
 
 def doublings(n: Size) -> int:
-    """How many doublings or halvings span any example. A graph allows for 2 ** 32 elements."""
+    """How many doublings reach the longest example. A graph allows for 2 ** 32 elements."""
     return 32 if n.high is None else int(n.high).bit_length()
 
 
 def padded_width(partition: Partition, run: Pass) -> int:
-    """Room for the longest line. A graph must know that it is neither 0 nor 1."""
+    """The width to pad lines to. When traced it is 2 more, so a graph knows it is not 0 or 1."""
     return partition.max + 2 if run.traced else max(partition.max, 1)
 
 

@@ -44,7 +44,7 @@ def examples_of(x: Any) -> Sequence[Any]:
 
 
 def batch_of(results: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
-    """One tensor for each example as a batch, in which these dims are ragged."""
+    """One tensor for each example, packed as a batch in which the dims `ragged` are ragged."""
     run, dims = current(), list[Any](results[0].shape)
     if not ragged:
         return wrap(run, torch.stack(list(results)), dims)

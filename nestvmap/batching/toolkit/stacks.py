@@ -35,9 +35,10 @@ class Stack:
         return size if type(size) is Size else constant_size(self.run, size)
 
     def fold(self, x: Tensor, *last: Any, heads: int | None = None) -> Tensor:
-        """`x` broadcast to (*the leading dims, *last), as (rows, heads, *the fixed ones of last).
+        """`x` broadcast to (*the leading dims, *last), in the kernels' layout.
 
-        `heads` stands in for the last leading dim.
+        That is (rows, heads, *the fixed dims of `last`). If given, `heads` replaces the size of the
+        last leading dim.
         """
         leading = self.dims if heads is None else [*self.dims[:-1], heads]
         frame = Frame(self.run, (*leading, *last))

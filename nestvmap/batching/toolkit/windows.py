@@ -2,6 +2,8 @@
 
 There are three ways to run such an op. If no spatial dim is ragged it is one plain call. Small
 ragged examples gather all windows at once. Large ones, such as photographs, get a call each.
+
+A tap is one input position that a window reads: a 3x3 window has 9 taps.
 """
 
 from __future__ import annotations
@@ -56,7 +58,7 @@ def in_one_call(op: Callable[[Tensor], Any], x: BatchedNested, rank: int) -> Any
 
 
 def prefers_separate_calls(x: Tensor, sizes: Sequence[Any], taps: float) -> bool:
-    """Whether a call for each example beats gathering `taps` at each place of `sizes`."""
+    """Whether a call for each example beats gathering `taps` inputs per place of `sizes`."""
     return is_large([*shape_of(x)[: -len(sizes)], *map(_as_ragged, sizes)], x.device, taps)
 
 

@@ -38,7 +38,7 @@ def like(op: Op) -> Op:
 
 
 def new(op: Op) -> Op:
-    """The result is shared unless its shape varies; a write widens it."""
+    """Rule for `new_zeros` and its like. The result is shared unless its shape is ragged."""
 
     def apply(input: Tensor, *sizes: Any, size: Any = None, **options: Any) -> Tensor:
         prototype = packed_of(input)

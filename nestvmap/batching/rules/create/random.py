@@ -26,7 +26,7 @@ family(like, "torch.rand_like torch.randn_like", keeps_order=True)
 
 
 def _pop_arguments(names: str, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
-    """Take these arguments out of a call in which the first, `low`, may be left out."""
+    """Take the arguments with these names from a call. The first, `low`, may be left out."""
     given = {name: options.pop(name) for name in names.split() if name in options}
     missing = [name for name in names.split() if name not in given]
     if len(args) > len(missing):

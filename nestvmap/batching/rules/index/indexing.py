@@ -236,7 +236,7 @@ def _is_all(item: Any) -> bool:
 
 
 def _trimmed(value: Tensor, rank: int) -> Tensor:
-    """An assigned value may have extra leading dims of size 1."""
+    """`value` without the extra leading dims of size 1 that an assignment allows."""
     extra = list(range(value.ndim - rank))
     if not all(same(shape_of(value)[d], 1) for d in extra):
         raise Decline("the value has too many dims")
@@ -260,10 +260,10 @@ def overwrite(
     accumulate: bool = False,
     exact: bool = False,
 ) -> BatchedNested:
-    """`x` with `value` at the places that `read`, which looks at the first `depth` dims, picks.
+    """A copy of `x` with `value` written at the places that `read` selects.
 
-    The blocks behind those dims are numbered, and reading the numbers says where the values go.
-    The value broadcasts unless its shape must be `exact`.
+    `read` indexes only the first `depth` dims. It is applied to a tensor that numbers the places in
+    those dims, so its result says where each value goes. The value broadcasts unless `exact`.
     """
     lead = max([depth, *(a + 1 for a in x.axes)])
     block = x.dims[lead:]

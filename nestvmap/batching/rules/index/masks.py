@@ -26,7 +26,7 @@ def flat_ragged(x: Tensor) -> BatchedNested:
 
 
 def _hits(mask: BatchedNested) -> BatchedNested:
-    """The rows of `flat(mask).packed` that are true, as one vector for each example."""
+    """The rows of `flat_ragged(mask).packed` that are true, as one vector for each example."""
     run = mask.run
     key = ("hits", id(mask.packed), mask.axes, *map(id, mask.dims))
     if key in run.cache:

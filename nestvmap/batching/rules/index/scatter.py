@@ -46,7 +46,7 @@ def _same_rows(x: Any, y: Any, dim: int) -> bool:
 
 
 def _alike(x: Tensor, y: Tensor, dim: int) -> tuple[BatchedNested, BatchedNested]:
-    """Both with the same dims ragged, `dim` among them."""
+    """Both tensors, stored with the same dims ragged. `dim` is one of those."""
     x, y = batched(x), batched(y)
     for d in (*x.axes, *y.axes, dim):
         x, y = to_ragged(x, d), to_ragged(y, d)
@@ -54,7 +54,7 @@ def _alike(x: Tensor, y: Tensor, dim: int) -> tuple[BatchedNested, BatchedNested
 
 
 def _as_before(x: BatchedNested, original: Tensor) -> BatchedNested:
-    """`x` with the dims fixed again that are fixed in `original`."""
+    """`x` with every dim that is fixed in `original` stored as fixed again."""
     return to_fixed(x, [a for a in reversed(x.axes) if type(shape_of(original)[a]) is not Size])
 
 

@@ -60,7 +60,7 @@ def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Te
 
 
 def _to_shared(x: BatchedNested, points: Tensor, p: float, mode: str) -> BatchedNested:
-    """All rows in one call, by the method that torch picks for the smallest example."""
+    """Distances to shared points in one call, by torch's method for the smallest example."""
     n = x.dims[-2]
     many = n.at_least(FEW_ROWS + 1) if type(n) is Size else n > FEW_ROWS
     if mode == AUTOMATIC and not many and points.shape[0] <= FEW_ROWS:

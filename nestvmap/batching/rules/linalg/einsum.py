@@ -53,7 +53,7 @@ def _parse_equation(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels]
 
 
 def _diagonals(x: Tensor, labels: Labels) -> Term:
-    """One dim for each label that is repeated."""
+    """Take the diagonal of the dims that share a label, so that each label names one dim."""
     for j, label in enumerate(labels):
         if (i := labels.index(label)) < j:
             require_same(shape_of(x)[i], shape_of(x)[j])

@@ -82,7 +82,7 @@ def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
 
 
 def _require_fits(mask: Tensor, scores: Stack) -> None:
-    """Torch adds the mask to the scores in place, before the values widen them."""
+    """Decline unless the mask broadcasts to the scores, to which torch adds it in place."""
     leading = shape_of(mask)[:-2]
     pairs = zip(reversed(leading), reversed(scores.dims))
     if len(leading) > len(scores.dims) or any(is_one(b) and not is_one(a) for a, b in pairs):

@@ -48,7 +48,7 @@ def _register(names: str, drop: Drop, ranks: tuple[int, ...] | None = None) -> N
 
 
 def _kept(x: BatchedNested, p: float, lead: int) -> BatchedNested:
-    """One draw for each place in the first `lead` dims: 1 to keep what lies behind, or 0."""
+    """A random mask over the first `lead` dims: 1 keeps the whole slice there, and 0 drops it."""
     require_all(x.ndim >= lead, "there is no dim of channels")
     frame = frame_of([*x.dims[:lead], *[1] * (x.ndim - lead)])
     return frame.wrap(x.packed.new_empty(packed_shape(frame)).bernoulli_(1 - p))

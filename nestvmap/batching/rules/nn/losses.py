@@ -88,7 +88,7 @@ family(
 
 
 def _variance_like(input: Tensor, var: Any) -> Tensor:
-    """`var` checked and aligned with `input`. Torch goes by sizes, even accidental ones."""
+    """`var` checked and aligned with `input`, by torch's rule, which compares only the sizes."""
     if isinstance(var, float):
         var = var * torch.ones_like(input)
     each = batched(var < 0)

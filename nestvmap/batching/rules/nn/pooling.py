@@ -203,7 +203,7 @@ def _adaptive_spans(windows: Windows) -> Spans:
 
 
 def _pool_adaptively(pool: Op, x: Tensor, sizes: Sequence[Any]) -> Any:
-    """The result if gathering is not the way to get it, else None."""
+    """Pool with torch's own op, in one call or a call per example. None if gathering is better."""
     rank, dims = len(sizes), shape_of(x)
     if type(x) is BatchedNested and not any_ragged([*dims[-rank:], *sizes]):
         return in_one_call(lambda t: pool(t, sizes), x, rank)

@@ -147,7 +147,7 @@ def pairwise_distance(
 
 
 def clamp_min_unseen(x: Tensor, least: float) -> Tensor:
-    """`clamp_min` that reverse mode does not see."""
+    """`clamp_min`, but the backward pass treats it as the identity, as in torch's own op."""
     return torch.where(x < least, x - without_gradient(x) + least, x)
 
 

@@ -30,11 +30,13 @@ Kernel = Callable[[Tensor, Tensor], Tensor]
 
 
 def over_fixed(op: Op, x: BatchedNested, dims: list[int], keepdim: bool, **options: Any) -> Any:
+    """Reduce fixed dims, with one call of `op` on the packed buffer."""
     packed, where = fixed_dims(x, dims)
     return wrap_reduced(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
 
 
 def over_lines(kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+    """Reduce dims of which some are ragged, with a segment kernel."""
     lines = lines_of(x, dims)
     return lines.reduced(kernel(lines.packed, lines.offsets), keepdim)
 
@@ -52,7 +54,7 @@ def in_stages(
 
 
 def _reduce_flags(name: str, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    """Torch's kernels for bytes are vectorised, and those for bools are not."""
+    """Reduce bools as bytes, for which torch's kernels are vectorised."""
     flags = x.view(torch.uint8)
     if name == "sum":
         return flags.sum(dims, keepdim, dtype=torch.int32).long()

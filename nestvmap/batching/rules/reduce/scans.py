@@ -20,6 +20,7 @@ from nestvmap.kernels.reference import as_column
 
 
 def along_fixed(op: Op, x: BatchedNested, dim: int, **options: Any) -> Any:
+    """Apply `op(tensor, dim)`, which keeps the rank, along a fixed dim of the packed buffer."""
     if x.ndim:
         out = op(x.packed, x.physical(dim), **options)
         return x.like(out) if isinstance(out, Tensor) else type(out)(map(x.like, out))

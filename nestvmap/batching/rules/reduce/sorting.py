@@ -59,6 +59,7 @@ def _line_starts(lines: Lines) -> Tensor:
 
 
 def in_order(lines: Lines, order: Tensor) -> Tensor:
+    """The packed lines, each rearranged by its indices from `ranking`."""
     return lines.packed.gather(0, _line_starts(lines) + order)
 
 
@@ -81,10 +82,11 @@ def redo_ties(
     starts: Tensor | None = None,
     k: Tensor | None = None,
 ) -> Tensor:
-    """Replace the `index` of each line with a true element in `tied`, which is (lines, ...).
+    """Recompute `index` with torch's own op for the lines that have a tie.
 
-    `op(block, k)` gives (lines, width, ...) indices. A line's go to row `starts[line]` and on, or
-    without `starts` to row `line`.
+    `tied` is (lines, ...), and any true element marks its line. `op(block, k)` gives (lines, width,
+    ...) indices for lines of one length. Those of a line are written from row `starts[line]` on, or
+    to row `line` if there is no `starts`.
     """
     chosen = tied.flatten(1).any(1) if tied.ndim > 1 else tied
     if not chosen.any():

@@ -53,7 +53,7 @@ def _quotient(a: Any, b: Any) -> Any:
 
 
 def _runs(dims: Sequence[Any]) -> list[Any]:
-    """The product of the fixed dims before each ragged dim, that dim, and so on to the end."""
+    """A shape as its ragged sizes, with the product of the fixed sizes around and between them."""
     runs: list[Any] = [1]
     for d in dims:
         if type(d) is Size:

@@ -25,7 +25,7 @@ from nestvmap.batching.toolkit.gathers import as_dense_stack, in_range, ramp, ta
 
 
 def from_start(index: Any, n: Any) -> Any:
-    """An int or `Size` that counts from the end where it is negative, counted from the start."""
+    """An index (an int or `Size`) counted from the start, where a negative one is from the end."""
     if type(index) is not Size:
         return index if index >= 0 else n + index
     if index.at_least(0):
