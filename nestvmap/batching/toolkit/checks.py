@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nestvmap.batching.layout import to_ragged
 from nestvmap.batching.number import Number
-from nestvmap.batching.signals import Decline
+from nestvmap.batching.signals import Decline, Unmet
 from nestvmap.batching.size import Size, require_same, same
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.dims import shape_of
@@ -67,3 +67,13 @@ def with_matching_dim(a: Tensor, i: int, b: Any, j: int) -> Tensor:
         if type(m) is Size and type(n) is Size:
             return to_ragged(b, j % b.ndim, m)
     return b
+
+
+def decline_if_read_as_number(error: Exception, arguments: Iterable[Any]) -> None:
+    """Decline if an op on packed buffers may have raised `error` because it wanted a number.
+
+    Torch takes one example's 0-dim tensor for a number, but a batch of them is a vector.
+    """
+    if any(isinstance(a, Number) or (type(a) is BatchedNested and not a.ndim) for a in arguments):
+        kind = Decline if isinstance(error, TypeError) else Unmet
+        raise kind("an argument that must be one number differs between examples") from None

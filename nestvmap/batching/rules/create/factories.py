@@ -57,8 +57,10 @@ family(new, "Tensor.new_zeros Tensor.new_ones Tensor.new_empty", keeps_order=Tru
 
 
 @rule("Tensor.new", keeps_order=True)
-def legacy_new(input: Tensor, *args: Any) -> Tensor:
+def legacy_new(input: Tensor, *args: Any, **options: Any) -> Tensor:
     """A list or a tuple is data; ints and a `torch.Size` are a shape."""
+    if options:
+        raise Decline("it is given keywords")
     if len(args) == 1 and type(args[0]) in (list, tuple):
         return from_lists(args[0], input.dtype, input.device)
     sizes = as_sequence(args) if args else (0,)

@@ -87,7 +87,13 @@ def draw_per_element(op: Op) -> Op:
         def spread(a: Any) -> Any:
             return frame.fill(a) if isinstance(a, Tensor) else a
 
-        return frame.wrap(op(*map(spread, args), **{k: spread(a) for k, a in options.items()}))
+        filled, named = list(map(spread, args)), {k: spread(a) for k, a in options.items()}
+        try:
+            return frame.wrap(op(*filled, **named))
+        except TypeError:
+            if any(isinstance(a, Tensor) and not a.ndim for a in given[1:]):
+                raise Decline("a parameter that must be a number is given as a tensor") from None
+            raise
 
     return apply
 

@@ -13,6 +13,7 @@ from nestvmap.batching.registry import Alias, Op, family, resolve, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
+from nestvmap.batching.toolkit.checks import decline_if_read_as_number
 from nestvmap.batching.toolkit.dtypes import HALF, is_inexact
 from nestvmap.batching.toolkit.literals import require_fits
 
@@ -60,9 +61,12 @@ def pointwise(op: Op) -> Op:
             reach >= 0 and not x.ndim > max(x.axes, default=-1) + max(reach, not x.axes)
         ):
             return _broadcast(op, args, kwargs)
-        if kwargs:
-            kwargs = {key: packed_of(a) for key, a in kwargs.items()}
-        out = op(*map(packed_of, args), **kwargs)
+        plain = {key: packed_of(a) for key, a in kwargs.items()} if kwargs else kwargs
+        try:
+            out = op(*map(packed_of, args), **plain)
+        except (TypeError, RuntimeError) as error:
+            decline_if_read_as_number(error, (*args[1:], *kwargs.values()))
+            raise
         return map_operands(x.like, out) if isinstance(out, tuple) else x.like(out)
 
     return apply
@@ -88,7 +92,11 @@ def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     def call(values: dict[Any, Any]) -> Any:
         merged = given | values
-        return op(*(merged[i] for i in range(len(args))), **{key: merged[key] for key in kwargs})
+        try:
+            return op(*map(merged.get, range(len(args))), **{key: merged[key] for key in kwargs})
+        except (TypeError, RuntimeError) as error:
+            decline_if_read_as_number(error, (*args[1:], *kwargs.values()))
+            raise
 
     # A batch of scalars is a vector, and vectors promote differently: settle the dtype first.
     promoted = {key: a for key, a in operands.items() if key not in MASKS.get(op, ())}

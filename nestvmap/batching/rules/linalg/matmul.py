@@ -118,6 +118,8 @@ def _tensordot(a: Tensor, of_a: Sequence[int], b: Tensor, of_b: Sequence[int]) -
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     if x.dtype != y.dtype or not is_inexact(x.dtype):
         raise Decline("the operands are not of one floating-point dtype")
+    if not x.ndim and not y.ndim:
+        raise Decline("the operands are scalars")
     if x.ndim == y.ndim == 1:
         y = with_matching_dim(x, dim, y, dim)
     out = list(range(-max(x.ndim, y.ndim), 0))

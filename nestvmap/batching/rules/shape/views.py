@@ -51,6 +51,8 @@ def t(input: BatchedNested) -> BatchedNested:
 
 @rule("Tensor.mT", alias=Alias.VIEW)
 def matrix_transpose(input: BatchedNested) -> BatchedNested:
+    if not input.ndim:  # torch accepts it, with a warning
+        raise Decline("the tensor has no dims")
     return transpose(input, -2, -1)
 
 
