@@ -6,6 +6,7 @@ NESTVMAP_LONG=1 tries more samples and dtypes, and NESTVMAP_SEED picks other one
 import itertools
 import os
 import random
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -24,7 +25,7 @@ SEED = os.environ.get("NESTVMAP_SEED", "0")
 TRIALS = {torch.float32: 1}
 if LONG:
     TRIALS = {torch.float32: 5, torch.int64: 1, torch.bool: 1, torch.half: 1, torch.cdouble: 1}
-LARGEST = 5000  # elements in an operand
+LARGEST = 8000  # elements in an operand
 
 # The loop is no oracle for these: they expose raw memory, or their kernels trust the sizes,
 # pivots and offsets that this file changes.
@@ -36,12 +37,31 @@ UNCHECKED = (
 )  # fmt: skip
 # For an empty example these return uninitialised memory, or an operand that was not broadcast.
 NEVER_EMPTY = ("addmv", "nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss")
+# The ops that leave the batch in some case of the default run. Any other op must not.
+FALL_BACK = """
+    broadcast_shapes geqrf grid_sampler_2d grid_sampler_3d hash_tensor histogram histogramdd
+    index_copy linalg.eigvals linalg.ldl_factor linalg.lstsq linalg.lstsq.grad_oriented
+    linalg.lu linalg.lu_factor linalg.lu_factor_ex linalg.matrix_power linalg.matrix_sqrth
+    linalg.polar linalg.qr linalg.svd linalg.tensorsolve lu max_pool2d_with_indices_backward
+    native_dropout_backward nn.functional.adaptive_avg_pool2d nn.functional.conv1d
+    nn.functional.conv2d nn.functional.conv_transpose2d nn.functional.conv_transpose3d
+    nn.functional.grid_sample nn.functional.linear_cross_entropy.chunked
+    nn.functional.linear_cross_entropy.chunked_none ormqr scatter slice svd take_along_dim
+""".split()  # noqa: SIM905
+SPLIT = """
+    signal.windows.bartlett signal.windows.blackman signal.windows.cosine
+    signal.windows.gaussian signal.windows.general_cosine signal.windows.general_hamming
+    signal.windows.hamming signal.windows.hann signal.windows.kaiser signal.windows.nuttall
+""".split()  # noqa: SIM905
+# Other releases have other samples, with which a listed op may stay in the batch.
+LISTS_ARE_EXACT = torch.__version__.startswith("2.14.")
 
 
 def is_comparable(op):
-    private = op.name.startswith("_") and not op.name.endswith("__")
+    private = op.name.startswith(("_", "torch._")) and not op.name.endswith("__")
     reseeds = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
-    return not (private or reseeds or op.full_name.startswith(RAW_MEMORY + UNCHECKED))
+    no_oracle = private or reseeds or op.full_name.startswith(RAW_MEMORY + UNCHECKED)
+    return bool(op.supported_dtypes("cpu")) and not no_oracle
 
 
 OPS = [op for op in op_db if is_comparable(op)]
@@ -80,6 +100,15 @@ def dense(op, tensors, rng):
     return {i: torch.stack([variant(tensors[i], k) for k in range(3)]) for i in sorted(chosen)}
 
 
+def sized(leaves, rng):
+    """For an op that takes no tensor: a whole number becomes the length of each example."""
+    whole = [i for i, x in enumerate(leaves) if isinstance(x, int) and not isinstance(x, bool)]
+    if not whole:
+        return {}
+    n = max(leaves[place := rng.choice(whole)], 2)
+    return {place: [torch.zeros(length) for length in (n + 1, n, rng.choice([0, 1]))]}
+
+
 @dataclass
 class Case:
     op: object
@@ -88,9 +117,13 @@ class Case:
 
     def __call__(self, *examples):
         leaves, spec = tree_flatten((self.sample.input, self.sample.args, self.sample.kwargs))
-        own = dict(zip(self.mapped, examples))
+        own = {
+            i: x if torch.is_tensor(leaves[i]) else x.shape[0]
+            for i, x in zip(self.mapped, examples)
+        }
         first, args, kwargs = tree_unflatten([own.get(i, x) for i, x in enumerate(leaves)], spec)
-        return self.op.op(first, *args, **kwargs)
+        out = self.op.op(first, *args, **kwargs)
+        return tuple(out) if isinstance(out, torch.Size) else out
 
     def __str__(self):
         shapes = {i: [tuple(x.shape) for x in batch] for i, batch in self.mapped.items()}
@@ -116,6 +149,7 @@ class Case:
             return False
         if any(t._version != version or changed(t, copy) for t, version, copy in before):
             return False
+        results = [[torch.tensor(t) if isinstance(t, int) else t for t in row] for row in results]
         if not all(is_strided(t) for row in results for t in row):
             return False
         kinds = {tuple((t.ndim, t.dtype) for t in row) for row in results}
@@ -158,35 +192,51 @@ def cases(op, form, dtype):
         leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
         tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
         if all(is_strided(t) and t.numel() <= LARGEST for t in tensors.values()):
-            case = Case(op, sample, form(op, tensors, rng))
+            if tensors or form is dense:
+                case = Case(op, sample, form(op, tensors, rng))
+            else:
+                case = Case(op, sample, sized(tree_leaves((sample.input, sample.args)), rng))
             if case.mapped and case.is_valid():
                 yield case
 
 
+def trials(op):
+    """`TRIALS`, where an op that takes no float32 gets a dtype that it does take."""
+    supported = op.supported_dtypes("cpu")
+    usual = torch.float32, torch.int64, torch.complex64, *sorted(supported, key=str)
+    return {**TRIALS, next(d for d in usual if d in supported): TRIALS[torch.float32]}
+
+
+def compare(case):
+    """Compare with the loop. Returns the warnings about leaving the batch."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", nestvmap.PerformanceWarning)
+        try:
+            assert_matches_loop(case, *case.mapped.values(), gradients=case.is_differentiable())
+        except Exception as error:
+            error.add_note(f"in {case}")
+            raise
+    return [f"{w.message} In {case}" for w in caught if w.category is nestvmap.PerformanceWarning]
+
+
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_matches_the_loop(op):
-    for form, (dtype, count) in itertools.product((ragged, dense), TRIALS.items()):
-        for case in itertools.islice(cases(op, form, dtype), count):
-            try:
-                assert_matches_loop(
-                    case,
-                    *case.mapped.values(),
-                    gradients=case.is_differentiable(),
-                    fallback="allow",
-                    split="allow",
-                )
-            except Exception as error:
-                error.add_note(f"in {case}")
-                raise
+    results = [
+        compare(case)
+        for form, (dtype, count) in itertools.product((ragged, dense), trials(op).items())
+        for case in itertools.islice(cases(op, form, dtype), count)
+    ]
+    assert results, "no sample of this op gave a valid batch"
+    if LONG or SEED != "0":
+        return
+    for option, listed in (("fallback", FALL_BACK), ("split", SPLIT)):
+        left = [text for texts in results for text in texts if f'{option}="allow"' in text]
+        if op.full_name not in listed:
+            assert not left, f"unlisted {option}: {left[0]}"
+        elif LISTS_ARE_EXACT:
+            assert left, f"no {option} any more: take the op off the list"
 
 
-def test_nearly_all_ops_run_without_the_fallback():
-    tried = [case for op in OPS for case in itertools.islice(cases(op, ragged, torch.float32), 1)]
-    unbatched = []
-    for case in tried:
-        try:
-            nestvmap.vmap(case, fallback="error", split="error")(*case.mapped.values())
-        except (nestvmap.FallbackError, nestvmap.SplitError):
-            unbatched.append(case.op.full_name)
-    assert len(tried) > 550
-    assert len(unbatched) < len(tried) / 10, unbatched
+@pytest.mark.skipif(not LISTS_ARE_EXACT, reason="other releases have other ops")
+def test_the_listed_ops_exist():
+    assert {op.full_name for op in OPS} >= {*FALL_BACK, *SPLIT}
