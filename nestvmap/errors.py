@@ -33,5 +33,9 @@ class MutationError(NestvmapError):
     """The function wrote to a tensor that all examples share."""
 
 
+class RandomnessWarning(UserWarning):
+    """The function drew from Python's or NumPy's generator, once for all examples of a pass."""
+
+
 class PerformanceWarning(UserWarning):
     """The result is right, but part of the function did not run as one batch."""

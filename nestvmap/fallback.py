@@ -86,7 +86,7 @@ def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool) -> Any:
     results: dict[int, Any] = {} if draws else _by_shape(run, op, call, columns)
     errors: list[Exception] = []
     aliased: dict[int, Tensor] = {}
-    rewind = Rewind()
+    rewind = Rewind(run.randomness if draws else "")
     if draws and run.randomness == "same":
         rewind.note(run.device, call[1])
     for i in range(run.count):

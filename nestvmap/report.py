@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nestvmap.batching.reasons import Reason
-from nestvmap.errors import FallbackError, PerformanceWarning, SplitError
+from nestvmap.batching.signals import Rerun, Split
+from nestvmap.errors import FallbackError, PerformanceWarning, RandomnessWarning, SplitError
 
 POLICIES = ("allow", "warn", "error")
 # An op ran by our rule, by torch's own, or by a rule that chose a call for each example.
@@ -48,7 +48,7 @@ def user_line(trace: TracebackType | None = None) -> Line:
 class Event:
     """Something that a line of the user's code did, summed over the call."""
 
-    kind: str  # one of BATCHED, or "fallback", "split", "loop" or "bug"
+    kind: str  # one of BATCHED, or "fallback", "split", "loop", "pass" or "bug"
     what: str  # the op or expression
     file: str
     line: int
@@ -72,6 +72,8 @@ class Recorder:
         self.passes = 0
         self.events: dict[tuple[Any, ...], Event] = {}
         self._warnings: dict[tuple[Any, ...], tuple[str, Line]] = {}
+        self._failure: Exception | None = None
+        self._last_failure: Exception | None = None  # any error of the loop's is worth more
 
     def record(self, kind: str, what: str, line: Line, reason: str = "", remedy: str = "") -> Event:
         key = (kind, what, line.file, line.number, reason)
@@ -92,28 +94,69 @@ class Recorder:
             self._warnings.setdefault(("bug", line.file, line.number), (text, line))
         self.record("bug", op, line, cause, BUG_REMEDY)
 
-    def looped(self, reason: Reason, cause: str, line: Line) -> Event:
-        text = f"The function runs on plain tensors, one example at a time: {cause}."
-        self._apply("fallback", f"{text} Its Python side effects can repeat. {reason.remedy}", line)
-        return self.record("loop", "the whole function", line, cause, reason.remedy)
+    def looped(self, signal: Rerun) -> Event:
+        line, remedy = signal.line or user_line(), signal.reason.remedy
+        text = f"The function runs on plain tensors, one example at a time: {signal}. {remedy}"
+        self._apply("fallback", text, line, signal.may_fail, signal.__cause__)
+        return self.record("loop", "the whole function", line, str(signal), remedy)
 
-    def divided(self, reason: Reason, what: str, groups: int, line: Line) -> Event:
-        text = f"The batch splits, because {what} differs between examples."
-        again = "The function runs again for each group, so its Python side effects can repeat."
-        self._apply("split", f"{text} {again} {reason.remedy}", line)
-        event = self.record("split", what, line, remedy=reason.remedy)
+    def divided(self, signal: Split, groups: int) -> Event:
+        line, remedy = signal.line or user_line(), signal.reason.remedy
+        text = f"The batch splits, because {signal} differs between examples."
+        again = "The function runs once for each group, and so do its Python side effects."
+        self._apply("split", f"{text} {again} {remedy}", line)
+        event = self.record("split", str(signal), line, remedy=remedy)
         event.groups += groups
         return event
 
-    def _apply(self, option: str, text: str, line: Line) -> None:
+    def postponed(self, cause: str, line: Line | None = None) -> Event:
+        """Some examples wait for another pass. That is no split, so no policy applies."""
+        return self.record("pass", "the later examples", line or user_line(), cause)
+
+    def alone(self) -> Event:
+        return self.record(
+            "pass", "one example", user_line(), "it is too large to gain from a batch"
+        )
+
+    def drew_unseen(self, drawer: str) -> None:
+        line = user_line()
+        text = (
+            f"The function draws random numbers from the global generator of {drawer}, so all "
+            'examples of a pass get the same ones. Pass randomness="different" for a draw per '
+            'example, or "same" to say that one for all is meant.'
+        )
+        self._warnings.setdefault(("randomness", line.file, line.number), (text, line))
+
+    def fail(self, error: Exception) -> Exception:
+        """Keep the first error for `raise_failure`. Raising it now would cut the function short."""
+        self._failure = self._failure or error
+        return self._failure
+
+    def raise_failure(self, last: bool = False) -> None:
+        if (error := self._failure or (self._last_failure if last else None)) is not None:
+            raise error from error.__cause__
+
+    def _apply(
+        self,
+        option: str,
+        text: str,
+        line: Line,
+        last: bool = False,
+        cause: BaseException | None = None,
+    ) -> None:
         policy, error = (
             (self.split, SplitError) if option == "split" else (self.fallback, FallbackError)
         )
         if policy == "error":
-            raise error(
+            failure = error(
                 f'{line.file}:{line.number}: {option}="error" forbids this. {text} Pass '
                 f'{option}="allow" to get the result anyway.'
             )
+            failure.__cause__ = cause
+            if last:
+                self._last_failure = self._last_failure or failure
+            else:
+                self.fail(failure)
         if policy == "warn":
             text = f'{text} Pass {option}="allow" to silence this.'
             self._warnings.setdefault((option, line.file, line.number), (text, line))
@@ -122,8 +165,9 @@ class Recorder:
         """Warn about each line that is not in `already`, and add it."""
         for key, (text, line) in self._warnings.items():
             if key not in already:
+                kind = RandomnessWarning if key[0] == "randomness" else PerformanceWarning
                 warnings.warn_explicit(
-                    text, PerformanceWarning, line.file, line.number,
+                    text, kind, line.file, line.number,
                     line.scope.get("__name__", "<unknown>"),
                     line.scope.setdefault("__warningregistry__", {}),
                 )  # fmt: skip
@@ -173,7 +217,7 @@ class Report:
                 if event.kind not in BATCHED:
                     detail = f"{event.groups} groups" if event.kind == "split" else event.reason
                     lines.append(_row(event.kind, event.seconds, f"{event.what}: {detail}"))
-                    lines.append(f"{'':24}{event.remedy}")
+                    lines += [f"{'':24}{event.remedy}"] * bool(event.remedy)
         return "\n".join(lines)
 
 

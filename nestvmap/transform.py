@@ -29,6 +29,7 @@ def vmap(
     chunk_size: int | None = None,
     fallback: str = "warn",
     split: str = "warn",
+    progress: bool = False,
 ) -> Callable[..., Any]:
     """Make a function written for one example take a batch of examples whose sizes differ.
 
@@ -46,9 +47,11 @@ def vmap(
         fallback: Whether to "allow", "warn" about or raise an "error" for work that has to run
             example by example.
         split: The same for Python that goes different ways for different examples. The function
-            then runs once per group, so its side effects can repeat.
+            then runs once per group, so its side effects can repeat. "error" also turns off
+            the memory budget, so that it means one pass.
+        progress: Whether to show a bar, which needs tqdm.
     """
-    return _entry(Batched(f, in_dims, out_dims, randomness, chunk_size, fallback, split))
+    return _entry(Batched(f, in_dims, out_dims, randomness, chunk_size, fallback, split, progress))
 
 
 def explain(f: Callable[..., Any], in_dims: Any = 0, **options: Any) -> Callable[..., Report]:
@@ -94,6 +97,7 @@ class Batched:
         chunk_size: int | None = None,
         fallback: str = "warn",
         split: str = "warn",
+        progress: bool = False,
     ) -> None:
         if not callable(f):
             raise TypeError(f"vmap: expected a function, but got a {type(f).__name__}.")
@@ -108,6 +112,7 @@ class Batched:
             raise ValueError(f"vmap: chunk_size must be None or positive, not {chunk_size!r}.")
         self.f, self.in_dims, self.out_dims, self.randomness = f, in_dims, out_dims, randomness
         self.chunk_size, self.fallback, self.split = chunk_size, fallback, split
+        self.progress = progress
         self.lists = True  # whether a list is a batch, or a container as in torch
         self.warned: set[Any] = set()
 
@@ -123,7 +128,7 @@ class Batched:
         recorder = recorder or Recorder(self.fallback, self.split)
         f = hooks.refusing_batches(self.f) if hooks.SHARED.loop_only else self.f
         call = Call(f, mapped, build, kwargs, self.out_dims, self.randomness, recorder)
-        out = call.run(self.chunk_size)
+        out = call.run(self.chunk_size, self.progress)
         recorder.warn(self.warned)
         return out
 

@@ -19,7 +19,7 @@ def test_explain():
     xs, line = batch((2, 3, 2, 5)), f.__code__.co_firstlineno
     report = nestvmap.explain(f)(xs)
     assert_close(report.result, torch.stack([f(x) for x in xs]))
-    assert report.passes == 4
+    assert report.passes == 3
     assert [(e.what, e.line - line) for e in report.rules[:2]] == [
         ("Tensor.sin", 1),
         ("Tensor.add", 1),

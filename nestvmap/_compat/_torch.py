@@ -213,6 +213,8 @@ JVP = "torch._functorch.eager_transforms._jvp_with_argnums"
 VMAP = "torch._functorch.apis.vmap_impl"
 # What a compiled function asks before each call, and the module whose import defines it.
 DYNAMO = "torch._dynamo.eval_frame"
+# `torch.compile` makes one of these just before it needs Dynamo.
+COMPILERS = "torch._TorchCompileWrapper.__init__", "torch._TorchCompileInductorWrapper.__init__"
 STANCE = f"{DYNAMO}._callback_from_stance"
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching import algebra
-from nestvmap.batching.number import Expired, Flag, Number, Real
+from nestvmap.batching.number import Exact, Expired, Flag, Number, Real
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, constant_size, make_size
+from nestvmap.batching.size import NUMBERS, Size, constant_size, make_size
 from nestvmap.batching.state import Pass
 from nestvmap.nested import Partition
 
@@ -30,6 +30,7 @@ EXACT: dict[Any, Any] = {torch.maximum: max, torch.minimum: min}
 
 def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
     """`op(a, b)` for each example, as Python would compute it. One of the two is a `Number`."""
+    a, b = a.here() if type(a) in NUMBERS else a, b.here() if type(b) in NUMBERS else b
     run = (a if isinstance(a, Number) else b).run
     other = b if isinstance(a, Number) else a
     # A tensor's reflected method dispatches, unless it is plain and the mode is off.
@@ -37,7 +38,7 @@ def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
         return NotImplemented
     if run.traced:
         a, b = (int(x) if type(x) is torch.SymInt else x for x in (a, b))
-    if _fits(a) and _fits(b):
+    if _fits(a) and _fits(b) and not run.plain:
         with _torch.no_torch_function():
             try:
                 return _combine(run, op, a, b)
@@ -204,6 +205,9 @@ def product(dims: Iterable[Any]) -> Any:
 
 
 def _rounded(x: Number, rounding: Callable[[Tensor], Tensor], exact: Callable[..., int]) -> Any:
+    x = x.here()
+    if x.run.plain:
+        return exact(x.item())
     if type(x) is not Real:
         return combine(operator.mul, x, 1)
     with _torch.no_torch_function():
@@ -216,6 +220,12 @@ def _rounded(x: Number, rounding: Callable[[Tensor], Tensor], exact: Callable[..
 
 def _round(x: Number, digits: int | None = None) -> Any:
     return _rounded(x, torch.round, round) if digits is None else round(x.item(), digits)
+
+
+def _on_value(x: Exact, name: str, *others: Any) -> Any:
+    others = tuple(other.value if type(other) is Exact else other for other in others)
+    value = float(x.value) if any(type(other) is float for other in others) else x.value
+    return getattr(value, f"__{name}__")(*others)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -241,3 +251,7 @@ for _op in (*ARITHMETIC, *SHIFTS, *COMPARISONS):
 for _name, _method in _METHODS.items():
     setattr(Number, f"__{_name}__", _method)
     setattr(Expired, f"__{_name}__", Expired.fail)
+    if not _name.startswith("sym_"):
+        setattr(Exact, f"__{_name}__", functools.partialmethod(_on_value, _name))
+for _name in ("index", "int", "float", "bool", "hash", "str", "repr", "format"):
+    setattr(Exact, f"__{_name}__", functools.partialmethod(_on_value, _name))

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching import budget
 from nestvmap.batching.arithmetic import product
+from nestvmap.batching.signals import Shrink
 from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.state import Pass
 from nestvmap.nested import Partition
@@ -40,6 +42,20 @@ class Grid:
     @property
     def total(self) -> int:
         return self.rows.partition.total
+
+    def reserve(self, row_bytes: int, shared: int = 0) -> None:
+        """Call before making a buffer with these rows. If it is too large, the pass narrows.
+
+        A buffer may always be as large as the `shared` bytes of weights that it is computed with.
+        """
+        run = self.run
+        if not run.budget or run.count == 1 or self.total * row_bytes <= run.budget * budget.SLACK:
+            return
+        allowed = max(budget.allowance(run.budget, run.ops, run.records()), shared)
+        if (excess := self.total * row_bytes / allowed) > budget.SLACK:
+            with _torch.lasting():
+                fit = int((self.offsets(run.host)[1:] <= int(allowed // row_bytes)).sum())
+            run.leave_batch(Shrink(max(fit, 1), excess, len(self.sizes)))
 
     def offsets(self, device: torch.device) -> Tensor:
         """(batch + 1,): the first row of each example, then the total."""

@@ -28,6 +28,7 @@ class Number:
     """One number per example, in `values`. It claims the class that it has in the loop."""
 
     kind: type
+    canonical: Any = None  # the equal number that ops get instead, if there is one
 
     def __init__(self, run: Pass, values: Tensor) -> None:
         self.run, self.values = run, values
@@ -42,13 +43,22 @@ class Number:
         self.run.abort(Rerun(LoopOnly.BYPASS, "size"))
 
     def expire(self) -> None:
-        self.__dict__.clear()
-        object.__dict__["__class__"].__set__(self, Expired)
+        kept = {"value": self.values[0].item()} if self.run.plain else {}
+        self.__dict__ = kept
+        object.__dict__["__class__"].__set__(self, Exact if kept else Expired)
+
+    def here(self) -> Any:
+        """This number in the pass that is running, which may be one inside its own."""
+        run = self.run
+        if not run.alive:
+            raise outlived("size")
+        return self if run.inner is None else run.innermost().lift(self)
 
     def item(self, reason: Reason = Divergence.SIZE_AS_NUMBER) -> Any:
         """The value on which all examples agree; splits the batch if they do not."""
+        number = self.here()
         with _torch.no_torch_function():
-            return self.run.decide(self.values, reason)
+            return number.run.decide(number.values, reason)
 
     def __bool__(self) -> bool:
         flag: Any = self if type(self) is Flag else self != 0
@@ -97,7 +107,9 @@ class Number:
     def __hash__(self) -> int:
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in KNOW_SYMBOLS:
             raise TypeError("unhashable type: non-nested SymInt")
-        self.run.abort(Rerun(LoopOnly.SIZE_AS_KEY))  # a cache would keep it past the call
+        # A cache would keep it past the call.
+        self.here().run.leave_batch(Rerun(LoopOnly.SIZE_AS_KEY))
+        return hash(self.item())
 
 
 class Real(Number, torch.SymFloat):  # type: ignore[misc]
@@ -114,6 +126,31 @@ class Flag(Number, torch.SymBool):  # type: ignore[misc]
     def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Unlike a size, only this gets a flag through the parser where a bool is expected."""
         return current().compute(op, args, kwargs or {})
+
+
+class Exact:
+    """What a number becomes if its pass ended as one example. It may live on in a cache."""
+
+    value: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.value, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.value), (self.value,)
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _torch.pytree.tree_map_only((Exact, torch.Size), _real, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def _real(x: Any) -> Any:
+    return x.value if type(x) is Exact else tuple(n.__index__() for n in x)
 
 
 class Expired:

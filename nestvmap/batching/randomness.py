@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _generators, _torch
 from nestvmap.batching.registry import Op, name_of
 from nestvmap.batching.tensor import operands
 from nestvmap.errors import NestvmapError
@@ -34,7 +34,8 @@ def ragged_draw(op: Op) -> NestvmapError:
 class Rewind:
     """Puts generators back to where they were when first noted."""
 
-    def __init__(self) -> None:
+    def __init__(self, randomness: str) -> None:
+        self._others = _generators.savers() if randomness == "same" else []
         self._states: dict[Any, tuple[torch.Generator, Tensor]] = {}
         self._history = 0  # a hash of the ops that have drawn since the last rewind
         self._shapes: dict[int, list[Any]] = {}
@@ -57,11 +58,21 @@ class Rewind:
         self._history = 0
         for generator, state in self._states.values():
             generator.set_state(state)
+        for restore in self._others:
+            restore()
 
 
-def generator_state() -> Tensor | None:
-    """The CPU generator's state, if only this thread can change it.
+class HiddenDraws:
+    """Notices draws that no op declared: from Python, NumPy, TorchScript or a custom op."""
 
-    A change reveals a draw that no op declared, as in TorchScript or a custom op.
-    """
-    return torch.default_generator.get_state() if threading.active_count() == 1 else None
+    def __init__(self) -> None:
+        # Another thread's draws from torch's generator are common, and would look the same.
+        self._torch = torch.default_generator.get_state() if threading.active_count() == 1 else None
+        self._others = _generators.fingerprints()
+
+    def drawer(self, torch_may_have: bool) -> str | None:
+        """Who has drawn since this was made, if anyone."""
+        if not (torch_may_have or self._torch is None or self._torch.equal(torch.get_rng_state())):
+            return "torch"
+        now = _generators.fingerprints()
+        return next((name for name, state in now.items() if self._others.get(name) != state), None)

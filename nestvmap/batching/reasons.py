@@ -111,8 +111,12 @@ class LoopOnly(Reason):
         "Give each example its own memory, or clone it before writing.",
     )
     HIDDEN_DRAW = (
-        "something drew random numbers out of vmap's sight",
+        "it draws from the generator of {}, out of vmap's sight",
         "Draw with torch's own random ops.",
+    )
+    MODULE_STATE = (
+        "it changes a module in a way that later examples may depend on",
+        "Pass the state in and return it, or fill the cache before the call.",
     )
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (

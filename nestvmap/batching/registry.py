@@ -59,7 +59,7 @@ def resolve(names: str) -> list[Op]:
         places = {p: known.get(p) or operator.attrgetter(p)(torch) for p in prefixes}
         found = {p: getattr(place, last) for p, place in places.items() if hasattr(place, last)}
         found = {p: op for p, op in found.items() if callable(op) or p == "Tensor"}
-        if not found:
+        if not found and not last.startswith("_"):  # a private op may go in any release
             raise LookupError(f"torch has no op named {name}")
         for place, op in found.items():
             op = op if callable(op) else op.__get__  # a property arrives as its getter

@@ -1,4 +1,4 @@
-"""How a rule gives up, and how a pass over the batch is abandoned."""
+"""How a rule gives up, and how an op asks for fewer examples."""
 
 from __future__ import annotations
 
@@ -17,32 +17,52 @@ class Unmet(Decline):
 
 
 class Signal(BaseException):
-    """Ends a pass. It is no `Exception`, so that it gets through the user's handlers."""
+    """Ends an op, which an eager pass tries again after narrowing. No rule's handler stops it."""
 
     line: Any = None  # where in the user's code
 
 
 class Split(Signal):
-    """Python asked for one value and the examples gave these answers."""
+    """Python asked for one value and the examples gave these answers.
 
-    def __init__(self, reason: Reason, answers: Sequence[Hashable], subject: str = "") -> None:
+    With `once`, the question will not come up in later passes, so the dropped examples stay
+    together and it counts as no split.
+    """
+
+    def __init__(
+        self, reason: Reason, answers: Sequence[Hashable], subject: str = "", once: bool = False
+    ) -> None:
         super().__init__(reason.about(subject))
-        self.reason, self.answers = reason, answers
+        self.reason, self.answers, self.once = reason, answers, once
+
+
+class Shrink(Signal):
+    """A buffer with this many ragged dims needs `excess` times the budget. `keep` examples fit."""
+
+    CAUSE = "they do not fit the memory budget together"
+
+    def __init__(self, keep: int, excess: float, ragged_dims: int) -> None:
+        super().__init__(self.CAUSE)
+        self.keep, self.excess, self.ragged_dims = keep, excess, ragged_dims
 
 
 class Rerun(Signal):
     """Only the function on plain tensors, one example at a time, can give the loop's result.
 
     With `may_fail`, the loop probably raises, and its error is worth more than a `FallbackError`.
+    With `spoils`, it is too late even for the first example to go on as in the loop.
     """
 
-    def __init__(self, reason: Reason, subject: str = "", may_fail: bool = False) -> None:
+    def __init__(
+        self, reason: Reason, subject: str = "", may_fail: bool = False, spoils: bool = False
+    ) -> None:
         super().__init__(reason.about(subject))
         self.reason, self.may_fail = reason, may_fail or reason is LoopOnly.BAD_CALL
+        self.spoils = spoils
 
 
 class Stop(Signal):
-    """The call ends with this error."""
+    """Under torch.compile: the call would end with this error."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(error)

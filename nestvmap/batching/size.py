@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from nestvmap.batching.reasons import Divergence, Reason
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.state import Pass
 from nestvmap.nested import Partition
+
+_SERIALS = itertools.count(1)
 
 
 class Size(Number, torch.SymInt):  # type: ignore[misc]
@@ -28,10 +31,14 @@ class Size(Number, torch.SymInt):  # type: ignore[misc]
         super().__init__(run, partition.host.to(run.host))
         self.partition = partition
         self.low, self.high = bounds
-        self.terms: algebra.Terms = {(len(run.numbers),): 1}
+        self.terms: algebra.Terms = {(next(_SERIALS),): 1}
         self.total: Any = None  # when traced: the sum, if known without reading values
         self.guarded: algebra.Bounds = bounds  # when traced: bounds that a graph can guard on
         run.cache.setdefault(frozenset(self.terms.items()), self)
+
+    def stand_for(self, size: Size) -> None:
+        """After narrowing: become another name for `size`, which ops get instead."""
+        self.__dict__.update(size.__dict__, canonical=size)
 
     @property
     def constant(self) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -18,7 +19,9 @@ from nestvmap.errors import NestvmapError
 
 class _Thread(threading.local):
     call: Any = None  # the function of the vmap call that this thread is in
-    run: Pass | None = None  # its current pass, unless it is running on plain tensors
+    run: Pass | None = None  # its current pass, unless it is in the loop
+    modules: Any = None  # what follows the call's modules
+    lazy = False  # a lazy module was making its parameters at the last write
 
 
 THREAD = _Thread()
@@ -48,16 +51,25 @@ class Pass:
         self.count, self.device, self.randomness = count, device, randomness
         self.traced = traced  # under torch.compile: tensors have no values, `count` is a symbol
         self.host = device if traced else torch.device("cpu")  # where sizes keep their numbers
+        self.indices: Sequence[int] = ()  # the number of each example in the call
+        self.budget = 0  # the bytes that one buffer should stay within; 0 for no limit
+        self.ops = 0  # how many of the user's ops have run batched
+        self.inner: Pass | None = None  # the pass of a branch or loop body that is running in it
         self.alive = True
+        self.plain = False  # it is down to one example, and its wrappers have become plain tensors
+        self.busy = True  # an op is running, which a signal can end
         self.paused = False  # while torch's own transforms work on packed tensors
         self.depth = 0  # how many rules are running
         self.signal: Signal | None = None
         self.crashes: list[tuple[Any, Exception]] = []  # of rules, during the user's current op
+        self.tensors: list[weakref.ref[Any]] = []  # every wrapper, so that narrowing finds it
         self.numbers: list[Any] = []
         self.cache: dict[Hashable, Any] = {}  # sizes and grids
+        self.notes: dict[str, Any] = {}  # what one rule leaves for a later one
         self.memories: dict[int, Any] = {}  # by storage, for plain tensors with per-example views
         self.shared = Storages()  # of the plain tensors that were read
         self.has_twins = False  # whether any plain tensor has a per-example twin
+        self.exposed = Storages()  # of those made in the pass that NumPy or the like can write to
         self.token = object()  # marks the storages made during this pass
 
     def compute(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -76,10 +88,41 @@ class Pass:
         raise NotImplementedError
 
     def abort(self, signal: Signal) -> NoReturn:
-        """End the pass. The signal is kept too, as a bare `except` or C++ may swallow it."""
+        """End the current op. The signal is kept too, as C++ may swallow it."""
         if self.signal is None:
             self.signal = signal
         raise signal
+
+    def leave_batch(self, signal: Signal) -> None:
+        """The same, but between ops an eager pass narrows on the spot, and this returns."""
+        self.abort(signal)
+
+    def give_up(self, signal: Signal) -> NoReturn:
+        """End the whole pass."""
+        self.abort(signal)
+
+    def innermost(self) -> Pass:
+        return self if self.inner is None else self.inner.innermost()
+
+    def lift(self, x: Any) -> Any:
+        """A value of a pass around this one, as a value of this one."""
+        raise outlived("value")
+
+    def records(self) -> bool:
+        """Whether autograd has recorded anything in this pass."""
+        raise NotImplementedError
+
+    def live_tensors(self) -> list[Any]:
+        live = [x for ref in self.tensors if (x := ref()) is not None and "packed" in x.__dict__]
+        self.tensors = list(map(weakref.ref, live))
+        return live
+
+    def live_numbers(self) -> list[Any]:
+        """The numbers that are in use. What was cached about them is forgotten."""
+        known = list(map(weakref.ref, self.numbers))
+        self.numbers, self.cache = [], {}
+        self.numbers = [number for ref in known if (number := ref()) is not None]
+        return self.numbers[:]
 
     def require(self, condition: Tensor, reason: str) -> None:
         """Decline unless `condition` holds everywhere.
@@ -91,8 +134,10 @@ class Pass:
         elif not condition.all():
             raise Unmet(reason)
 
-    def decide(self, answers: Tensor | Sequence[Any], reason: Reason, subject: str = "") -> Any:
-        """The answer that all examples give to a question from Python, or else split the batch."""
+    def decide(
+        self, answers: Tensor | Sequence[Any], reason: Reason, subject: str = "", once: bool = False
+    ) -> Any:
+        """The answer that all examples give to a question from Python, after a split if need be."""
         if self.traced:
             self.abort(Rerun(NotCompiled.VALUE_NEEDED, reason.about(subject)))
         if isinstance(answers, Tensor):
@@ -100,11 +145,12 @@ class Pass:
             if exact and (answers == answers[0]).all():
                 return answers[0].tolist()
             if exact and answers.ndim == 1:
-                self.abort(Split(reason, answers.tolist(), subject))
+                self.leave_batch(Split(reason, answers.tolist(), subject, once))
+                return answers[0].tolist()
             answers = answers.tolist()
         keys = [repr(answer) for answer in answers]  # NaN equals NaN, and 0.0 is not -0.0
         if len(set(keys)) > 1:
-            self.abort(Split(reason, keys, subject))
+            self.leave_batch(Split(reason, keys, subject, once))
         return answers[0]
 
     def close(self) -> None:
@@ -115,3 +161,4 @@ class Pass:
         for memory in self.memories.values():
             memory.expire()
         self.signal, self.numbers, self.cache, self.memories = None, [], {}, {}
+        self.tensors, self.notes = [], {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class BatchedNested(Tensor):
     memory: Any = None
     link: Any = None
     seen = 0
+    source: Any = None  # of a mapped input: gives the caller's own tensor for an example
+    origin: Any = None  # of a transform's operand: its batch and examples before any narrowing
     row_major = False  # the example is known to be contiguous in the loop
 
     @classmethod
@@ -146,6 +149,9 @@ def wrap(
         axes = tuple([i for i, d in enumerate(dims) if type(d) is Size])
     x.run, x.packed, x.dims, x.axes = run, packed, tuple(dims), axes
     x.dtype, x.device, x.ndim = dtype, device, len(dims)
+    run.tensors.append(weakref.ref(x))
+    if not len(run.tensors) % 4096:
+        run.live_tensors()  # which forgets the others
     return x
 
 
@@ -219,5 +225,5 @@ def map_operands(f: Callable[[Any], Any], item: Any) -> Any:
 def _stray(args: Any, kwargs: Any) -> Any:
     for x in operands((args, kwargs), []):
         if type(x) is BatchedNested and x.run is not None and x.run.alive:
-            x.run.abort(Rerun(LoopOnly.BYPASS, "tensor"))
+            x.run.give_up(Rerun(LoopOnly.BYPASS, "tensor"))
     raise outlived("tensor")

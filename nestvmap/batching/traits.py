@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.registry import Op, resolve
 from nestvmap.batching.tensor import operands
 
@@ -32,14 +32,24 @@ AUTOGRAD = frozenset(
     register_post_accumulate_grad_hook
     """)
 )
-# They expose or depend on the memory or the autograd state of one real tensor.
-NEEDS_REAL = frozenset(
+AUTOGRAD_STATE = frozenset(resolve("Tensor.grad Tensor.is_leaf Tensor._version"))
+READS_STRIDES = frozenset(
     resolve("""
-    stride storage_offset data_ptr untyped_storage Tensor.storage numpy __array__ __dlpack__
-    as_strided as_strided_ as_strided_scatter as_strided_copy resize_ resize_as_ set_ is_set_to
-    requires_grad_ Tensor.grad Tensor.is_leaf Tensor._base Tensor._version Tensor.__reduce_ex__
-    __deepcopy__ apply_ map_ map2_ share_memory_ is_shared dim_order is_pinned
+    stride storage_offset data_ptr untyped_storage Tensor.storage as_strided as_strided_
+    as_strided_scatter as_strided_copy resize_ resize_as_ set_ is_set_to Tensor._base dim_order
+    is_contiguous
     """)
+)
+# They expose or depend on the memory or the autograd state of one real tensor.
+NEEDS_REAL = (
+    (AUTOGRAD_STATE | READS_STRIDES)
+    .difference(resolve("is_contiguous"))
+    .union(
+        resolve("""
+    numpy __array__ __dlpack__ requires_grad_ Tensor.__reduce_ex__ __deepcopy__ apply_ map_ map2_
+    share_memory_ is_shared is_pinned
+    """)
+    )
 )
 # They let other code read and write the memory unseen.
 EXPOSES = frozenset(resolve("numpy __array__ __dlpack__ untyped_storage Tensor.storage"))
@@ -134,8 +144,10 @@ class Traits:
         # Another's op need not return what it writes to, nor have a linear backward.
         self.custom = any(not s.name.startswith(OWN_OPS) for s in schemas)
         self.loops_in_torch = _torch.vmap_would_loop(op)
+        self.higher_order = _autograd.is_higher_order(op)
         self.simple = not (
-            self.in_place
+            self.higher_order
+            or self.in_place
             or self.autograd
             or self.exposes
             or self._draws
@@ -152,6 +164,7 @@ class Traits:
         read = _reader(args, kwargs)
         written = [kwargs.get("out")]
         idle = self._draws is _dropout and not _dropout(read)
+        idle = idle or (self.name == "__set__" and args[0] is args[1])  # as in `module.to`
         if (self.in_place or kwargs.get("inplace")) and not idle:
             written.append(args[0] if args else next(iter(kwargs.values())))
         if self._writes is not None:

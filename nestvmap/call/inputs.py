@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.arithmetic import LIMIT
+from nestvmap.batching.narrowing import as_index, places_in
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.call import trees
 from nestvmap.errors import NestvmapError, RaggedValueError
 from nestvmap.nested import Jagged, Partition, from_nested, pack
-from nestvmap.nested.partition import from_array
+from nestvmap.nested.packing import differing_axes
 
 NUMBERS = {int: torch.int64, float: torch.float64}  # no bool, as `flag is True` must work
 PACKABLE = {Tensor, torch.nn.Parameter}  # packing would lose any other subclass
@@ -48,7 +48,10 @@ class Mapped:
             if self.value.lengths() is None and (edges[0] or edges[-1] != values.shape[axis]):
                 # Torch's `unbind` refuses offsets that do not cover the buffer.
                 return [values.narrow(axis, a, b - a) for a, b in itertools.pairwise(edges)]
-        return self.value.unbind()
+        examples = self.value.unbind()
+        if examples and not self.nested:
+            _autograd.allow_writes(examples)
+        return examples
 
     @property
     def batch(self) -> Any:
@@ -60,13 +63,6 @@ class Mapped:
             with _torch.no_functorch():
                 self._jagged = from_nested(self.value)
         return self._jagged if self.nested else self.value
-
-    def writable(self, i: int) -> Any:
-        """Example `i` as a view that autograd lets an op write to, which `unbind`'s are not.
-
-        Only for that use: the backward of each such view costs as much as the whole batch.
-        """
-        return self.examples[i] if self.nested else self.value[i]
 
 
 def nested_under_transform(what: str) -> NestvmapError:
@@ -156,13 +152,53 @@ def batch_size(mapped: Sequence[Mapped]) -> int:
     return first.count
 
 
+class Unpacked:
+    """A large list of tensors. Each pass packs its own examples, and some are never packed."""
+
+    def __init__(self, items: list[Tensor], name: str) -> None:
+        self.items, self.name, self.axes = items, name, differing_axes(items, name)
+
+    def __getitem__(self, index: Any) -> Tensor | Jagged:
+        chosen = (
+            self.items[index] if type(index) is slice else [self.items[i] for i in index.tolist()]
+        )
+        return pack(chosen, self.name, [axis + 1 for axis in self.axes])
+
+
 @dataclass
 class Column:
     """One leaf of every example in a group."""
 
-    batch: Tensor | Jagged
+    batch: Any  # a tensor with the batch first, a `Jagged`, or an `Unpacked`
     items: Sequence[Any] | Mapped  # where it came from, indexed like the whole batch
     numbers: bool = False
+
+    @property
+    def sample(self) -> Tensor:
+        """A tensor with the column's type, dtype and device."""
+        if type(self.batch) is Unpacked:
+            return self.batch.items[0]
+        return self.batch.values() if isinstance(self.batch, Jagged) else self.batch
+
+    def example_bytes(self) -> list[int]:
+        batch, sample = self.batch, self.sample
+        if type(batch) is Unpacked:
+            return [x.numel() * sample.element_size() for x in batch.items]
+        row = sample.shape[1:].numel() * sample.element_size()
+        return (
+            [n * row for n in batch._rows.tolist()]
+            if isinstance(batch, Jagged)
+            else [row] * len(batch)
+        )
+
+    def ragged_sizes(self) -> list[list[Any]]:
+        """Each ragged dim, or the mapped number, by example."""
+        batch = self.batch
+        if type(batch) is Unpacked:
+            return [[x.shape[axis] for x in batch.items] for axis in batch.axes]
+        if isinstance(batch, Jagged):
+            return [d.tolist() for d in batch._dims if isinstance(d, Partition)]
+        return [batch.tolist()] if self.numbers else []
 
 
 @dataclass
@@ -178,22 +214,38 @@ class Group:
     def indices(self) -> Sequence[int]:
         return range(self.count) if self.chosen is None else self.chosen
 
-    def take(self, places: Sequence[int]) -> Group:
-        if isinstance(places, range):
-            index: Any = slice(places.start, places.stop)
-            indices = self.indices[index]
-        else:
-            index = from_array(array("q", places))
-            indices = places if self.chosen is None else [self.chosen[i] for i in places]
+    def take(self, indices: Sequence[int]) -> Group:
+        """The examples with these rising numbers."""
+        if len(indices) == len(self.indices) and not self._unpacked:
+            return self
+        index = as_index(places_in(self.indices, indices))
         columns = [Column(c.batch[index], c.items, c.numbers) for c in self.columns]
         return Group(self.count, indices, columns, self.build)
 
-    def sizes(self) -> list[list[Any]]:
-        """Each ragged dim and each mapped number, by example."""
-        ragged = [c.batch._dims for c in self.columns if isinstance(c.batch, Jagged)]
-        found: list[Any] = [d for dims in ragged for d in dims if isinstance(d, Partition)]
-        found += [c.batch for c in self.columns if c.numbers]
-        return [x.tolist() for x in found]
+    @functools.cached_property
+    def sizes(self) -> dict[int, tuple[Any, ...]]:
+        """For each example, its ragged dims and mapped numbers."""
+        return dict(zip(self.indices, zip(*[n for c in self.columns for n in c.ragged_sizes()])))
+
+    @property
+    def _unpacked(self) -> bool:
+        return any(type(column.batch) is Unpacked for column in self.columns)
+
+    @property
+    def nbytes(self) -> int:
+        if self._unpacked:
+            return sum(self.example_bytes.values())
+        return sum(c.sample.numel() * c.sample.element_size() for c in self.columns)
+
+    @functools.cached_property
+    def example_bytes(self) -> dict[int, int]:
+        columns = [[1] * len(self.indices), *(column.example_bytes() for column in self.columns)]
+        return dict(zip(self.indices, map(sum, zip(*columns))))
+
+    @functools.cached_property
+    def ragged_dims(self) -> int:
+        """The most that one argument has."""
+        return max((len(column.ragged_sizes()) for column in self.columns), default=0)
 
 
 class Unlike(Exception):
@@ -230,7 +282,9 @@ def _transpose(
         raise outlived("tensor")
     if kinds <= PACKABLE and _form(first) is Tensor:
         source: Any = items if indices is None else dict(zip(indices, items))
-        return trees.take(columns, Column(pack(items, name), source))
+        large = not torch.compiler.is_dynamo_compiling() and first.numel() * len(items) > 2**19
+        batch = Unpacked(list(items), name) if large else pack(items, name)
+        return trees.take(columns, Column(batch, source))
     forms: list[Hashable] = list(map(tuple if kinds == {dict} else _form, items))
     if len(set(forms)) > 1:
         raise Unlike(name, forms)

@@ -1,37 +1,58 @@
-"""One call: run the batch, split it where Python diverges, and loop where nothing else works."""
+"""One call: which examples run when, in passes or in the loop.
+
+Work is always taken from the earliest example that has no result, and a pass always keeps its first
+example. So whatever a pass does to modules or generators, it does at that example's turn in the
+loop, and only results for later examples can be out of date.
+"""
 
 from __future__ import annotations
 
+import bisect
+import heapq
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from nestvmap._compat import _torch
-from nestvmap.batching.memory import alias
+from nestvmap.batching import budget
 from nestvmap.batching.memory.storages import Storages
-from nestvmap.batching.randomness import Rewind, generator_state
+from nestvmap.batching.randomness import HiddenDraws
 from nestvmap.batching.reasons import Divergence, LoopOnly
-from nestvmap.batching.signals import Rerun, Signal, Split, Stop
-from nestvmap.batching.size import make_number
+from nestvmap.batching.signals import Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD
-from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.call import outputs, trees, writeback
-from nestvmap.call.inputs import Column, Group, Mapped, Unlike, make_group
-from nestvmap.call.loop import Loop
-from nestvmap.errors import FallbackError, MultiLevelError
-from nestvmap.interpreter.dispatch import Run
+from nestvmap.call.inputs import Group, Mapped, Unlike, make_group
+from nestvmap.call.loop import run_example
+from nestvmap.call.modules import Modules
+from nestvmap.call.passes import Finished, run_pass
+from nestvmap.call.progress import open_bar
+from nestvmap.call.sizing import Sizer
+from nestvmap.interpreter.guard import Guard
+from nestvmap.interpreter.run import Dropped, Run, classes
 from nestvmap.interpreter.tape import Draw, Tape
-from nestvmap.nested import Jagged
-from nestvmap.report import Line, Recorder, user_line
+from nestvmap.report import Recorder
 
 # The budget for splitting, in ops so that a call always goes the same way.
 OP_COST = 8  # a batched op costs about as much as this many small plain ones
 FREE_GROUPS = 8  # up to this many groups always run batched
-WASTE = 0.25  # after that, abandoned passes may cost this share of what the loop has to do
+WASTE = 0.25  # after that, repeated ops may cost this share of what the loop has to do
+
+
+@dataclass
+class Task:
+    """Examples that have no result yet."""
+
+    indices: Sequence[int]  # rising
+    group: Group  # which has them, and perhaps others
+    plain: bool = False  # they run in the loop
+    cause: Rerun | None = None  # and this is why
+    draws: Sequence[Draw] = ()
+    reached: int = 0  # how many ops they have been through in an earlier pass
+
+    def __lt__(self, other: Task) -> bool:
+        return self.indices[0] < other.indices[0]
 
 
 class Call:
@@ -46,83 +67,228 @@ class Call:
         recorder: Recorder,
     ) -> None:
         self.f, self.mapped, self.build, self.kwargs = f, mapped, build, kwargs
-        self.out_dims, self.randomness, self.recorder = out_dims, randomness, recorder
+        self.out_dims, self.recorder = out_dims, recorder
         self.count = mapped[0].count
-        self.device = torch.device("cpu")
-        self.rewind = Rewind()
-        self.loop = Loop(self.device, randomness, self.rewind)
-        self.results: list[outputs.Results] = []
-        self.writes: list[writeback.Write] = []
+        self.modules = Modules((f, build, kwargs))
+        self.guard = Guard(randomness, recorder, self.modules.outside)
+        self.pending: list[Task] = []  # a heap
+        self.finished: list[tuple[Group, Finished]] = []
+        self.examples: list[outputs.Results] = []  # of those that ended on plain tensors
         self.shared = Storages()
-        self.looped = False
+        self.loop_only: Rerun | None = None  # why no more passes can run
+        self.in_step = True  # all examples so far have taken one way through the function
+        self.changed = False  # a module has changed once already
+        self.sizer: Sizer | None = None  # None: passes may be of any size
+        self.bar: Any = None
         self.groups = 1
-        self.wasted = 0  # ops in abandoned passes
+        self.wasted = 0  # ops that have to be repeated
         self.loop_ops = 0  # ops that the loop is known to run
+        self.peels: Counter[Hashable] = Counter()
 
-    def run(self, chunk_size: int | None) -> Any:
-        THREAD.call = self.f
+    def run(self, chunk_size: int | None, progress: bool) -> Any:
+        writes: list[Any] = []
         try:
-            groups = self._by_structure(None)
-            tensors = [c.batch for group in groups for c in group.columns if not c.numbers]
-            self.device = self.loop.device = tensors[0].device if tensors else self.device
-            for group in groups:
-                size = len(group.indices)
-                for start in range(0, size, step := chunk_size or size):
-                    chunk = range(start, min(start + step, size))
-                    self._solve(group if step >= size else group.take(chunk))
-            self._check_order()
-            merged = outputs.merge(self.results)
-            if self.looped:
-                outputs.infer_ragged_results(merged, self.mapped)
-            out = outputs.finish(merged, self.mapped)
-        except BaseException:
-            self.loop.undo()
+            THREAD.call, THREAD.modules = self.f, self.modules
+            self.bar = open_bar(self.count) if progress else None
+            self._start()
+            self._work(chunk_size)
+            planned = self._checked_writes()
+            out = self._results()
+            # From here on the writes count as made, even if an interrupt comes first.
+            writes, self.guard.overwritten = writeback.pieces(planned), []
+            writeback.commit(writes)
+        except BaseException as error:
+            self.guard.undo()
+            if not isinstance(error, Exception):
+                writeback.commit(writes)
             raise
         finally:
-            THREAD.call = None
-        for write in self.writes:
-            write.commit()
+            THREAD.call = THREAD.modules = None
+            if self.bar is not None:
+                self.bar.close()
         return out
 
     def _call(self, mapped: list[Any]) -> Any:
         return self.f(*self.build(mapped), **self.kwargs)
 
-    def _by_structure(self, indices: list[int] | None) -> list[Group]:
-        try:
-            return [make_group(self.mapped, indices)]
-        except Unlike as unlike:
-            name, parts = unlike.name, _classes(unlike.forms)
-        what = Divergence.STRUCTURE.about(name)
-        self.recorder.divided(Divergence.STRUCTURE, what, len(parts), user_line())
-        parts = parts if indices is None else [[indices[i] for i in part] for part in parts]
-        return [group for part in parts for group in self._by_structure(part)]
+    def _inputs(self, i: int) -> list[Any]:
+        return [argument.examples[i] for argument in self.mapped]
 
-    def _solve(self, whole: Group) -> None:
-        self.groups, self.wasted, self.loop_ops = 1, 0, 0
-        pending: list[tuple[Group, int, list[Draw]]] = [(whole, 0, [])]
-        peels: Counter[Hashable] = Counter()
-        while pending:
-            group, reached, draws = pending.pop()
-            tape = Tape(group.indices, draws)
-            start = time.perf_counter()
-            signal, ops = self._batched(group, tape)
-            self.loop_ops += max(ops - reached, 0) * len(group.indices)
-            if isinstance(signal, Split):
-                parts = _parts(group, signal, peels)
-                event = self.recorder.divided(signal.reason, str(signal), len(parts), signal.line)
-                event.seconds += time.perf_counter() - start
-                self.groups, self.wasted = self.groups + len(parts) - 1, self.wasted + ops
-                pending += [(group.take(p), ops, tape.draws) for p in parts if self._worth(len(p))]
-                indices = group.indices
-                rest = [indices[i] for p in parts if not self._worth(len(p)) for i in p]
-                if rest:
-                    self._plain(
-                        sorted(rest), Rerun(LoopOnly.TOO_MANY_GROUPS), signal.line, tape.draws
-                    )
-            elif isinstance(signal, Rerun):
-                self._plain(group.indices, signal, signal.line, tape.draws)
-            elif isinstance(signal, Stop):
-                raise signal.error
+    def _add(self, task: Task) -> None:
+        if task.indices:
+            heapq.heappush(self.pending, task)
+
+    def _start(self) -> None:
+        self._by_structure(None)
+        self.recorder.raise_failure()
+        buffers = [c.sample for task in self.pending for c in task.group.columns if not c.numbers]
+        if buffers:
+            self.guard.device = buffers[0].device
+        if self.recorder.split != "error":
+            self.sizer = Sizer(budget.bytes_for(self.guard.device))
+        if not _torch.ORDINARY.issuperset(map(type, buffers)):
+            self.loop_only = Rerun(LoopOnly.SUBCLASS, "vmap")
+
+    def _by_structure(self, indices: list[int] | None, mutable: bool = False) -> None:
+        try:
+            group = make_group(self.mapped, indices)
+        except Unlike as unlike:
+            name, forms = unlike.name, unlike.forms
+        else:  # what the function does to a mutable object cannot be taken back or repeated
+            return self._add(Task(group.indices, group, mutable and len(group.indices) == 1))
+        parts, self.in_step = classes(forms), False
+        self.recorder.divided(Split(Divergence.STRUCTURE, forms, name), len(parts))
+        for part in parts:
+            chosen = part if indices is None else [indices[i] for i in part]
+            self._by_structure(chosen, mutable or type(forms[part[0]]) is int)
+
+    def _work(self, chunk_size: int | None) -> None:
+        while self.pending:
+            task = heapq.heappop(self.pending)
+            if self.loop_only is not None and not task.plain:
+                task = replace(task, plain=True, cause=self.loop_only)
+            if not task.plain:
+                task = self._sized(task, chunk_size)
+            if task.plain:
+                self._loop(task)
+            else:
+                self._pass(task)
+                self._show_progress()
+            self.recorder.raise_failure()
+        self.recorder.raise_failure(last=True)
+
+    def _sized(self, task: Task, chunk_size: int | None) -> Task:
+        """The part of a task that runs next. The rest waits."""
+        indices = task.indices[:chunk_size]
+        count = len(indices) if self.sizer is None else self.sizer.fit(task.group, indices)
+        # One pass always runs, as only rules can tell which dims of the results are ragged.
+        plain = not count and self.recorder.passes > 0
+        if plain:
+            self.recorder.alone()
+        elif count < len(indices):
+            self.recorder.postponed(Shrink.CAUSE)
+        if count == len(task.indices):
+            return task
+        self._add(replace(task, indices=task.indices[count or 1 :]))
+        return replace(task, indices=task.indices[: count or 1], plain=plain)
+
+    def _show_progress(self) -> None:
+        if self.bar is not None:
+            done = sum(len(finished.results.indices) for _, finished in self.finished)
+            self.bar.update(done + len(self.examples) - self.bar.n)
+
+    def _loop(self, task: Task) -> None:
+        """Run examples on plain tensors, until it is the turn of another task."""
+        event = task.cause and self.recorder.looped(task.cause)
+        self.recorder.raise_failure()
+        start, pending = time.perf_counter(), self.pending
+        for place, i in enumerate(task.indices):
+            if pending and pending[0].indices[0] < i:
+                self._add(replace(task, indices=task.indices[place:]))
+                break
+            out = run_example(self._call, self.mapped, i, self.guard, task.draws)
+            self.recorder.raise_failure()
+            self.examples.append(outputs.flatten(out, self.out_dims, (i,)))
+            if self.modules.touched:
+                if self.finished and self.modules.changed():
+                    self._discard_after(i)
+                self.modules.accept()
+            self._show_progress()
+        if event:
+            event.seconds += time.perf_counter() - start
+
+    def _pass(self, task: Task) -> None:
+        self.recorder.passes += 1
+        self.guard.rewind()
+        group, writes = task.group.take(task.indices), len(self.guard.overwritten)
+        hidden, tape, finished = HiddenDraws(), Tape(task.draws), None
+        most = 0 if self.sizer is None else self.sizer.base
+        THREAD.run = run = Run(task.indices, self.guard, tape, self._inputs, most)
+        try:
+            try:
+                finished = run_pass(run, self._call, group, self.out_dims)
+            finally:
+                self.in_step &= all(type(dropped.signal) is Shrink for dropped in run.dropped)
+                self.shared.update(run.shared)
+                run.shared = self.shared
+                changed = self.modules.make_plain(run, self.in_step)
+        finally:
+            THREAD.run = None
+            run.close()
+            # Set-up that has finished stands, as it may have reached further than the modules.
+            repeats = run.spoiled is not None or run.tainted
+            if finished is None or (repeats and not self.modules.was_set_up()):
+                self.modules.restore()
+                changed = False
+        self.modules.accept()
+        self.loop_ops += max(run.ops - task.reached, 0) * run.count
+        if drawer := hidden.drawer(run.drew or run.plain):
+            self._hidden_draw(drawer)
+        if repeats:
+            self.guard.undo(writes)
+            plain = run.spoiled is not None
+            self._add(Task(run.indices, task.group, plain, run.spoiled, tape.draws, run.ops))
+        elif run.plain:
+            assert finished is not None and run.cause is not None
+            self.recorder.looped(run.cause)
+            self.examples.append(finished.results)
+        else:
+            assert finished is not None
+            self.finished.append((task.group, finished))
+        if changed or self.loop_only is not None:
+            self._discard_after(run.indices[0])
+        for dropped in run.dropped:
+            self._queue(dropped, task, retry=changed)
+        if changed and (self.pending or self.changed):
+            cause = Rerun(LoopOnly.MODULE_STATE)
+            if self.changed:  # it was not set-up, so each example will change the module again
+                self.loop_only = self.loop_only or cause
+            else:
+                self.recorder.postponed("the first one has changed a module")
+            self.changed = True
+
+    def _hidden_draw(self, drawer: str) -> None:
+        """A pass drew once for all its examples, from a generator that vmap does not manage."""
+        if drawer == "torch" or self.guard.randomness == "different":
+            self.loop_only = self.loop_only or Rerun(LoopOnly.HIDDEN_DRAW, drawer)
+        elif self.guard.randomness == "error":
+            self.recorder.drew_unseen(drawer)
+
+    def _discard_after(self, index: int) -> None:
+        """Later examples ran too early: they must see what example `index` has left behind."""
+        kept = []
+        for group, finished in self.finished:
+            indices = finished.results.indices
+            count = bisect.bisect_right(indices, index)
+            self._add(Task(indices[count:], group))
+            kept.append((group, finished if count == len(indices) else finished.first(count)))
+        self.finished = kept
+
+    def _queue(self, dropped: Dropped, task: Task, retry: bool) -> None:
+        """Decide how the examples that a pass has dropped will run."""
+        signal = dropped.signal
+        later = Task((), task.group, draws=dropped.draws, reached=dropped.ops)
+        if isinstance(signal, Shrink):
+            assert self.sizer is not None
+            self.sizer.learn(task.group, [*dropped.kept, *dropped.parts[0]], signal)
+            return self._add(replace(later, indices=dropped.parts[0]))
+        if isinstance(signal, Rerun):  # if that was set-up on first use, it will not come up again
+            return self._add(
+                replace(later, indices=dropped.parts[0], plain=not retry, cause=signal)
+            )
+        if isinstance(signal, Split) and signal.once:
+            return self._add(replace(later, indices=dropped.parts[0]))
+        parts, rest = self._peeled(dropped, task.group), []
+        self.groups, self.wasted = self.groups + len(parts), self.wasted + dropped.ops
+        self.loop_ops += max(dropped.ops - task.reached, 0) * sum(map(len, parts))
+        for part in parts:
+            if self._worth(len(part)):
+                self._add(replace(later, indices=part))
+            else:
+                rest += part
+        cause = Rerun(LoopOnly.TOO_MANY_GROUPS)
+        cause.line = signal.line
+        self._add(replace(later, indices=sorted(rest), plain=True, cause=cause))
 
     def _worth(self, size: int) -> bool:
         """Whether a new group of this size should get a batched pass."""
@@ -130,125 +296,46 @@ class Call:
             return True
         return size >= OP_COST and self.wasted * OP_COST <= WASTE * self.loop_ops + 100
 
-    def _batched(self, group: Group, tape: Tape) -> tuple[Signal | None, int]:
-        """One pass. Returns what ended it early, if anything, and how many ops it ran."""
-        self.recorder.passes += 1
-        self.rewind()
-        run = Run(len(group.indices), self.device, self.randomness, self.recorder, self.rewind)
-        THREAD.run, run.tape = run, tape
-        try:
-            values = [_enter(run, column, group.indices) for column in group.columns]
-            state = generator_state()
-            try:
-                with run.mode:
-                    out = self._call(group.build(values))
-            except Exception as error:
-                if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
-                    raise
-                if run.signal is None:
-                    text = str(error).partition("\n")[0].rstrip(".")
-                    run.signal = Rerun(LoopOnly.EXCEPTION, f"{type(error).__name__}: {text}", True)
-                    run.signal.line, run.signal.__cause__ = user_line(error.__traceback__), error
-            if run.signal is None:
-                if state is not None and not (run.drew or state.equal(torch.get_rng_state())):
-                    run.abort(Rerun(LoopOnly.HIDDEN_DRAW))
-                self._leave(run, group, values, out)
-        except Signal as signal:
-            if signal is not run.signal and run.signal is None:
-                raise
-        finally:
-            THREAD.run = None
-            ended = run.signal
-            if ended is not None:
-                torch.set_grad_enabled(run.grad_mode)  # the function never got to restore it
-                # Frames hold buffers, and only a FallbackError needs the cause.
-                ended.__traceback__ = ended.__context__ = None
-                ended.__cause__ = ended.__cause__ if self.recorder.fallback == "error" else None
-            self.shared.update(run.shared)
-            run.close()
-        return ended, run.ops
+    def _peeled(self, dropped: Dropped, group: Group) -> list[list[int]]:
+        """The dropped examples that go on together.
 
-    def _leave(self, run: Run, group: Group, values: list[Any], out: Any) -> None:
-        results = outputs.flatten(out, self.out_dims, group.indices)
-        for leaf in results.leaves:
-            leaf.value = outputs.leave_pass(run, leaf.value, leaf.dim, leaf.name)
-        writes = [
-            writeback.plan(column, group.indices, to_batch(alias.latest(run, x)))
-            for column, x in zip(group.columns, values)
-            if type(x) is BatchedNested and x.memory.version
+        A loop that counts a size down sheds one size at each split. Once a line has done that
+        twice, each size becomes a group at once, so that no trip is repeated.
+        """
+        signal = dropped.signal
+        assert isinstance(signal, Split)
+        if signal.reason is not Divergence.SIZE_CONDITION or not (sizes := group.sizes):
+            return dropped.parts
+        self.peels[signal.line[:2]] += any(
+            all(sizes[i] == sizes[part[0]] for i in part) for part in (dropped.kept, *dropped.parts)
+        )
+        if self.peels[signal.line[:2]] < 2:
+            return dropped.parts
+        return [
+            [part[i] for i in places]
+            for part in dropped.parts
+            for places in classes([sizes[i] for i in part])
         ]
-        if any(write.may_be_refused() for write in writes):
-            run.abort(Rerun(LoopOnly.BAD_CALL, "a write to an input that autograd protects"))
-        self.results.append(results)
-        self.writes += writes
 
-    def _plain(
-        self,
-        indices: Sequence[int],
-        signal: Rerun,
-        line: Line,
-        draws: Sequence[Draw] = (),
-    ) -> None:
-        def report() -> Any:
-            try:
-                return self.recorder.looped(signal.reason, str(signal), line)
-            except FallbackError as error:
-                raise error from signal.__cause__
-
-        event = None if signal.may_fail else report()
-        self.looped = True
-        start, examples = time.perf_counter(), []
-        for i in indices:
-            out = self.loop.example(self._call, self.mapped, i, draws)
-            examples.append(outputs.flatten(out, self.out_dims, (i,)))
-        self.results.append(outputs.stack(examples, self.device))
-        (event or report()).seconds += time.perf_counter() - start
-
-    def _check_order(self) -> None:
+    def _checked_writes(self) -> list[writeback.Write]:
         """If examples can see each other's writes, only the loop itself has the loop's result."""
-        written = [t for write in self.writes for t in write.targets]
-        if len(self.results) > 1:
-            written += [target for target, _ in self.loop.overwritten]
-        if written and writeback.order_matters(written, self.mapped, self.shared):
-            self.loop.undo()
-            self.results, self.writes = [], []
-            self._plain(range(self.count), Rerun(LoopOnly.SHARED_MEMORY), user_line())
+        writes = [write for _, finished in self.finished for write in finished.writes()]
+        written = [t for write in writes for t in write.targets]
+        if self.recorder.passes:
+            written += [target for target, _ in self.guard.overwritten]
+        if not (written and writeback.order_matters(written, self.mapped, self.shared)):
+            return writes
+        self.guard.undo()
+        self.finished, self.examples = [], []
+        self._add(Task(range(self.count), None, True, Rerun(LoopOnly.SHARED_MEMORY)))  # type: ignore[arg-type]
+        self._work(None)
+        return []
 
-
-def _parts(group: Group, signal: Split, peels: Counter[Hashable]) -> list[list[int]]:
-    """The places of the examples that go on together.
-
-    A loop that counts a size down drops one size in each pass. Once a line has done that twice,
-    each size becomes a group at once, so that no trip is repeated.
-    """
-    parts = _classes(signal.answers)
-    if signal.reason is not Divergence.SIZE_CONDITION or not (sizes := group.sizes()):
-        return parts
-    peels[signal.line[:2]] += any(
-        all(column[i] == column[part[0]] for column in sizes for i in part) for part in parts
-    )
-    return parts if peels[signal.line[:2]] < 2 else _classes(list(zip(signal.answers, *sizes)))
-
-
-def _classes(answers: Sequence[Hashable]) -> list[list[int]]:
-    places = defaultdict(list)
-    for place, answer in enumerate(answers):
-        places[answer].append(place)
-    return list(places.values())
-
-
-def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
-    if column.numbers:
-        assert isinstance(column.batch, Tensor)
-        return make_number(run, column.batch)
-    if type(writeback.buffer_of(column.batch)) not in _torch.ORDINARY:
-        run.abort(Rerun(LoopOnly.SUBCLASS, "vmap"))
-    x, source = from_batch(run, column.batch), column.items
-    alias.memory_of(run, x).is_input = True
-    if not isinstance(source, Mapped):
-        x.row_major = all(map(Tensor.is_contiguous, map(source.__getitem__, indices)))
-    elif isinstance(source.value, Jagged):
-        x.row_major = x.axes == tuple(range(len(x.axes))) and source.value.values().is_contiguous()
-    elif not source.nested:
-        x.row_major = source.value[0].is_contiguous()
-    return x
+    def _results(self) -> Any:
+        parts = [finished.results for _, finished in self.finished]
+        if self.examples:
+            parts.append(outputs.stack(self.examples, self.guard.device))
+        merged = outputs.merge(parts)
+        if self.examples:
+            outputs.infer_ragged_results(merged, self.mapped)
+        return outputs.finish(merged, self.mapped)

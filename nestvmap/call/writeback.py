@@ -26,9 +26,17 @@ class Write:
     def may_be_refused(self) -> bool:
         return any(policy.autograd_may_refuse(t, len(self.targets) > 1) for t in self.targets)
 
-    def commit(self) -> None:
-        for target, value in zip(self.targets, self.values):
-            target[self.rows] = value
+
+def pieces(writes: list[Write]) -> list[tuple[Tensor, Any, Tensor]]:
+    return [(t, write.rows, x) for write in writes for t, x in zip(write.targets, write.values)]
+
+
+def commit(pending: list[tuple[Tensor, Any, Tensor]]) -> None:
+    """Make these writes and empty the list. After an interrupt, a second call makes the rest."""
+    while pending:
+        target, rows, value = pending[-1]
+        target[rows] = value
+        pending.pop()
 
 
 def buffer_of(batch: Tensor | Jagged) -> Tensor:

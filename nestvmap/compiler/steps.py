@@ -32,7 +32,7 @@ from nestvmap.call import outputs
 from nestvmap.compiler.values import TracedNumber
 from nestvmap.errors import NestvmapError
 from nestvmap.interpreter import hooks
-from nestvmap.interpreter.dispatch import Run
+from nestvmap.interpreter.dispatch import Dispatcher
 from nestvmap.nested import Partition
 from nestvmap.report import Recorder
 
@@ -45,7 +45,7 @@ _REAL = math.sqrt, math.exp, math.log, math.log2, math.log10, math.log1p
 
 
 class Session:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Dispatcher) -> None:
         self.run = run
         self.slots: list[Any] = []
         self.numbers: dict[int, int] = {}  # from the id of a value to its slot
@@ -140,8 +140,8 @@ def outcome() -> Any:
 @torch.compiler.allow_in_graph
 def begin(first: Tensor, count: int, randomness: str) -> Tensor:
     recorder = Recorder("error", "error")
-    run = Run(count, first.device, randomness, recorder, Rewind(), traced=True)
-    run.watches_functions = False  # `_dynamo.close_gaps` does
+    run = Dispatcher(count, first.device, randomness, recorder, Rewind(randomness), traced=True)
+    run.watches_functions = False  # `close_gaps` does
     _THIS.session = Session(run)
     _THIS.session.token = first.new_empty(0, dtype=torch.bool)
     return _THIS.session.token
@@ -184,7 +184,7 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
 
 
 @contextlib.contextmanager
-def _active(run: Run) -> Iterator[None]:
+def _active(run: Dispatcher) -> Iterator[None]:
     outer, THREAD.run = THREAD.run, run
     try:
         with _dynamo.dual_level(any(kind == "Jvp" for kind, _ in _torch.open_transforms())):
@@ -196,11 +196,11 @@ def _active(run: Run) -> Iterator[None]:
 # The functions that `step` runs for the tracer.
 
 
-def call(run: Run, number: int, *args: Any) -> Any:
+def call(run: Dispatcher, number: int, *args: Any) -> Any:
     return _FUNCTIONS[number](*args)
 
 
-def call_math(run: Run, number: int, *args: Any) -> Any:
+def call_math(run: Dispatcher, number: int, *args: Any) -> Any:
     function = _FUNCTIONS[number]
     if function not in _REAL or len(args) != 1 or not isinstance(args[0], Number):
         return function(*args)
@@ -209,18 +209,20 @@ def call_math(run: Run, number: int, *args: Any) -> Any:
     return Real(run, values)
 
 
-def enter_size(run: Run, lengths: Tensor, total: Any, bounds: Any) -> Size:
+def enter_size(run: Dispatcher, lengths: Tensor, total: Any, bounds: Any) -> Size:
     _torch.check(lengths.shape[0] == run.count)
     size = make_size(run, Partition(lengths.to(run.device), total), (0, None))
     size.total, size.guarded = total, size.guarded if bounds is None else tuple(bounds)
     return size
 
 
-def enter_numbers(run: Run, values: Tensor) -> Number:
+def enter_numbers(run: Dispatcher, values: Tensor) -> Number:
     return make_number(run, values.to(run.device))
 
 
-def enter_tensor(run: Run, packed: Tensor, dims: Any, axes: Any, writable: bool) -> BatchedNested:
+def enter_tensor(
+    run: Dispatcher, packed: Tensor, dims: Any, axes: Any, writable: bool
+) -> BatchedNested:
     x = wrap(run, packed, dims, tuple(axes)) if axes else dense(run, packed)
     if len(x.axes) > 1:
         x.grid.rows.partition = Partition(x.grid.rows.values, packed.shape[0])
@@ -231,14 +233,14 @@ def enter_tensor(run: Run, packed: Tensor, dims: Any, axes: Any, writable: bool)
     return x
 
 
-def note_new(run: Run, result: Any, arguments: Any) -> None:
+def note_new(run: Dispatcher, result: Any, arguments: Any) -> None:
     found = operands(arguments, [])
     for x in found:
         run.shared.add(x)
     policy.mark_new(run.token, result, found)
 
 
-def leave(run: Run, value: Any, dim: int | None, name: str) -> Any:
+def leave(run: Dispatcher, value: Any, dim: int | None, name: str) -> Any:
     """A result: a tensor, or the parts of a `Jagged` with each partition as (size, lengths)."""
     value = alias.latest(run, value)
     if dim is None or type(value) is not BatchedNested or not value.axes:
@@ -248,7 +250,7 @@ def leave(run: Run, value: Any, dim: int | None, name: str) -> Any:
     return value.packed, [(d, d.values.abs()) if type(d) is Size else d for d in dims], value.axes
 
 
-def end(run: Run) -> None:
+def end(run: Dispatcher) -> None:
     """Hand the writes to mapped inputs to the caller."""
     assert _THIS.session is not None
     if (node := _dynamo.current_node()) is not None:
@@ -265,7 +267,7 @@ def end(run: Run) -> None:
             buffer.copy_(alias.latest(run, x).packed)
 
 
-def _check_kept(run: Run) -> None:
+def _check_kept(run: Dispatcher) -> None:
     """Refuse to store a value that would be read as garbage, where eager mode makes it raise."""
     for x in _dynamo.kept_values(__package__):
         if issubclass(type(x), TracedNumber):
@@ -274,7 +276,7 @@ def _check_kept(run: Run) -> None:
             run.abort(Rerun(NotCompiled.STORED, "a tensor with per-example writes"))
 
 
-def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:
+def _check_stand_ins(run: Dispatcher, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:
     """Refuse a graph in which Dynamo has gone round the mode and computed with a stand-in."""
     ids = set(map(id, stand_ins))
     tainted: set[torch.fx.Node] = set()
@@ -287,7 +289,7 @@ def _check_stand_ins(run: Run, graph: torch.fx.Graph, stand_ins: list[Tensor]) -
             tainted.add(node)
 
 
-def _check_twins(run: Run, node: torch.fx.Node) -> None:
+def _check_twins(run: Dispatcher, node: torch.fx.Node) -> None:
     """The same since the last step, for a plain tensor that lacks its per-example writes."""
     while (node := node.prev).target is not step:
         for given in node.all_input_nodes:

@@ -1,9 +1,8 @@
-"""Where each op goes during a pass: our rule, else torch's rule, else the fallback."""
+"""One op in a pass: what it may do, and how its result is computed and relates to its operands."""
 
 from __future__ import annotations
 
-import time
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -15,34 +14,32 @@ from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.memory.results import give_aliasing
 from nestvmap.batching.reasons import LoopOnly, NotCompiled
 from nestvmap.batching.registry import Op, Rule, name_of
-from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
+from nestvmap.batching.signals import Decline, Rerun, Stop
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BATCHED, BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
-from nestvmap.errors import FallbackError
 from nestvmap.interpreter import ladder
 from nestvmap.interpreter.inplace import write_op
 from nestvmap.interpreter.tape import Tape
-from nestvmap.kernels.thresholds import TALLY
 from nestvmap.report import Event, Recorder, user_line
 
 
 class Mode(TorchFunctionMode):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Any) -> None:
         self.run = run
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run
         if run.paused:
             return op(*args, **kwargs or {})
-        if run.recorder.timed and not run.depth:
-            return run.timed(op, args, kwargs or {})
-        return run.dispatch(op, args, kwargs or {})
+        if run.busy:
+            return run.dispatch(op, args, kwargs or {})
+        return run.user_op(op, args, kwargs or {})
 
 
-class Run(Pass):
-    """A pass, with the dispatcher."""
+class Dispatcher(Pass):
+    """A pass that can run ops. Under torch.compile this is all there is; `Run` adds narrowing."""
 
     def __init__(
         self,
@@ -56,7 +53,6 @@ class Run(Pass):
         super().__init__(count, device, randomness, traced)
         self.recorder, self.rewind = recorder, rewind
         self.mode = Mode(self)
-        self.ops = 0
         self.drew, self.tape = False, Tape()
         self.event: Event | None = None  # for `explain`: of the last op, if it fell back
         self.way = "rule"  # and how it ran
@@ -70,29 +66,14 @@ class Run(Pass):
         super().close()
         del self.mode, self.tape
 
-    def abort(self, signal: Signal) -> NoReturn:
-        signal.line = user_line()
-        super().abort(signal)
-
-    def apply(self, function: Op, *args: Any) -> Any:
-        """`function(self, *args)`, unseen by the mode. A tracer has the same method."""
-        if not self.alive:
-            raise outlived("function")
-        with _torch.no_torch_function():
-            return function(self, *args)
+    def fail(self, error: Exception) -> None:
+        """The call ends with this error, once the function has finished."""
+        if self.traced:
+            self.abort(Stop(error))
+        self.recorder.fail(error)
 
     def varies(self, x: Any) -> bool:
         return is_batched(x)
-
-    def timed(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.event, ops, calls, start = None, self.ops, TALLY.calls, time.perf_counter()
-        out = self.dispatch(op, args, kwargs)
-        seconds = time.perf_counter() - start
-        if self.ops > ops:
-            kind = "separate" if TALLY.calls > calls else self.way
-            event = self.event or self.recorder.record(kind, name_of(op), user_line())
-            event.seconds += seconds
-        return out
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
@@ -111,6 +92,8 @@ class Run(Pass):
                     alias.latest(self, x)
                 varies = True
             elif type(x) in NUMBERS:
+                if x.canonical is not None:
+                    return self.dispatch(op, *map_operands(_canonical, (args, kwargs)))
                 varies = True
             else:
                 self.shared.add(x)
@@ -143,18 +126,23 @@ class Run(Pass):
     def _with_effects(
         self, op: Op, traits: Traits, call: fallback.Call, found: list[Any], varies: bool
     ) -> Any:
+        if traits.higher_order:  # its functions may close over per-example values
+            self.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
         if traits.autograd:
             self.abort(Rerun(LoopOnly.AUTOGRAD_GRAPH, name_of(op)))
         if traits.exposes:
             alias.expose(self, found[0])
-        draws = traits.draws(*call)
+        draws, targets = traits.draws(*call), traits.targets(*call)
+        if not varies and policy.sets_up_lazy_module(targets):
+            self.drew = True
+            return op(*call[0], **call[1])
         varies = (draws and self._allow_draw(op, call[1], found)) or varies
-        if targets := traits.targets(*call):
+        if targets:
             out = write_op(self, op, traits, call, targets, varies, draws)
         else:
             out = self._pure(op, call, found, varies, draws)
         if draws and self.randomness == "same" and not self.rewind.repeats(op, out):
-            self.abort(Stop(randomness.ragged_draw(op)))
+            self.fail(randomness.ragged_draw(op))
         return out
 
     def check_context(self, varies: bool) -> None:
@@ -164,23 +152,23 @@ class Run(Pass):
             and self.watches_functions
             and not torch.is_inference_mode_enabled()
         ):
-            self.abort(Rerun(LoopOnly.OWN_BACKWARD, "an autograd.Function"))
+            self.abort(Rerun(LoopOnly.OWN_BACKWARD, "an autograd.Function", spoils=True))
         if _torch.saved_tensor_hook() is not self.hook:
-            self.abort(Rerun(LoopOnly.SAVED_TENSOR_HOOK))
+            self.abort(Rerun(LoopOnly.SAVED_TENSOR_HOOK, spoils=True))
         if not self.grad_mode and self.level == self.first_level and torch.is_grad_enabled():
             self.abort(Rerun(LoopOnly.GRADIENTS_ON))
         if varies and _torch.functorch_level() != self.level:
-            self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform"))
+            self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform", spoils=True))
 
     def _allow_draw(self, op: Op, kwargs: dict[str, Any], found: list[Any]) -> bool:
         """Apply `randomness`. Returns whether each example draws for itself."""
         self.drew = True
         if self.randomness == "error":
-            self.abort(Stop(randomness.forbidden(op)))
-        if self.randomness == "different":
+            self.fail(randomness.forbidden(op))
+        if self.randomness != "same":
             return True
         if any(type(x) is Size or (type(x) is BatchedNested and x.axes) for x in found):
-            self.abort(Stop(randomness.ragged_draw(op)))
+            self.fail(randomness.ragged_draw(op))
         if not self.traced:
             self.rewind.note(self.device, kwargs)
         return False
@@ -209,6 +197,8 @@ class Run(Pass):
         self.depth += 1
         try:
             out = self._climb(job)
+            if self.signal is not None:  # something swallowed it, so `out` means nothing
+                raise self.signal
             if self.crashes and self.depth == 1:  # the op has a result, so they were at fault
                 for crashed, error in self.crashes:
                     self.recorder.rule_failed(name_of(crashed), error, user_line())
@@ -218,7 +208,7 @@ class Run(Pass):
                 self.way = job.way
                 self.crashes.clear()
         if taped:
-            self.tape.record(op, out, reusable=self.level == self.first_level)
+            self.tape.record(self, op, out, reusable=self.level == self.first_level)
         return out, job.rule
 
     def _climb(self, job: ladder.Job) -> Any:
@@ -232,8 +222,9 @@ class Run(Pass):
             self.abort(Rerun(NotCompiled.FALLBACK, f"{name} needs the fallback: {job.reason}"))
         out = fallback.unbind_compute_rebind(self, job.pure, job.call, job.draws)
         job.rule, job.way = None, "fallback"
-        try:
-            self.event = self.recorder.fell_back(name, job.reason, user_line())
-        except FallbackError as error:
-            self.abort(Stop(error))
+        self.event = self.recorder.fell_back(name, job.reason, user_line())
         return out
+
+
+def _canonical(x: Any) -> Any:
+    return x.canonical if type(x) is Size and x.canonical is not None else x

@@ -7,10 +7,11 @@ thread is inside a vmap call or `install` applies.
 
 from __future__ import annotations
 
+import importlib
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -60,6 +61,12 @@ def add() -> None:
             patch(path, purpose, partial(_per_example, batched=batched), Feature.TRANSFORMS)
         purpose = "`install` works, and a dense vmap inside the function runs per example"
         patch(_torch.VMAP, purpose, _ragged_aware, Feature.INSTALL)
+        purpose = "A module that keeps state between examples gives the loop's result"
+        for name in ("__setattr__", "register_buffer"):
+            patch(f"torch.nn.Module.{name}", purpose, _noting, Feature.BATCHING)
+        purpose = "The next patch goes in if the function is the first to load Dynamo"
+        for path in _torch.COMPILERS:
+            patch(path, purpose, _then_add, Feature.BATCHING)
         if has_dynamo := _torch.DYNAMO in sys.modules:  # importing it here would take a second
             eager = partial(_torch.eager_when, lambda: THREAD.call is not None)
             purpose = "A compiled function runs uncompiled inside an uncompiled vmap"
@@ -79,13 +86,35 @@ def refusing_batches(f: Callable[..., Any]) -> Callable[..., Any]:
     return refusing
 
 
+def _noting(stock: Callable[..., None]) -> Callable[..., None]:
+    @wraps(stock)
+    def __setattr__(
+        self: torch.nn.Module, *args: Any, **kwargs: Any
+    ) -> None:  # Dynamo skips this name
+        if not torch.compiler.is_dynamo_compiling() and THREAD.modules is not None:
+            THREAD.modules.note(self)
+        stock(self, *args, **kwargs)
+
+    return __setattr__
+
+
+def _then_add(stock: Callable[..., None]) -> Callable[..., None]:
+    @wraps(stock)
+    def then_add(*args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        importlib.import_module(_torch.DYNAMO)
+        add()
+
+    return then_add
+
+
 def _scope() -> Any:
     """The pass or tracer, if the user's function is what is running."""
     if torch.compiler.is_dynamo_compiling():
         tracer = SHARED.tracer
         return None if tracer is None or tracer.paused else tracer
     run = THREAD.run
-    return None if run is None or run.depth or run.paused else run
+    return None if run is None or run.depth or run.paused or run.plain else run
 
 
 def _per_example(stock: Callable[..., Any], batched: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
-"""The draws of an abandoned pass, so that the next one repeats them.
+"""The draws of a pass, so that the examples that it drops get the same ones in their own.
 
-Drawing afresh would bias the result: a pass that branches on a random value would be kept only
-when its examples happened to agree.
+Drawing afresh would bias the result: examples that a random value had sent one way would get a
+second chance to go the other.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nestvmap.batching.narrowing import adopt
 from nestvmap.batching.registry import Op
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, from_batch, map_operands, operands, to_batch
+from nestvmap.batching.tensor import BatchedNested, map_operands, operands, to_batch
 
 
 class Draw(NamedTuple):
@@ -26,12 +27,12 @@ class Draw(NamedTuple):
 class Tape:
     """The results, with their autograd history, of the random ops that some examples have run."""
 
-    def __init__(self, indices: Sequence[int] = (), draws: Sequence[Draw] = ()) -> None:
-        self.indices, self.draws, self._next = indices, list(draws), 0
+    def __init__(self, draws: Sequence[Draw] = ()) -> None:
+        self.draws, self.place = list(draws), 0
 
     def _advance(self) -> Draw | None:
-        self._next += 1
-        draw = self.draws[self._next - 1] if self._next <= len(self.draws) else None
+        self.place += 1
+        draw = self.draws[self.place - 1] if self.place <= len(self.draws) else None
         return None if draw is None or draw.batches is None else draw
 
     def replay(self, run: Pass, op: Op) -> Any:
@@ -39,25 +40,23 @@ class Tape:
         draw = self._advance()
         if draw is None or draw.op != op:
             return None
-        place = {index: i for i, index in enumerate(draw.indices)}
-        chosen = torch.tensor([place[index] for index in self.indices], device="cpu")
-        return _filled(draw, [from_batch(run, batch[chosen]) for batch in draw.batches or ()])
+        return _filled(draw, [adopt(run, batch, draw.indices) for batch in draw.batches or ()])
 
-    def replay_plain(self) -> Any:
+    def replay_plain(self, index: int) -> Any:
         """The same for one example on plain tensors, where the op may be an in-place twin."""
         draw = self._advance()
         if draw is None:
             return None
-        place = draw.indices.index(self.indices[0])
+        place = draw.indices.index(index)
         return _filled(draw, [batch[place].clone() for batch in draw.batches or ()])
 
-    def record(self, op: Op, out: Any, reusable: bool) -> None:
+    def record(self, run: Pass, op: Op, out: Any, reusable: bool) -> None:
         """Keep the result of the op for which `replay` had none."""
         tensors = operands((out,), [])
         reusable = reusable and all(type(x) is BatchedNested for x in tensors)
         batches = [to_batch(x) for x in tensors] if reusable else None
         form = map_operands(lambda _: _PLACEHOLDER, out)
-        self.draws[self._next - 1 : self._next] = [Draw(op, form, batches, self.indices)]
+        self.draws[self.place - 1 : self.place] = [Draw(op, form, batches, run.indices)]
 
 
 _PLACEHOLDER = torch.empty(0, device="cpu")

@@ -11,26 +11,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.memory import alias
+from nestvmap.batching.narrowing import adopt
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same
-from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of, to_batch
 
 pytree = _torch.pytree
+GRADIENT_BUFFERS = 8  # all gradients together may take as much as this many buffers
 
 
-def _as_example(run: Any, x: Any) -> BatchedNested:
+def _as_example(run: Any, x: Any) -> Any:
     if not isinstance(x, Tensor):
-        run.abort(Rerun(LoopOnly.BAD_CALL, "a torch.func transform got a value that is no tensor"))
+        _refuse(run, "a torch.func transform got a value that is no tensor")
+    if run.plain:
+        return x
     x = alias.latest(run, x)
     form = batched(x)
     form = form.like(form.packed)  # a snapshot, whose layout later writes cannot change
     alias.attach(form, x, None)
+    form.origin = None if run.traced else (to_batch(form), run.indices)
     return form
 
 
@@ -38,14 +45,32 @@ def _packed(run: Any, x: BatchedNested) -> Tensor:
     return x.packed
 
 
-def _packed_like(run: Any, x: Any, form: BatchedNested) -> Tensor:
+def _narrowed(run: Any, form: Any) -> bool:
+    """Whether the pass has dropped examples since torch's transform got `form`'s buffer."""
+    return not run.traced and (run.plain or form.origin[1] is not run.indices)
+
+
+def _from_origin(run: Any, form: Any, packed: Tensor) -> Any:
+    batch, indices = form.origin
+    return adopt(run, packed if isinstance(batch, Tensor) else batch._with(packed), indices)
+
+
+def _packed_like(run: Any, x: Any, form: Any) -> Tensor:
+    """`x` laid out as the buffer that `form` had, with zeros for examples that were dropped."""
     x = _as_example(run, x)
     try:
-        for have, want in zip(x.dims, form.dims, strict=True):
+        for have, want in zip(x.shape, form.shape, strict=True):
             require_same(have, want)
     except (Decline, ValueError):
         _refuse(run, "a tangent does not have the shape of its tensor")
-    return expand(x, form.dims, form.axes).packed
+    packed = x if run.plain else expand(x, form.dims, form.axes).packed
+    if not _narrowed(run, form):
+        return packed
+    batch = form.origin[0]
+    shape = batch.shape if isinstance(batch, Tensor) else batch.values().shape
+    numbers = torch.arange(shape.numel(), device=packed.device).view(shape)
+    places = packed_of(_from_origin(run, form, numbers)).flatten()
+    return packed.new_zeros(shape.numel()).index_put((places,), packed.flatten()).view(shape)
 
 
 def _own_memory(run: Any, packed: Tensor) -> Tensor:
@@ -54,8 +79,10 @@ def _own_memory(run: Any, packed: Tensor) -> Tensor:
 
 
 def _with_values(run: Any, form: BatchedNested, packed: Tensor, same: bool) -> BatchedNested:
-    x = form.like(packed)
-    if same:  # in the loop, a tensor keeps its memory on its way into and out of a transform
+    x = _from_origin(run, form, packed) if _narrowed(run, form) else form.like(packed)
+    if (
+        same and not run.plain
+    ):  # in the loop, a tensor keeps its memory on its way into and out of a transform
         alias.attach(x, form, None)
     return x
 
@@ -67,7 +94,15 @@ def _move_level(run: Any, level: Any) -> Any:
 
 
 def _check_context(run: Any) -> None:
-    run.check_context(True)
+    if not run.plain:
+        run.check_context(True)
+
+
+def _reserve(run: Any, primals: list[Tensor]) -> None:
+    """Each example will get a gradient of its own for every shared tensor."""
+    if run.budget and not run.plain:
+        shared = [x.numel() * x.element_size() for x in primals if not is_batched(x)]
+        grid_of(run, ()).reserve(sum(shared), GRADIENT_BUFFERS * run.budget)
 
 
 def _carried(run: Any, x: Any) -> Any:
@@ -76,11 +111,17 @@ def _carried(run: Any, x: Any) -> Any:
 
 
 def _refuse(run: Any, mistake: str) -> None:
-    run.abort(Rerun(LoopOnly.BAD_CALL, mistake))
+    """Torch's own transform raises for this too, and the loop will give its error."""
+    signal = Rerun(LoopOnly.BAD_CALL, mistake)
+    if run.traced:
+        run.abort(signal)
+    run.spoil(signal)
+    raise RuntimeError(mistake)
 
 
 def unbatched(run: Any, transform: str) -> None:
-    run.abort(Rerun(LoopOnly.TRANSFORM, transform, may_fail=True))
+    """Go on as one example, so that torch's own transform can run."""
+    run.leave_batch(Rerun(LoopOnly.TRANSFORM, transform, may_fail=True))
 
 
 class _Tree:
@@ -95,15 +136,14 @@ class _Tree:
             scope.apply(_carried if flag and isinstance(x, Tensor) else _as_example, x)
             for x, flag in zip(leaves, flags)
         ]
+        self.varies = [scope.varies(form) for form in self.forms]  # as of now, not after narrowing
         self.packed = [scope.apply(_packed, x) if scope.varies(x) else x for x in self.forms]
 
     def holding(self, buffers: Any, same: bool = False) -> Any:
         """The same tree with other buffers: derivatives, or the `same` values at another level."""
         leaves = [
-            self.scope.apply(_with_values, form, packed, same)
-            if self.scope.varies(form)
-            else packed
-            for form, packed in zip(self.forms, buffers)
+            self.scope.apply(_with_values, form, packed, same) if varies else packed
+            for form, varies, packed in zip(self.forms, self.varies, buffers)
         ]
         return pytree.tree_unflatten(leaves, self.spec)
 
@@ -113,8 +153,8 @@ class _Tree:
         if spec != self.spec:
             self.scope.apply(_refuse, "tangents do not have the structure of their tensors")
         return [
-            self.scope.apply(_packed_like, x, form) if self.scope.varies(form) else x
-            for x, form in zip(leaves, self.forms)
+            self.scope.apply(_packed_like, x, form) if varies else x
+            for x, form, varies in zip(leaves, self.forms, self.varies)
         ]
 
 
@@ -131,6 +171,8 @@ class _Inside:
     ) -> None:
         scope.apply(_check_context)
         self.scope, self.func, self.has_aux = scope, func, has_aux
+        if shared is False:
+            scope.apply(_reserve, [x for x in pytree.tree_leaves(primals) if isinstance(x, Tensor)])
         self.primals = _Tree(scope, primals, shared)
         self.out: Any = None
         self.aux: Any = None
@@ -195,6 +237,7 @@ def vjp(
 ) -> Any:
     if argnums is not None:
         scope.apply(unbatched, "jacrev")
+        return stock(func, *primals, argnums=argnums, has_aux=has_aux)
     inside = _Inside(scope, lambda given: func(*given), primals, has_aux)
     out, pull, aux = _unseen(scope, stock, inside.run, inside.primals.packed, has_aux=True)
 
@@ -220,6 +263,7 @@ def jvp(
 ) -> Any:
     if argnums is not None or not isinstance(primals, tuple):
         scope.apply(unbatched, "jacfwd")
+        return stock(func, primals, tangents, argnums, strict=strict, has_aux=has_aux)
     # Forward mode sums nothing, so an operand whose tangent is shared too needs no copies.
     shared = [not scope.varies(form) for form in _Tree(scope, tangents, shared=True).forms]
     if len(shared) != len(pytree.tree_leaves(primals)):

@@ -47,10 +47,14 @@ def select(parts: Parts, index: Any) -> Parts:
 
 def gather(packed: Tensor, starts: Tensor, rows: Partition) -> Tensor:
     """Packs the runs of rows that begin at `starts` and have the lengths of `rows`."""
-    device = packed.device
+    return packed.index_select(0, rows_from(starts, rows, packed.device))
+
+
+def rows_from(starts: Tensor, rows: Partition, device: torch.device) -> Tensor:
+    """The numbers of the rows in those runs."""
     shift = starts.to(device, non_blocking=True) - rows.offsets(device)[:-1]
     source = torch.index_select(shift, 0, rows.owners(device))
-    return packed.index_select(0, source + torch.arange(source.shape[0], device=device))
+    return source + torch.arange(source.shape[0], device=device)
 
 
 def _positions(index: Tensor, count: int) -> Tensor:

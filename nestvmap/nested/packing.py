@@ -51,6 +51,11 @@ def pack(
     return _pack_by_shapes(items, axes, default, name)
 
 
+def differing_axes(items: list[Tensor], name: str) -> Axes:
+    """The dims that `pack` would make ragged. Raises as it does for a list that is no batch."""
+    return tuple([d for d, sizes in enumerate(zip(*_shapes(items, name))) if _differ(sizes)])
+
+
 def declared_axes(ragged_dims: int | Sequence[int], rank: int, name: str) -> Axes:
     """`ragged_dims`, which count the batch as dim 0, as dims of one example."""
     axes: list[int] = []

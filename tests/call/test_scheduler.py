@@ -93,7 +93,7 @@ def test_a_countdown_repeats_no_trip_after_the_second():
     xs = batch(tuple(range(30)) * 2)
     expected = [x * 2 ** len(x) for x in xs]
     assert_close(list(vmap(countdown, fallback="error", split="allow")(xs)), expected)
-    assert len(trips) == sum(range(30)) + 1
+    assert len(trips) == sum(range(30))
 
 
 def test_a_loop_that_halves_keeps_its_large_groups():
@@ -106,7 +106,7 @@ def test_a_loop_that_halves_keeps_its_large_groups():
     xs = batch(tuple(range(1, 64)))
     report = explain(halve)(xs)
     assert_close(list(report.result), [halve(x) for x in xs])
-    assert report.passes == 11
+    assert report.passes == 6
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 7])
@@ -149,7 +149,7 @@ def test_an_error_that_only_some_examples_catch():
     loosely(f, batch(LENGTHS))
 
 
-def test_an_abandoned_pass_leaves_the_grad_mode_alone():
+def test_a_split_leaves_the_grad_mode_alone():
     def f(x):
         torch.set_grad_enabled(False)
         n = len(x)
@@ -187,7 +187,7 @@ def test_examples_keep_their_draws_after_a_split(then_plain):
     xs = [x.requires_grad_() for x in batch(NON_EMPTY * 3)]
     report = explain(f, randomness="different")(xs)
     noisy, coins, heads = report.result
-    assert report.passes == 3 and heads.equal(coins < 0.5)
+    assert report.passes == 2 and heads.equal(coins < 0.5)
     grads = torch.autograd.grad(noisy.values().sum(), xs)
     assert_close(torch.cat(grads), (noisy.values() != 0) * 2.0)
 

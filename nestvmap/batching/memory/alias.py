@@ -27,7 +27,7 @@ from nestvmap.batching.memory import policy
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, dense
+from nestvmap.batching.tensor import BatchedNested, dense, map_operands
 
 
 class Memory:
@@ -55,14 +55,22 @@ class Link:
     grad_mode: bool
     detaches: bool = False
     opaque: bool = False  # a write through it does more than set the elements that it shows
+    call: Any = None  # the op, its arguments, and which of its results the view is
+
+    def take_plain(self, plain: Callable[[Any], Any]) -> Tensor:
+        """The same view as torch itself takes it, of the operands that `plain` gives."""
+        op, call, place = self.call
+        args, kwargs = map_operands(plain, call)
+        with torch.set_grad_enabled(self.grad_mode):
+            view = op(*args, **kwargs) if place is None else op(*args, **kwargs)[place]
+            return view[...] if view is self.parent else view
 
 
 def expose(run: Pass, plain: Tensor) -> None:
     """Note that NumPy or the like now shares a tensor made in the pass, and may write to it."""
     if policy.is_new(run.token, plain):
-        storage = _torch.storage_of(plain)
-        run.cache["exposed", id(storage)] = storage
-        if id(storage) in run.memories:
+        run.exposed.add(plain)
+        if id(_torch.storage_of(plain)) in run.memories:
             memory_of(run, plain)
 
 
@@ -72,7 +80,7 @@ def memory_of(run: Pass, x: Tensor) -> Memory:
             x.memory = Memory()
         return x.memory
     storage = _torch.storage_of(x)
-    if ("exposed", id(storage)) in run.cache:
+    if x in run.exposed:
         run.abort(Rerun(LoopOnly.EXPOSED))
     if id(storage) not in run.memories:
         run.memories[id(storage)] = Memory(storage)
@@ -95,11 +103,15 @@ def latest(run: Pass, x: Any) -> Any:
             with torch.set_grad_enabled(x.link.grad_mode):
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
-    elif run.has_twins and isinstance(x, Tensor):
-        memory = run.memories.get(id(_torch.storage_of(x)))
-        if memory is not None and memory.base is not None:
-            return latest(run, _twin(run, memory, x))
+    elif run.has_twins and isinstance(x, Tensor) and has_twin(run, x):
+        return latest(run, _twin(run, memory_of(run, x), x))
     return x
+
+
+def has_twin(run: Pass, plain: Tensor) -> bool:
+    """Whether per-example values have been written to this plain tensor's memory."""
+    memory = run.memories.get(id(_torch.storage_of(plain)))
+    return memory is not None and memory.base is not None
 
 
 def as_held(x: BatchedNested) -> Tensor:

@@ -6,16 +6,17 @@ reaches the caller once. Anything else is shared: every example would write to i
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, name_of
 from nestvmap.batching.signals import Rerun
-from nestvmap.batching.state import Pass
+from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import operands
 from nestvmap.errors import MutationError
 
@@ -63,7 +64,18 @@ def autograd_may_refuse(target: Tensor, among_others: bool = False) -> bool:
     )
 
 
-def shared_write(op: Op, target: Tensor) -> MutationError:
+def sets_up_lazy_module(targets: list[Tensor]) -> bool:
+    """Whether a lazy module is making its parameters. As in the loop, that happens just once."""
+    if not targets or not (THREAD.lazy or any(map(torch.nn.parameter.is_lazy, targets))):
+        return False
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _autograd.LAZY_SET_UP:
+        frame = frame.f_back
+    THREAD.lazy = frame is not None
+    return THREAD.lazy
+
+
+def shared_write(op: Op, target: Tensor, line: Any) -> MutationError:
     hint = (
         " This looks like BatchNorm's statistics: call model.eval(), or use "
         "track_running_stats=False."
@@ -71,7 +83,7 @@ def shared_write(op: Op, target: Tensor) -> MutationError:
         else " Return the value instead, map over the tensor, or clone it inside the function."
     )
     return MutationError(
-        f"{name_of(op)} writes to a tensor of shape {tuple(target.shape)} that comes from outside "
-        "the vmap call and is not mapped, so every example would write to it. Nothing was "
-        f"changed.{hint}"
+        f"{line.file}:{line.number}: {name_of(op)} writes to a tensor of shape "
+        f"{tuple(target.shape)} that comes from outside the vmap call and is not mapped, so every "
+        f"example would write to it. The write was not made.{hint}"
     )

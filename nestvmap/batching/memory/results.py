@@ -128,4 +128,5 @@ def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int |
 
     grad_mode = torch.is_grad_enabled()
     unversioned = grad_mode and op == DATA  # a write would also change what autograd has saved
-    return alias.Link(parent, take, grad_mode, op in DETACHES, op in OVERLAPS or unversioned)
+    opaque = op in OVERLAPS or unversioned
+    return alias.Link(parent, take, grad_mode, op in DETACHES, opaque, (op, call, place))

@@ -23,6 +23,9 @@ class Storages:
     def add(self, tensor: Tensor) -> None:
         self._known.add(_identity(tensor))
 
+    def add_storage(self, storage: Any) -> None:
+        self._known.add(storage)
+
     def update(self, other: Storages) -> None:
         self._known |= other._known
 

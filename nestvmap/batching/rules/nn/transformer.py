@@ -25,7 +25,7 @@ def body_of(function: Any) -> Op:
 decomposition("F.multi_head_attention_forward")(body_of(F.multi_head_attention_forward))
 
 
-_PADDING = "encoder padding"  # the key in `run.cache` for what `zero_padded_tokens` has left to do
+_PADDING = "encoder padding"  # the key in `run.notes` for what `zero_padded_tokens` has left to do
 
 
 @rule("torch._nested_tensor_from_mask_left_aligned")
@@ -41,23 +41,23 @@ def may_drop_padding(t: Tensor, mask: Tensor) -> bool:
     if frame is None:
         raise Decline("the caller is not nn.TransformerEncoder")
     run, layers = current(), frame.f_locals["self"].layers
-    run.cache.pop(_PADDING, None)
+    run.notes.pop(_PADDING, None)
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (t, *layers[0].parameters()))
     if trains or frame.f_locals["mask"] is not None or torch.is_autocast_enabled():
         return False
     padding = ~mask & (mask[:, 1:] <= mask[:, :-1]).all()  # only if it all comes last
     weight = layers[-1].norm2.weight  # the fused path needs layers that end with this norm
-    run.cache[_PADDING] = padding, weight, sum(layer.norm2.weight is weight for layer in layers)
+    run.notes[_PADDING] = padding, weight, sum(layer.norm2.weight is weight for layer in layers)
     return False
 
 
 def zero_padded_tokens(out: BatchedNested, weight: Tensor | None) -> Tensor:
     """The result of a layer norm, with zeros for padded tokens if it ends an encoder's layers."""
-    cache = out.run.cache
-    if _PADDING not in cache or cache[_PADDING][1] is not weight:
+    notes = out.run.notes
+    if _PADDING not in notes or notes[_PADDING][1] is not weight:
         return out
-    padding, _, uses = cache.pop(_PADDING)
+    padding, _, uses = notes.pop(_PADDING)
     if uses > 1:  # the encoder repeats one layer
-        cache[_PADDING] = padding, weight, uses - 1
+        notes[_PADDING] = padding, weight, uses - 1
         return out
     return out.masked_fill(padding.unsqueeze(-1), 0)

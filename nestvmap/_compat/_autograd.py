@@ -1,0 +1,113 @@
+"""The private names that narrowing needs: autograd's graph, torch.func's levels, identity."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap._compat._registry import Feature, private, why_lost
+
+_LEAF = 2**64 - 1  # the number of every node that accumulates into a leaf
+
+
+def _needed(path: str, instead: Any = None) -> Any:
+    return private(path, Feature.BATCHING, instead)
+
+
+# Autograd numbers the nodes that a thread makes. Later ones get this number or a higher.
+next_node_number = _needed("torch._C._autograd._get_sequence_nr", int)
+_creation = _needed("torch._C._autograd.CreationMeta")
+_get_creation = _needed("torch._C._autograd._get_creation_meta")
+_set_creation = _needed("torch._C._autograd._set_creation_meta")
+_level_of = _needed("torch._C._functorch.maybe_get_level")
+_leave_level = _needed("torch._C._functorch.pop_dynamic_layer_stack")
+_enter_level = _needed("torch._C._functorch.push_dynamic_layer_stack")
+_is_wrapped = _needed("torch._C._functorch.is_functorch_wrapped_tensor")
+_beneath = _needed("torch._C._functorch.get_unwrapped")
+_swap = _needed("torch._C._swap_tensor_impl")
+_HigherOrder = _needed("torch._ops.HigherOrderOperator")
+_lazy_set_up = private("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters", Feature.NONE)
+LAZY_SET_UP = getattr(_lazy_set_up, "__code__", None)
+
+
+def nodes_behind(tensors: Iterable[Tensor], start: int, stop: int = _LEAF) -> list[Any]:
+    """The nodes, numbered from `start` to before `stop`, that these tensors' gradients pass."""
+    pending, seen = [t.grad_fn for t in tensors], {}
+    while pending:
+        node: Any = pending.pop()
+        if node is not None and node not in seen and start <= node._sequence_nr() < _LEAF:
+            seen[node] = node._sequence_nr()
+            pending += [parent for parent, _ in node.next_functions]
+    return [node for node, number in seen.items() if number < stop]
+
+
+def saved_tensors(node: Any) -> list[Tensor]:
+    found = (getattr(node, name) for name in dir(node) if name.startswith("_saved_"))
+    return [x for x in found if isinstance(x, Tensor)]
+
+
+def backward_of_zeros(node: Any) -> list[Tensor]:
+    """What one node makes of gradients that are all zero. No hook runs, and nothing is freed."""
+    zeros = [torch.zeros(m.shape, dtype=m.dtype, device=m.device) for m in node._input_metadata]
+    out = getattr(node, "apply", node)(*zeros)
+    return [x for x in (out if isinstance(out, tuple) else (out,)) if x is not None]
+
+
+def layers(tensor: Tensor, level: int | None) -> Iterator[Tensor]:
+    """The tensor as each torch.func transform up to `level` sees it, then as autograd does."""
+    while _is_wrapped(tensor):
+        if 0 < _level_of(tensor) <= (level or 0):
+            yield tensor
+        tensor = _beneath(tensor)
+    yield tensor
+
+
+@contextlib.contextmanager
+def where_made(tensor: Tensor) -> Iterator[None]:
+    """Ops here continue `tensor`'s history, whatever transforms and modes were entered since."""
+    while (inner := _torch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    level, left = max(_level_of(tensor), 0), []
+    try:
+        while (_torch.functorch_level() or 0) > level:
+            left.append(_leave_level())
+        if tensor.is_inference() or not torch.is_inference_mode_enabled():
+            with torch.enable_grad():
+                yield
+        else:
+            with torch.inference_mode(False):
+                yield
+    finally:
+        while left:
+            _enter_level(left.pop())
+
+
+def become(wrapper: Tensor, plain: Tensor) -> None:
+    """Turn the very object `wrapper` into `plain`, which must not be used afterwards."""
+    _swap(wrapper, plain)
+    wrapper.__class__ = Tensor
+
+
+def allow_writes(views: Sequence[Tensor]) -> None:
+    """Let autograd record writes to `unbind`'s views, as it does to those from indexing."""
+    if why_lost(Feature.BATCHING) or not _torch.is_view(views[0]):
+        return
+    if _get_creation(views[0]) == _creation.MULTI_OUTPUT_NODE:
+        for view in views:
+            _set_creation(view, _creation.DEFAULT)
+
+
+def is_higher_order(op: Any) -> bool:
+    """Whether `op` takes functions as arguments, as `torch.cond`'s does."""
+    return isinstance(op, _HigherOrder)
+
+
+def call_higher_order(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call it through Dynamo, as torch's public forms do. Only Dynamo sees what closures hold."""
+    call = private("torch._higher_order_ops.utils._maybe_compile_and_run_fn", Feature.NONE)
+    return call(lambda *given: op(*given, **kwargs), *args)

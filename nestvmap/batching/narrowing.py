@@ -1,0 +1,108 @@
+"""Narrowing: drop examples from a running pass, and leave the others' values as they were."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _autograd, _torch
+from nestvmap.batching.size import Size, make_size
+from nestvmap.batching.state import Pass
+from nestvmap.batching.tensor import BatchedNested, from_batch
+from nestvmap.nested import Jagged, Partition
+from nestvmap.nested.batchwise import rows_from
+from nestvmap.nested.partition import from_array
+
+# The gradients of these products are products too, so they are finite if the operands are.
+_PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "ConvolutionBackward")
+
+
+def as_index(places: Sequence[int]) -> Any:
+    """Places in rising order as a slice if they have no gap, since that takes a view."""
+    if places and places[-1] - places[0] + 1 == len(places):
+        return slice(places[0], places[-1] + 1)
+    return from_array(array("q", places))
+
+
+def places_in(whole: Sequence[int], part: Sequence[int]) -> Sequence[int]:
+    """Where the examples numbered `part` stand among those numbered `whole`."""
+    if isinstance(whole, range):
+        if isinstance(part, range):
+            return range(part.start - whole.start, part.stop - whole.start)
+        return [i - whole.start for i in part] if whole.start else part
+    place = {index: i for i, index in enumerate(whole)}
+    return [place[index] for index in part]
+
+
+def adopt(run: Pass, batch: Tensor | Jagged, indices: Sequence[int]) -> Any:
+    """This pass's share of a batch that was put aside for the examples numbered `indices`."""
+    if run.plain:
+        return batch[indices.index(run.indices[0])]
+    if indices is not run.indices:
+        batch = batch[as_index(places_in(indices, run.indices))]
+    return from_batch(run, batch)
+
+
+def narrow(run: Pass, places: Sequence[int]) -> None:
+    """Keep only the examples at these places, in every value that is still in use."""
+    index, tensors = as_index(places), run.live_tensors()
+    rows: dict[int, Any] = {}
+    cut: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # many views share one buffer
+    for x in tensors:
+        grid = x.grid
+        if id(grid) not in rows:
+            with _torch.lasting():
+                rows[id(grid)] = _rows(grid.rows.partition, index) if x.axes else index
+        key = id(x.packed), id(grid)
+        if key not in cut:
+            cut[key] = x.packed, _keep(x.packed, rows[id(grid)])
+        x.packed = cut[key][1]
+    numbers = run.live_numbers()
+    run.count = len(places)
+    for number in numbers:
+        with _torch.lasting():
+            number.values = number.values[index]
+        if type(number) is Size:  # sizes that have become equal must be one object again
+            number.stand_for(make_size(run, number.values))
+    for x in tensors:
+        x.dims = tuple([d.canonical if type(d) is Size else d for d in x.dims])
+
+
+def _rows(partition: Partition, index: Any) -> Any:
+    offsets = partition.offsets(partition.host.device)
+    if type(index) is slice:
+        return slice(int(offsets[index.start]), int(offsets[index.stop]))
+    return rows_from(offsets[index], Partition(partition.host[index]), index.device)
+
+
+def _keep(packed: Tensor, rows: Any) -> Tensor:
+    with _autograd.where_made(packed):
+        if type(rows) is slice:
+            return packed[rows]
+        if packed.stride(0) == 0 and not (packed.requires_grad or _torch.functorch_active()):
+            return packed[: len(rows)]  # one shared tensor, which need not be copied
+        return packed.index_select(0, rows.to(packed.device, non_blocking=True))
+
+
+def taints_gradients(tensors: Sequence[BatchedNested], first_node: int, level: int | None) -> bool:
+    """Whether dropped examples could put NaN into the gradients of the others' results.
+
+    Backward still passes through their rows of the earlier ops, with gradients of zero. That adds
+    nothing, unless a derivative there is infinite, as of `sqrt` at 0. So try each node on zeros.
+    """
+    buffers = [t for x in tensors for t in _autograd.layers(x.packed, level) if t.requires_grad]
+    sums: dict[torch.device, Any] = {}
+    try:
+        with torch.no_grad():
+            for node in _autograd.nodes_behind(buffers, first_node):
+                product = type(node).__name__.startswith(_PRODUCTS)
+                found = (_autograd.saved_tensors if product else _autograd.backward_of_zeros)(node)
+                for t in found:
+                    sums[t.device] = sums.get(t.device, 0) + _torch.unwrapped(t).sum() * 0
+    except RuntimeError:  # this node cannot be tried on its own
+        return True
+    return any(total != 0 for total in sums.values())

@@ -1,0 +1,230 @@
+"""A pass in eager mode, which always runs the function to its end.
+
+When examples go different ways, the pass keeps those that go the first one's way and leaves the
+rest for later passes. When it meets something that only the loop can do, it keeps the first example
+alone, on plain tensors. Either way the op that asked is then tried again.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from nestvmap._compat import _autograd, _torch
+from nestvmap.batching import narrowing
+from nestvmap.batching.memory.unwrap import Doubts, unwrap_all
+from nestvmap.batching.number import Number
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.registry import Op, name_of, resolve
+from nestvmap.batching.signals import Rerun, Shrink, Signal, Split
+from nestvmap.batching.state import outlived
+from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands
+from nestvmap.batching.traits import TRAITS, traits_of
+from nestvmap.interpreter.dispatch import Dispatcher
+from nestvmap.interpreter.guard import Guard
+from nestvmap.interpreter.tape import Draw, Tape
+from nestvmap.kernels.thresholds import TALLY
+from nestvmap.report import user_line
+
+ACCUMULATES = frozenset(resolve("Tensor.backward autograd.backward"))
+
+
+@dataclass
+class Dropped:
+    """Examples that a pass has left for later."""
+
+    signal: Signal
+    kept: Sequence[int]  # the numbers of those that stayed
+    parts: list[list[int]]  # and of those that go on together
+    ops: int  # how far the pass had come
+    draws: Sequence[Draw]
+
+
+class Run(Dispatcher):
+    def __init__(
+        self,
+        indices: Sequence[int],
+        guard: Guard,
+        tape: Tape,
+        inputs: Callable[[int], Any],
+        budget: int,
+    ) -> None:
+        """`inputs(i)` gives the caller's own mapped arguments for example `i`."""
+        super().__init__(len(indices), guard.device, guard.randomness, guard.recorder, guard.rewind)
+        self.indices, self.guard, self.tape, self.inputs = indices, guard, tape, inputs
+        self.busy, self.budget = False, budget
+        self.dropped: list[Dropped] = []
+        self.cause: Rerun | None = None  # why it went on as one example
+        self.spoiled: Rerun | None = None  # why its results will not do, and the loop must run
+        self.tainted = False  # its gradients will not do, but those of a pass of this width would
+        self._doubts: Doubts | None = None
+        self._first_node: int = _autograd.next_node_number()
+        self._tried: int = self._first_node  # earlier nodes are known not to taint gradients
+        self._start = time.perf_counter()
+
+    def close(self) -> None:
+        super().close()
+        del self.inputs
+
+    def records(self) -> bool:
+        return self.level == self.first_level and self._first_node < _autograd.next_node_number()
+
+    def user_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        out = self.attempt(self._step, op, args, kwargs)
+        if type(out) is BatchedNested and 0 < self.budget < out.packed.numel() * 8:
+            self._fit(out, operands((args, kwargs), []))
+        return out
+
+    def _fit(self, out: BatchedNested, found: list[Any]) -> None:
+        """Narrow if a result is beyond the budget. Rules ask beforehand where it may be far."""
+        with _torch.no_torch_function():
+            packed = out.packed
+            held = math.prod(n for n, step in zip(packed.shape, packed.stride()) if step)
+            shared = [x.numel() * x.element_size() for x in found if not is_batched(x)]
+            out.grid.reserve(held * packed.element_size() // len(packed), max(shared, default=0))
+
+    def _step(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.plain:
+            return self._on_plain(op, args, kwargs)
+        if not self.recorder.timed:
+            return self.dispatch(op, args, kwargs)
+        self.event, ops, calls, start = None, self.ops, TALLY.calls, time.perf_counter()
+        out = self.dispatch(op, args, kwargs)
+        seconds = time.perf_counter() - start
+        if self.ops > ops:
+            kind = "separate" if TALLY.calls > calls else self.way
+            event = self.event or self.recorder.record(kind, name_of(op), user_line())
+            event.seconds += seconds
+        return out
+
+    def apply(self, function: Op, *args: Any) -> Any:
+        """`function(self, *args)`, unseen by the mode. A tracer has the same method."""
+        if not self.alive:
+            raise outlived("function")
+        with _torch.no_torch_function():
+            return function(self, *args) if self.busy else self.attempt(function, self, *args)
+
+    def attempt(self, function: Op, *args: Any) -> Any:
+        """Call `function`, and again after narrowing for as long as it ends in a signal."""
+        while True:
+            self.busy, drawn = True, self.tape.place
+            try:
+                out = function(*args)
+                if self.signal is None:
+                    return out
+            except (Signal, Exception):  # C++ may have turned the signal into anything
+                if self.signal is None:
+                    raise
+            finally:
+                self.busy = False
+            signal, self.signal, self.tape.place = self.signal, None, drawn
+            signal.__traceback__ = signal.__context__ = None  # frames hold buffers
+            self.answer(signal)
+
+    def abort(self, signal: Signal) -> NoReturn:
+        signal.line = user_line()
+        if self.busy:
+            super().abort(signal)
+        self.give_up(signal)
+
+    def give_up(self, signal: Signal) -> NoReturn:
+        """End the pass where it stands, as there is no op to try again."""
+        assert isinstance(signal, Rerun)
+        self.spoil(signal)
+        raise signal
+
+    def leave_batch(self, signal: Signal) -> None:
+        if self.plain:
+            return
+        if self.busy:
+            self.abort(signal)
+        signal.line = user_line()
+        self.answer(signal)
+
+    def spoil(self, signal: Rerun) -> None:
+        """The pass goes on so that the function finishes, but the loop must run its examples."""
+        signal.line = signal.line or user_line()
+        self.spoiled = self.spoiled or signal
+
+    def answer(self, signal: Signal) -> None:
+        """Narrow the pass so that what raised `signal` can go on."""
+        try:
+            with _torch.no_torch_function():
+                if isinstance(signal, Split):
+                    kept, *others = classes(signal.answers)
+                    if signal.once:
+                        others = [sorted(place for part in others for place in part)]
+                        event = self.recorder.postponed(
+                            f"{signal} is met for the first time", signal.line
+                        )
+                    else:
+                        event = self.recorder.divided(signal, 1 + len(others))
+                    event.seconds += time.perf_counter() - self._start
+                    self._drop(signal, kept, others)
+                elif isinstance(signal, Shrink):
+                    self.recorder.postponed(str(signal), signal.line)
+                    self._drop(signal, range(signal.keep), [range(signal.keep, self.count)])
+                else:
+                    assert isinstance(signal, Rerun) and not self.plain
+                    self._become_plain(signal)
+        except Exception as error:  # only some values have been narrowed, so no handler may go on
+            failure = Rerun(LoopOnly.EXCEPTION, f"{error!r} while it dropped examples")
+            self.give_up(failure)
+
+    def _drop(self, signal: Signal, kept: Sequence[int], others: Sequence[Sequence[int]]) -> None:
+        parts = [[self.indices[i] for i in part] for part in others]
+        self.indices = [self.indices[i] for i in kept]
+        self.dropped.append(Dropped(signal, self.indices, parts, self.ops, self.tape.draws[:]))
+        if not (self.tainted or self.spoiled) and self._tried < _autograd.next_node_number():
+            # Saved tensors that a hook holds may be recomputed when they are read.
+            self.tainted = self.hook is not None or narrowing.taints_gradients(
+                self.live_tensors(), self._tried, self.first_level
+            )
+        narrowing.narrow(self, kept)
+        self._tried = _autograd.next_node_number()
+
+    def _become_plain(self, signal: Rerun) -> None:
+        self.cause = signal
+        if signal.spoils:
+            self.spoil(signal)
+        if self.count > 1:
+            self._drop(signal, range(1), [range(1, self.count)])
+        with torch.set_grad_enabled(self.grad_mode):
+            inputs = self.inputs(self.indices[0])
+        self.guard.begin(self.indices[0], inputs, self.tape, self.token)
+        self._doubts = unwrap_all(self, self._first_node, self.guard.overwrite)
+        self.plain = True
+        if self._doubts.stale or self.tainted:
+            self.spoil(signal)
+
+    def _on_plain(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = call = map_operands(self.real, (args, kwargs))
+        traits, found = TRAITS.get(op) or traits_of(op), operands(call, [])
+        assert self._doubts is not None and self.cause is not None
+        if self._doubts.matter(op, traits, call, found):
+            self.spoil(self.cause)
+        if self.spoiled and op in ACCUMULATES:  # the loop will, and twice would be wrong
+            return None
+        if self.spoiled and op is torch.autograd.grad:  # the history has gaps
+            kwargs = kwargs | {"allow_unused": True, "materialize_grads": True}
+        out = self.guard.__torch_function__(op, (), args, kwargs)
+        self._doubts.spread(op, found, out)
+        return out
+
+    def real(self, x: Any) -> Any:
+        """A value of a pass that has become plain, as the loop has it."""
+        return x.item() if isinstance(x, Number) else x
+
+
+def classes(answers: Sequence[Hashable]) -> list[list[int]]:
+    """The places with equal answers, in order of first appearance."""
+    places = defaultdict(list)
+    for place, answer in enumerate(answers):
+        places[answer].append(place)
+    return list(places.values())
