@@ -36,7 +36,7 @@ def write_op(
             if memory := run.memories.get(id(_torch.storage_of(t))):
                 if op in RESHAPE_IN_PLACE or traits.needs_real:
                     run.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
-                memory.version += 1
+                memory.note_write()
         out = op(*args, **kwargs)
         policy.mark_new(run.token, out, operands(call, []))
         return out

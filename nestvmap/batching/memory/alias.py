@@ -39,6 +39,22 @@ class Memory:
         self.base: Tensor | None = None  # once it has a twin: that plain tensor
         self.twins: dict[int, tuple[Tensor, BatchedNested]] = {}
         self.is_input = False
+        self.peers: list[Memory] = []  # with this one, those that may be the same memory
+
+    def note_write(self) -> None:
+        for memory in self.peers or (self,):
+            memory.version += 1
+
+    def may_be_plain(self) -> bool:
+        """Whether it may belong to a plain tensor, which a per-example write would not reach."""
+        return any(m.storage is not None and m.base is None for m in self.peers or (self,))
+
+    def entangle(self, other: Memory) -> None:
+        """Record that for some examples the two may be one, as after a branch that returns it."""
+        if other is not self and other not in self.peers:
+            peers = (self.peers or [self]) + (other.peers or [other])
+            for memory in peers:
+                memory.peers = peers
 
     def expire(self) -> None:
         """Make a tensor with a twin that escaped the call raise, as its own values are stale."""
@@ -172,7 +188,7 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
     memory = root.memory
     if any(link.opaque for link in links):
         run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "through `.data` or an overlapping view", True))
-    if memory is not None and memory.storage is not None and memory.base is None:
+    if memory is not None and memory.may_be_plain():
         run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "to what may be a view of a shared tensor", True))
     detached = any(link.detaches or not link.grad_mode for link in links)
     tracked = torch.is_grad_enabled() and value.packed.requires_grad
@@ -192,7 +208,7 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
         new = _with_history_of(root.packed, new)
     root.packed = new
     if memory is not None:
-        memory.version += 1
+        memory.note_write()
         root.seen = memory.version
 
 

@@ -67,6 +67,8 @@ def _alias_one(
     if reused:
         y = wrap(run, y.packed, y.dims, y.axes)
     y.row_major = row_major
+    if y.packed.requires_grad and any(packed_of(x) is y.packed for x in tensors):
+        y.packed = y.packed[...]  # `autograd.grad` and hooks tell tensors apart by their nodes
     if kind is VIEW:
         alias.attach(y, tensors[0], _link(run, op, call, tensors[0], place))
     elif kind is MAYBE:

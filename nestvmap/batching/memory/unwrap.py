@@ -123,6 +123,6 @@ class _Unwrapper:
         self.doubts.stale |= root.seen != memory.version
         if memory.storage is not None and memory.base is None:  # it may view a plain tensor
             self.doubts.aliases.add_storage(memory.storage)
-        elif self.roots[id(memory)] == 1:
+        elif self.roots[id(memory)] == 1 and not memory.peers:
             return
         self.doubts.aliases.add(plain)
