@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -58,6 +59,8 @@ def reorder(x: BatchedNested, axes: Sequence[int]) -> BatchedNested:
 def spread(packed: Tensor, kept: tuple[int, ...], grid: Grid) -> Tensor:
     """Rows over the sizes `grid.sizes[k] for k in kept`, repeated and arranged to fill `grid`."""
     device, depth = packed.device, len(kept)
+    if depth < len(grid.sizes) and grid.run.budget and grid.run.depth:
+        grid.reserve(packed.nbytes // max(packed.shape[0], 1))
     if kept == tuple(range(depth)):
         if depth == len(grid.sizes):
             return agree(packed, grid)
@@ -116,12 +119,14 @@ class Lines:
 
     def __init__(self, x: BatchedNested, dims: Sequence[int]) -> None:
         self.original, self.dims = x, tuple(dims)
-        for dim in dims:
-            x = to_ragged(x, dim)
-        self.outer = tuple(a for a in x.axes if a not in self.dims)
-        self.x = reorder(x, self.outer + self.dims)
-        self.packed = self.x.packed
-        self.partition: Partition = self.x.grid.segments(len(self.outer), x.device)
+        depth = len(x.axes) - len(self.dims)
+        if x.axes[depth:] != self.dims:
+            for dim in dims:
+                x = to_ragged(x, dim)
+            x = reorder(x, [a for a in x.axes if a not in self.dims] + list(dims))
+            depth = len(x.axes) - len(self.dims)
+        self.x, self.packed, self.outer = x, x.packed, x.axes[:depth]
+        self.partition: Partition = x.grid.segments(depth, x.device)
 
     @property
     def offsets(self) -> Tensor:
@@ -129,18 +134,29 @@ class Lines:
 
     def along(self, packed: Tensor) -> BatchedNested:
         """A result with one value for each of x's."""
-        return to_fixed(self.x.like(packed), [d for d in self.dims if d not in self.original.axes])
+        out = self.x.like(packed)
+        if self.x is self.original:
+            return out
+        return to_fixed(out, [d for d in self.dims if d not in self.original.axes])
 
     def reduced(self, packed: Tensor, keepdim: bool = False) -> BatchedNested:
         """A result with one value for each line: (segments, *the other fixed dims)."""
         x, gone = self.x, self.dims
-        agree(packed, x.grid.outer(len(self.outer)))
+        if x.run.traced:
+            agree(packed, x.grid.outer(len(self.outer)))
         if keepdim:
             dims = [1 if i in gone else d for i, d in enumerate(x.dims)]
             fixed = [d for d in dims if type(d) is not Size]
             return wrap(x.run, packed.reshape(packed.shape[0], *fixed), dims, self.outer)
         dims = [d for i, d in enumerate(x.dims) if i not in gone]
-        return wrap(x.run, packed, dims, tuple(a - sum(g < a for g in gone) for a in self.outer))
+        return wrap(x.run, packed, dims, axes_without(self.outer, gone))
+
+
+def axes_without(axes: tuple[int, ...], gone: Sequence[int]) -> tuple[int, ...]:
+    """Where these dims are once the dims `gone` have been removed."""
+    if not axes or not gone or max(axes) < min(gone):
+        return axes
+    return tuple([a - sum([g < a for g in gone]) for a in axes])
 
 
 class Frame:
@@ -154,7 +170,7 @@ class Frame:
 
     @staticmethod
     def of(tensors: Sequence[Tensor]) -> Frame:
-        """The frame that these per-example or shared tensors broadcast to."""
+        """The frame that these tensors broadcast to. The pass narrows if it is too large."""
         rank = max([t.ndim for t in tensors])
         dims: list[Any] = [1] * rank
         axes: tuple[int, ...] = ()
@@ -166,7 +182,12 @@ class Frame:
             if type(t) is BatchedNested and len(t.axes) > len(axes):
                 axes = tuple([a + shift for a in t.axes]) if shift else t.axes
         ragged = [i for i, d in enumerate(dims) if type(d) is Size]
-        return Frame(current(), dims, axes if sorted(axes) == ragged else ragged)
+        frame = Frame(current(), dims, axes if sorted(axes) == ragged else ragged)
+        if frame.run.budget and frame.run.depth:
+            width = math.prod([d for d in dims if type(d) is not Size]) * tensors[0].dtype.itemsize
+            shared = [t.numel() * t.dtype.itemsize for t in tensors if type(t) is not BatchedNested]
+            frame.grid.reserve(width, max(shared, default=0))
+        return frame
 
     @property
     def grid(self) -> Grid:
@@ -188,6 +209,8 @@ class Frame:
         for i, (have, want) in enumerate(zip(x.dims, self.dims[shift:])):
             if have is not want:
                 x = _stretch(x, i, want)
+        if not shift and x.axes == self.axes and not self.run.traced:
+            return x.packed
         packed = spread(x.packed, tuple([self.axes.index(a + shift) for a in x.axes]), self.grid)
         if not shift and len(x.axes) == len(self.axes):
             return packed

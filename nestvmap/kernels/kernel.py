@@ -89,10 +89,19 @@ class Kernel:
         return self.op(*args)
 
     def _compute(self, *args: Any) -> Any:
-        sizes = [operand.numel() for operand in args[: self._operands] if operand is not None]
-        if self._size is not None:
-            sizes.append(self._size(*args))
-        result = _without_autocast(backend.run, self.name, args, min(sizes) and max(sizes))
+        if _torch.any_autocast():
+            with _torch.no_autocast():
+                return self._run(args)
+        return self._run(args)
+
+    def _run(self, args: tuple[Any, ...]) -> Any:
+        elements = args[0].numel()
+        if self._operands > 1 or self._size is not None:
+            sizes = [operand.numel() for operand in args[: self._operands] if operand is not None]
+            if self._size is not None:
+                sizes.append(self._size(*args))
+            elements = min(sizes) and max(sizes)
+        result = backend.run(self.name, args, elements)
         return tuple(map(_fresh, result)) if isinstance(result, tuple) else _fresh(result)
 
     def _save(self, ctx: Any, args: tuple[Any, ...], result: Any) -> None:

@@ -41,7 +41,8 @@ class Thresholds:
     pair_matmul_multiplications: int = 2**18  # pair_matmul uses buckets (off the CPU, always)
 
     # These kernels make a call for each example. Only the CPU has such a path.
-    extreme_elements: int = 2**13  # segment_amax and segment_amin
+    few_calls: int = 8  # this many calls cost less than building an index does
+    segment_elements: int = 2**11  # reductions, scans and sorts within a segment
     product_pairs: int = 256  # pair_product
     flash_rows: int = 256  # Numba hands attention over to torch's flash kernel
 

@@ -27,7 +27,7 @@ def dim_from_left(x: Tensor, dim: Any) -> int:
 def reduced_dims(x: BatchedNested, dim: Any) -> list[int]:
     """The dims that a reduction's `dim` names, in order. None and () name all."""
     if type(dim) is int:
-        return [x.wrap_dim(dim)][: x.ndim]
+        return [dim] if 0 <= dim < x.ndim else [x.wrap_dim(dim)][: x.ndim]
     if dim is not None and not isinstance(dim, (tuple, list)):
         dim = (dim,)
     if not dim:
@@ -66,7 +66,7 @@ def ragged_dims_in(dims: Iterable[Any]) -> list[int]:
 
 def all_fixed(x: BatchedNested, dims: Sequence[int]) -> bool:
     """Whether none of these dims of `x` is ragged."""
-    return not any(a in dims for a in x.axes)
+    return set(dims).isdisjoint(x.axes)
 
 
 def permuted(x: BatchedNested, order: Sequence[int]) -> BatchedNested:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
-from nestvmap.batching.layout import Lines
+from nestvmap.batching.layout import Lines, axes_without
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
@@ -37,7 +37,7 @@ def wrap_reduced(
     if keepdim:
         return x.like(packed if dims else packed.squeeze(-1))
     left = [size for d, size in enumerate(x.dims) if d not in dims]
-    return wrap(x.run, packed, left, tuple(a - sum(d < a for d in dims) for a in x.axes))
+    return wrap(x.run, packed, left, axes_without(x.axes, dims))
 
 
 def lines_of(x: BatchedNested, dims: Sequence[int]) -> Lines:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.kernels.on_torch.buckets import Bucket, Placement, buckets
+from nestvmap.kernels.on_torch.buckets import Bucket, Placement, buckets, calls_pay, lengths_in
 from nestvmap.kernels.reference import at_least_float
+from nestvmap.kernels.thresholds import CPU
 
 __all__ = ["attention", "attention_backward"]
 
@@ -26,12 +27,16 @@ def _buckets(q: Tensor, quadratic: bool, *offsets: Tensor) -> Iterator[Bucket]:
     return buckets(lambda n, m: heads * ((n + m) * d + n * m * quadratic), *offsets)
 
 
-def _by_head(window: Placement, values: Tensor) -> Tensor:
-    """(T, H, D) -> (b, H, n, D), with rows that the flash kernel can read."""
-    dense = window.take(values)
+def _readable(dense: Tensor) -> Tensor:
+    """(b, n, H, D), with rows that the flash kernel can read."""
     if dense.stride(3) != 1 or dense.stride(1) < dense.shape[3]:
-        dense = dense.clone(memory_format=torch.contiguous_format)
-    return dense.transpose(1, 2)
+        return dense.clone(memory_format=torch.contiguous_format)
+    return dense
+
+
+def _by_head(window: Placement, values: Tensor) -> Tensor:
+    """(T, H, D) -> (b, H, n, D)."""
+    return _readable(window.take(values)).transpose(1, 2)
 
 
 def _mask(keys: Placement, pairs: Placement | None, bias: Any, dtype: torch.dtype) -> Tensor | None:
@@ -69,6 +74,19 @@ def _ungroup(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
 
 
+def _each_example(
+    q: Tensor, k: Tensor, v: Tensor, ns: list[int], ms: list[int], scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """A call of the flash kernel on each example's rows, none of which may be empty."""
+    parts = [
+        _readable(x[None]).transpose(1, 2).split_with_sizes(sizes, 2)
+        for x, sizes in ((q, ns), (k, ms), (v, ms))
+    ]
+    results = [_torch.cpu_flash_attention(*x, is_causal=causal, scale=scale) for x in zip(*parts)]
+    out, lse = (torch.cat([x.transpose(1, 2) for x in column], 1)[0] for column in zip(*results))
+    return out, torch.constant_pad_nd(lse[..., None], (0, 1))
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -82,6 +100,10 @@ def attention(
     *bounds: int | None,
 ) -> tuple[Tensor, Tensor]:
     (total, heads, _), flash = q.shape, _has_flash(q, v)
+    if flash and bias is None and calls_pay(q_offsets, q.numel(), CPU.own_bucket_elements // 2):
+        ns, ms = lengths_in(q_offsets), lengths_in(k_offsets)
+        if all(ns) and all(ms):
+            return _each_example(q, k, v, ns, ms, scale, causal)
     out = q.new_zeros(total + 1, heads, v.shape[2])
     stats = q.new_zeros(total + 1, heads, 2, dtype=torch.promote_types(q.dtype, torch.float32))
     for bucket in _buckets(q, bias is not None or not flash, q_offsets, k_offsets):

@@ -4,13 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from nestvmap.kernels.thresholds import note_calls, thresholds_for
+from nestvmap.kernels.thresholds import CPU, note_calls, thresholds_for
 
 _WIDE_COPY = 1 << 15  # elements; a smaller copy does not repay the checks in `copy_rows`
+
+
+def calls_pay(offsets: Tensor, work: int, per_call: int) -> bool:
+    """Whether a call for each segment beats indexing, given the work that repays one call.
+
+    It also does for a handful of small segments, whose calls are too few to note.
+    """
+    if not offsets.is_cpu:
+        return False
+    count = offsets.shape[0] - 1
+    if work < per_call * count:
+        return count <= CPU.few_calls
+    note_calls(count)
+    return True
+
+
+def lengths_in(offsets: Tensor) -> list[int]:
+    return [stop - start for start, stop in pairwise(offsets.tolist())]
+
+
+def segments(values: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    return values.split_with_sizes(lengths_in(offsets))
 
 
 def select_rows(values: Tensor, owner: Tensor) -> Tensor:

@@ -10,10 +10,17 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from nestvmap.kernels.on_torch.buckets import Bucket, buckets, select_rows
+from nestvmap.kernels.on_torch.buckets import (
+    Bucket,
+    buckets,
+    calls_pay,
+    lengths_in,
+    segments,
+    select_rows,
+)
 from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
 from nestvmap.kernels.reference import at_least_float, locate, one_precision_up, owners
-from nestvmap.kernels.thresholds import CPU, note_calls, thresholds_for
+from nestvmap.kernels.thresholds import CPU, thresholds_for
 
 __all__ = ["pair_distance", "pair_matmul", "pair_product", "pair_transpose"]
 
@@ -37,7 +44,7 @@ def _pair_buckets(rows: Tensor, x_offsets: Tensor, y_offsets: Tensor) -> Iterato
 
 def _small_and_narrow(x: Tensor, x_offsets: Tensor, total: int) -> bool:
     limit = thresholds_for(x.device).narrow_pairs
-    return x[0].numel() <= _FEW_COLUMNS and total <= limit * (x_offsets.shape[0] - 1)
+    return x.shape[1] * x.shape[2] <= _FEW_COLUMNS and total <= limit * (x_offsets.shape[0] - 1)
 
 
 def _by_columns(distance: bool, x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, total: int) -> Tensor:
@@ -71,18 +78,17 @@ def _by_buckets(
 
 
 def pair_product(x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int) -> Tensor:
-    if _small_and_narrow(x, xo, total):
+    if xo.shape[0] - 1 > CPU.few_calls and _small_and_narrow(x, xo, total):
         return _by_columns(False, x, y, xo, yo, total).to(x.dtype)
-    if not x.is_cpu or total * x.shape[1] < CPU.product_pairs * (xo.shape[0] - 1):
-        return _by_buckets(lambda a, b: a @ b.mT, x, y, xo, yo, po, total)
     # From a few hundred pairs on, indexing an example's result costs more than a call for it.
-    out, ns, ms = x.new_empty(x.shape[1], total), xo.diff().tolist(), yo.diff().tolist()
-    sizes = po.diff().tolist()
-    note_calls(len(sizes))
-    for sums, rows, columns in zip(out, x.unbind(1), y.permute(1, 2, 0)):
-        parts = sums.split_with_sizes(sizes), rows.split_with_sizes(ns), columns.split(ms, 1)
-        for target, a, b, n, m in zip(*parts, ns, ms):
-            torch.mm(a, b, out=target.view(n, m))
+    if not calls_pay(xo, total * x.shape[1], CPU.product_pairs):
+        return _by_buckets(lambda a, b: a @ b.mT, x, y, xo, yo, po, total)
+    heads, ns, ms = x.shape[1], lengths_in(xo), lengths_in(yo)
+    out = x.new_empty(heads, total)
+    rows, columns = x.transpose(0, 1), y.permute(1, 2, 0)
+    parts = out.split_with_sizes(lengths_in(po), 1), rows.split_with_sizes(ns, 1)
+    for target, a, b, n, m in zip(*parts, columns.split_with_sizes(ms, 2), ns, ms):
+        torch.bmm(a, b, out=target.view(heads, n, m))
     return out.T
 
 
@@ -152,6 +158,12 @@ def pair_matmul(
 
 
 def pair_transpose(p: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor) -> Tensor:
+    if calls_pay(x_offsets, p.shape[0], CPU.product_pairs * 4):
+        out, rest = p.new_empty(p.shape), p.shape[1:]
+        parts = segments(out, pair_offsets), segments(p, pair_offsets)
+        for target, part, n, m in zip(*parts, lengths_in(x_offsets), lengths_in(y_offsets)):
+            target.view(m, n, *rest).copy_(part.view(n, m, *rest).transpose(0, 1))
+        return out
     # Each row of y has one line of n entries in the result. Along it the source advances by m.
     owner, column = locate(y_offsets, int(y_offsets[-1]))
     lengths, step = x_offsets.diff()[owner], y_offsets.diff()[owner]

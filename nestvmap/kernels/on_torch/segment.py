@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels import reference
-from nestvmap.kernels.on_torch.buckets import buckets, copy_rows, select_rows
+from nestvmap.kernels.on_torch.buckets import buckets, calls_pay, copy_rows, segments, select_rows
 from nestvmap.kernels.reference import as_column, at_least_float, locate, owners
-from nestvmap.kernels.thresholds import CPU, note_calls
+from nestvmap.kernels.thresholds import CPU
 
 __all__ = [
     "from_padded",
@@ -28,6 +28,7 @@ __all__ = [
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # `embedding_bag` adds in sequence. Past _LONG rows it adds runs of _RUN, and float64 adds those.
 _LONG, _RUN = 512, 32
+_SMALL = 1 << 12  # elements; `segment_reduce` is quick to start and slow to run
 
 
 def add_rows(
@@ -47,8 +48,18 @@ def add_rows(
     return sums[0] if runs is None else reference.segment_sum(sums[0], runs, False)
 
 
+def _is_small(values: Tensor) -> bool:
+    return values.numel() <= _SMALL and values.shape[0] <= _LONG
+
+
 def _add_up(values: Tensor, offsets: Tensor) -> Tensor:
+    if _is_small(values):
+        return torch.segment_reduce(values, "sum", offsets=offsets, unsafe=True)
     return add_rows(values.reshape(values.shape[0], -1), offsets).view(-1, *values.shape[1:])
+
+
+def _singly(values: Tensor, offsets: Tensor) -> bool:
+    return calls_pay(offsets, values.numel(), CPU.segment_elements)
 
 
 def _takes(values: Tensor) -> bool:
@@ -56,6 +67,14 @@ def _takes(values: Tensor) -> bool:
 
 
 def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
+    if values.dtype == torch.float32 and values.is_cpu and _is_small(values):
+        return torch.segment_reduce(values, "mean" if mean else "sum", offsets=offsets, unsafe=True)
+    if values.dtype == torch.int64 and values.ndim == 1 and values.is_cpu and not mean:
+        # Exact, even where the running sum wraps round.
+        return torch.constant_pad_nd(values.cumsum(0), (1, 0)).index_select(0, offsets).diff()
+    if values.dtype != torch.float32 and values.dtype != torch.bool and _singly(values, offsets):
+        op = torch.mean if mean else torch.sum
+        return torch.stack([op(part, 0, dtype=values.dtype) for part in segments(values, offsets)])
     if not _takes(values):
         return NotImplemented
     total = _add_up(values.float(), offsets)
@@ -65,6 +84,9 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
     if not _takes(values):
         return NotImplemented
+    if not _is_small(values) and _singly(values, offsets):
+        parts = segments(values.float(), offsets)
+        return torch.stack([part.logsumexp(0) for part in parts]).to(values.dtype)
     wide, owner = values.float(), owners(offsets, values.shape[0])
     top = segment_extreme(wide, offsets, True).nan_to_num_(0.0, 0.0, 0.0)
     weights = select_rows(-top, owner).add_(wide).exp_()
@@ -72,6 +94,9 @@ def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
 
 
 def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Any:
+    if values.is_floating_point() and _singly(values, offsets):
+        op = torch.log_softmax if log else torch.softmax
+        return torch.cat([op(part, 0) for part in segments(values, offsets)])
     if not _takes(values):
         return NotImplemented
     wide, owner = values.float(), owners(offsets, values.shape[0])
@@ -84,17 +109,21 @@ def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Any:
     return weights.div_(select_rows(_add_up(weights, offsets), owner)).to(values.dtype)
 
 
+def _nonempty(values: Tensor, offsets: Tensor) -> list[Tensor]:
+    """The segments, with a row of zeros for an empty one."""
+    parts = segments(values, offsets)
+    return [part if part.shape[0] else part.new_zeros(1, *part.shape[1:]) for part in parts]
+
+
 def segment_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
     if not values.is_cpu:
         return NotImplemented
-    count, rows, how = (
-        offsets.shape[0] - 1,
-        values.reshape(len(values), -1),
-        "max" if largest else "min",
-    )
-    if rows.numel() >= CPU.extreme_elements * count and all(lengths := offsets.diff().tolist()):
-        note_calls(count)
-        out = torch.stack([getattr(part, f"a{how}")(0) for part in rows.split(lengths)])
+    how = "max" if largest else "min"
+    if values.is_floating_point() and _is_small(values):
+        return torch.segment_reduce(values, how, offsets=offsets, unsafe=True)
+    count, rows = offsets.shape[0] - 1, values.reshape(len(values), -1)
+    if _singly(values, offsets):
+        out = torch.stack([getattr(part, f"a{how}")(0) for part in _nonempty(rows, offsets)])
     elif rows.shape[1] == 1 and rows.is_floating_point():
         out = torch.segment_reduce(rows[:, 0], how, offsets=offsets, unsafe=True)
     else:
@@ -107,6 +136,9 @@ def segment_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
 def segment_arg_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
     if not values.is_cpu:
         return NotImplemented
+    if _singly(values, offsets):
+        found = [part.max(0) if largest else part.min(0) for part in _nonempty(values, offsets)]
+        return tuple(map(torch.stack, zip(*found)))
     shape, width = (offsets.shape[0] - 1, *values.shape[1:]), values[0].numel()
     out, index = values.new_zeros(shape), offsets.new_zeros(shape)
     for bucket in buckets(lambda n: n * width, offsets):
@@ -124,6 +156,10 @@ def segment_arg_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
 def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
     if not values.is_cpu or values.dtype == torch.bool:
         return NotImplemented
+    if _singly(values, offsets):
+        parts = segments(at_least_float(values), offsets)
+        sums = [x.flip(0).cumsum(0).flip(0) if reverse else x.cumsum(0) for x in parts]
+        return torch.cat(sums).to(values.dtype)
     out, width = values.new_empty(values.shape[0] + 1, *values.shape[1:]), values[0].numel()
     for bucket in buckets(lambda n: n * width, offsets):
         rows = bucket.rows()
