@@ -1,8 +1,13 @@
-"""Dense ops on whole ragged examples: pad those of like size into blocks, and cut the results."""
+"""Dense ops on whole ragged examples: stack them into blocks, and cut up the results.
+
+`Blocks` pads examples of like size, which takes few calls but an index for every row. `Alike`
+stacks examples of equal size, which takes more calls but only copies memory.
+"""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.grid import Grid, grid_of
-from nestvmap.batching.size import Size
+from nestvmap.batching.size import Size, make_size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.lines import padded_width
@@ -64,7 +69,7 @@ class Blocks:
             rows = rows * widths[:, k] + grid.coordinate(k, device)
         return rows + starts
 
-    def pad(self, x: Tensor) -> list[Tensor]:
+    def stack(self, x: Tensor) -> list[Tensor]:
         """For each group, (examples, *dims) with zeros beyond each example. Shared stays shared."""
         if type(x) is not BatchedNested:
             return [x] * len(self.counts)
@@ -91,3 +96,82 @@ class Blocks:
         slots = torch.cat([part.movedim(source, places).flatten(0, len(axes)) for part in parts])
         rows = self._rows(grid_of(self.run, [dims[a] for a in axes]), shapes, slots.device)
         return wrap(self.run, slots.index_select(0, rows), dims, axes)
+
+
+class Alike:
+    """The examples, grouped so that each group agrees in these `sizes`. Not for a traced pass."""
+
+    def __init__(self, run: Pass, sizes: Sequence[Size]) -> None:
+        groups = defaultdict(list)
+        for example, key in enumerate(zip(*[size.partition.tolist() for size in sizes])):
+            groups[key].append(example)
+        self.run, self.groups = run, list(groups.values())
+
+    @staticmethod
+    def if_large(x: BatchedNested, sizes: Sequence[Size], elements: int = 0) -> Alike | None:
+        """The groups, if a call for each is cheap beside the `elements` (by default, x's)."""
+        run, each = x.run, thresholds_for(x.device).fft_elements_per_length
+        if run.traced or ((elements := elements or x.packed.numel()) < each and run.count > 1):
+            return None
+        alike = Alike(run, sizes)
+        if run.count > 1 and elements < each * len(alike.groups):
+            return None
+        note_calls(len(alike.groups))
+        return alike
+
+    def values(self, size: Any) -> list[Any]:
+        """For each group, a size that follows from the grouped ones. Anything else is repeated."""
+        if type(size) is not Size:
+            return [size] * len(self.groups)
+        values = size.partition.tolist()
+        return [values[group[0]] for group in self.groups]
+
+    def stack(self, x: Tensor) -> list[Tensor]:
+        """For each group, (examples, *dims). Shared stays shared."""
+        if type(x) is not BatchedNested:
+            return [x] * len(self.groups)
+        parts = [x.packed]
+        if len(self.groups) > 1:
+            pieces = x.packed.split_with_sizes(x.grid.rows.partition.tolist())
+            parts = [_joined([pieces[i] for i in group]) for group in self.groups]
+        if not x.axes:
+            return parts
+        fixed, stored = (
+            x.packed.shape[1:],
+            [*x.axes, *(d for d in range(x.ndim) if d not in x.axes)],
+        )
+        order = [0, *(1 + stored.index(d) for d in range(x.ndim))]
+        shapes = zip(map(len, self.groups), *[self.values(x.dims[a]) for a in x.axes])
+        return [part.view(*shape, *fixed).permute(order) for part, shape in zip(parts, shapes)]
+
+    def cut(self, parts: Sequence[Tensor], last: Sequence[Any]) -> BatchedNested:
+        """One (examples, *dims) for each group, as a tensor whose last dims have these sizes."""
+        dims = [*parts[0].shape[1 : parts[0].ndim - len(last)], *last]
+        axes = tuple(d for d, size in enumerate(dims) if type(size) is Size)
+        order = [0, *(1 + d for d in axes), *(1 + d for d in range(len(dims)) if d not in axes)]
+        blocks = [part.permute(order).flatten(0, len(axes)) for part in parts]
+        if len(blocks) == 1:
+            return wrap(self.run, blocks[0], dims, axes)
+        pieces: list[Any] = [None] * self.run.count
+        for group, block in zip(self.groups, blocks):
+            count = len(group)
+            split = block.split_with_sizes([len(block) // count] * count) if count > 1 else [block]
+            for example, piece in zip(group, split):
+                pieces[example] = piece
+        return wrap(self.run, torch.cat(pieces), dims, axes)
+
+    def join(self, parts: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
+        """`cut`, for results whose dims `ragged` have sizes that are not known beforehand."""
+        dims: list[Any] = list(parts[0].shape[1:])
+        for d in ragged:
+            lengths = [0] * self.run.count
+            for group, part in zip(self.groups, parts):
+                length = part.shape[1 + d]
+                for example in group:
+                    lengths[example] = length
+            dims[d] = make_size(self.run, torch.tensor(lengths, device=self.run.host))
+        return self.cut(parts, dims)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

@@ -2,11 +2,13 @@
 
 A signature such as "nn,nk->nk" names the last dims of the operands and results; the dims before
 them are batch dims. If the core is fixed, the rows of the buffer are one more batch dim. If it is
-ragged, the matrices are padded with zeros, and square ones with an identity block.
+ragged, small matrices are padded with zeros, and square ones with an identity block. Large ones get
+a call for each size.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +28,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
-from nestvmap.batching.toolkit.blocks import Blocks
+from nestvmap.batching.toolkit.blocks import Alike, Blocks
 from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.kernels.reference import as_column
 
@@ -63,6 +65,11 @@ def _over_rows(f: Op, operands: Sequence[Tensor], ranks: Sequence[int]) -> Any:
     """Call `f` once, with the ragged batch dims merged into a leading one."""
     leads = [shape_of(x)[: x.ndim - rank] for x, rank in zip(operands, ranks)]
     frame = _batch_frame(operands, leads)
+    # Torch copies a shared operand for each row, and an operand that broadcasts likewise.
+    if not frame.run.traced:
+        stacked = math.prod(d for d in frame.dims if type(d) is not Size)
+        cores = sum(math.prod(shape_of(x)[len(lead) :]) for x, lead in zip(operands, leads))
+        frame.grid.reserve(stacked * cores * operands[0].dtype.itemsize // len(operands))
     placed = [
         Frame(frame.run, (*frame.dims, *shape_of(x)[len(lead) :]), frame.axes).fill(x)
         if type(x) is BatchedNested or lead or i
@@ -92,6 +99,17 @@ def _with_diagonal(block: Tensor, n: Tensor, value: Any) -> Tensor:
     return torch.where((at == at[:, None]) & (at >= as_column(n, block.ndim)), value, block)
 
 
+def _blocks_for(
+    operands: Sequence[Tensor], ragged: Sequence[Size], sizes: dict[str, Any]
+) -> Alike | Blocks:
+    own = [x for x in operands if type(x) is BatchedNested]
+    if not own[0].run.traced and all(n.at_least(1) for n in ragged):
+        elements = sum(x.packed.numel() for x in own)
+        if (alike := Alike.if_large(own[0], ragged, elements)) is not None:
+            return alike
+    return Blocks(own[0].run, ragged, sum(n for n in sizes.values() if type(n) is not Size))
+
+
 def on_core(
     f: Op, operands: Sequence[Tensor], signature: str, pads: str = "", filler: Op | None = None
 ) -> Any:
@@ -109,16 +127,14 @@ def on_core(
     if not ragged.keys() <= set(pads) or any(type(d) is Size for lead in leads for d in lead):
         raise Decline("the size of the matrix differs between examples")
     run, rank = current(), max(map(len, leads))
-    blocks = Blocks(
-        run, list(ragged.values()), sum(n for n in sizes.values() if type(n) is not Size)
-    )
+    blocks = _blocks_for(operands, list(ragged.values()), sizes)
     columns = []
     for i, (x, core, lead) in enumerate(zip(operands, cores, leads)):
         if type(x) is BatchedNested or lead or i:
             x = batched(x)[(None,) * (rank - len(lead))] if rank > len(lead) else batched(x)
-        column = blocks.pad(x)
-        if core == "nn" and "n" in ragged:
-            lengths = blocks.pad(dense(run, ragged["n"].partition.on(x.device)))
+        column = blocks.stack(x)
+        if core == "nn" and "n" in ragged and type(blocks) is Blocks:
+            lengths = blocks.stack(dense(run, ragged["n"].partition.on(x.device)))
             column = [
                 _with_diagonal(a, n, filler(a) if filler else 1) for a, n in zip(column, lengths)
             ]

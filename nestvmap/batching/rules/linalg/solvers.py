@@ -66,7 +66,14 @@ core("orgqr linalg.householder_product", "mn,k", keywords="tau")
 core("ormqr", "ab,c,de", keywords="input2 input3")
 
 
-def _solve(f: Op, a: Tensor, b: Tensor, left: bool) -> Any:
+def _solve(f: Op, a: Tensor, b: Any, left: bool) -> Any:
+    dim, shared = b.ndim - (2 if left else 1), type(a) is not BatchedNested and a.ndim == 2
+    if shared and b.ndim > 1 and dim not in b.axes and not b.run.traced and b.packed.numel():
+        # One system, whose right-hand sides are those of all examples.
+        sides = b.packed.movedim(b.physical(dim), -1)
+        rows = sides.flatten(0, -2)
+        solved = f(a, rows.T).T if left else f(a, rows)
+        return b.like(solved.reshape(sides.shape).movedim(-1, b.physical(dim)))
     return on_core(f, [a, b], "nn,nk->nk" if left else "nn,kn->kn", "nk")
 
 

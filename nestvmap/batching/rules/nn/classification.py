@@ -249,7 +249,7 @@ def ctc_loss(
         losses = F.ctc_loss(joined, labels, steps, counts, blank, "none", zero_infinity)
         return losses.view(scores.shape[0], scores.shape[2])
 
-    losses: Tensor = blocks.cut(list(map(call, *map(blocks.pad, (x, labels, steps, counts)))), ())
+    losses: Tensor = blocks.cut(list(map(call, *map(blocks.stack, (x, labels, steps, counts)))), ())
     if reduction == "mean":
         return (losses / counts.clamp_min(1)).mean()
     return apply_reduction(losses.squeeze(0) if log_probs.ndim == 2 else losses, reduction)

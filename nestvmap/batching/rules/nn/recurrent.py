@@ -1,8 +1,14 @@
-"""RNN, GRU and LSTM: the sequences of all examples become one packed sequence."""
+"""RNN, GRU and LSTM: the sequences of all examples become one packed sequence.
+
+On the CPU, torch's packed op has a backward pass that is quadratic in the steps, and no fused
+kernel. So time is cut into stages, each of which is either short or dense.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +23,12 @@ from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.kernels.thresholds import note_calls
+
+SHORT_STAGE = 8  # the most steps that torch's packed op gets at once on the CPU
+
+# From rows of a packed sequence, their batch sizes and a state, to the outputs and the next state.
+Stage = Callable[[Tensor, list[int], list[Tensor]], Sequence[Tensor]]
 
 
 def _advance(kind: str, seen: Tensor, recalled: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
@@ -67,6 +79,7 @@ class Schedule:
     def __init__(self, x: BatchedNested) -> None:
         """`x` is (sequences, steps, features), with its rows in that order."""
         device, lines = x.device, x.grid.segments(1, x.run.host)
+        self.lines = lines
         with _torch.lasting():  # torch reads `batch_sizes` directly, so it must not be wrapped
             order = lines.host.argsort(descending=True, stable=True)
             self.batch_sizes = lines.host.bincount().flip(0).cumsum(0).flip(0)[1:].contiguous()
@@ -77,63 +90,116 @@ class Schedule:
             rows = torch.arange(self.place.shape[0], device=device)
             self.row = torch.empty_like(rows).scatter_(0, self.place, rows)
 
+    @functools.cached_property
+    def mirror(self) -> Tensor:
+        """The order of rows that reverses every sequence. It is its own inverse."""
+        lines, device = self.lines, self.place.device
+        lasts = lines.offsets(device)[1:] - 1
+        with _torch.lasting():
+            return self.place[lasts[lines.owners(device)] - lines.positions(device)][self.row]
+
+    def stages(self, short: int) -> list[list[int]]:
+        """The batch sizes, cut into runs of one size. Those that fit in `short` steps merge."""
+        stages: list[list[int]] = []
+        for _, equal in itertools.groupby(self.batch_sizes.tolist()):
+            sizes = list(equal)
+            if stages and len(stages[-1]) + len(sizes) <= short:
+                stages[-1] += sizes
+            else:
+                stages.append(sizes)
+        return stages
+
+
+def _sweep(stage: Stage, data: Tensor, stages: list[list[int]], state: list[Tensor]) -> list[Any]:
+    """One direction of one layer: the outputs, then the last state of every sequence."""
+    outputs, finished = [], []
+    later = [sizes[0] for sizes in stages[1:]] + [0]
+    for rows, sizes, left in zip(data.split_with_sizes([*map(sum, stages)]), stages, later):
+        out, *ends = stage(rows, sizes, state)
+        state, done = map(list, zip(*[t.split_with_sizes([left, sizes[0] - left]) for t in ends]))
+        outputs.append(out)
+        finished.append(done)
+    return [torch.cat(outputs), *map(torch.cat, zip(*reversed(finished)))]
+
+
+def _torch_stage(op: Op, weights: Sequence[Tensor], has_biases: bool, train: bool) -> Stage:
+    options = (weights, has_biases, 1, 0.0, train, False)
+
+    def stage(rows: Tensor, sizes: list[int], state: list[Tensor]) -> list[Tensor]:
+        hx = [t[None] for t in state] if len(state) > 1 else state[0][None]
+        if sizes[0] == sizes[-1]:
+            out, *ends = op(rows.unflatten(0, (len(sizes), sizes[0])), hx, *options, False)
+            out = out.flatten(0, 1)
+        else:
+            out, *ends = op(rows, torch.tensor(sizes, device="cpu"), hx, *options)
+        return [out, *(t.squeeze(0) for t in ends)]
+
+    return stage
+
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for the first sequences. An operand with one more dim has one for each."""
-    n = x.shape[0]
-    out = x @ weight.T if weight.ndim == 2 else (weight[:n] @ x.unsqueeze(2)).squeeze(2)
-    return out if bias is None else out + (bias if bias.ndim == 1 else bias[:n])
+    """`F.linear`. An operand with one more dim has one for each sequence."""
+    out = x @ weight.T if weight.ndim == 2 else (weight @ x.unsqueeze(2)).squeeze(2)
+    return out if bias is None else out + bias
 
 
-def _sweep(
-    kind: str, seen: Sequence[Tensor], start: Sequence[Tensor], weights: Sequence[Any]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """One direction of one layer: the outputs and the last state."""
-    w_hh, b_hh, w_hr = weights
-    state, outputs = list(start), []
-    for step in seen:
-        n = step.shape[0]
-        active = [t[:n] for t in state]
-        new = _advance(kind, step, _project(active[0], w_hh, b_hh), active)
-        if w_hr is not None:
-            new[0] = _project(new[0], w_hr)
-        state = [torch.cat([a, b[n:]]) for a, b in zip(new, state)]
-        outputs.append(new[0])
-    return outputs, state
+def _stepwise_stage(kind: str, weights: Sequence[Any], owners: Tensor) -> Stage:
+    """A stage of one batch size, on projected inputs, from ops that every transform knows."""
+    own = [type(w) is BatchedNested for w in weights]
+    held = [to_fixed(w, range(w.ndim)).packed[owners] if o else w for w, o in zip(weights, own)]
+
+    def stage(rows: Tensor, sizes: list[int], state: list[Tensor]) -> list[Tensor]:
+        held[:] = [w[: sizes[0]] if o else w for w, o in zip(held, own)]
+        (w_hh, b_hh, w_hr), outputs = held, []
+        for seen in rows.split_with_sizes(sizes):
+            state = _advance(kind, seen, _project(state[0], w_hh, b_hh), state)
+            if w_hr is not None:
+                state[0] = _project(state[0], w_hr)
+            outputs.append(state[0])
+        return [torch.cat(outputs), *state]
+
+    return stage
 
 
-def _step_by_step(
-    kind: str,
+def _in_stages(
+    op: Op,
     x: BatchedNested,
     schedule: Schedule,
     state: Sequence[Tensor],
+    stepwise: bool,
     params: Sequence[Tensor],
     has_biases: bool,
     num_layers: int,
-    directions: int,
     dropout: float,
+    train: bool,
+    bidirectional: bool,
 ) -> list[Tensor]:
-    """What torch's op returns for the packed sequence, from ops that every transform knows."""
-    owners = x.grid.outer(1).owners(x.device)[schedule.order]
-    each, sizes, lasts = len(params) // (num_layers * directions), schedule.batch_sizes.tolist(), []
+    """What torch's op returns for the packed sequence."""
+    directions, stages = 1 + bidirectional, schedule.stages(0 if stepwise else SHORT_STAGE)
+    each, lasts = len(params) // (num_layers * directions), []
+    data = x.packed.index_select(0, schedule.row)
+    note_calls(len(stages))
     for layer in range(num_layers):
         halves = []
-        for direction in range(directions):
-            k = layer * directions + direction
-            w_ih, w_hh, *rest = params[k * each : (k + 1) * each]
-            b_ih, b_hh, w_hr = [*([] if has_biases else [None, None]), *rest, None][:3]
-            weights = [
-                to_fixed(w, range(w.ndim)).packed[owners] if type(w) is BatchedNested else w
-                for w in (w_hh, b_hh, w_hr)
-            ]
-            seen = reorder(batched(F.linear(x, w_ih, b_ih)), (0, 1)).packed[schedule.row]
-            way = -1 if direction else 1
-            outputs, last = _sweep(kind, seen.split(sizes)[::way], [t[k] for t in state], weights)
-            halves.append(torch.cat(outputs[::way]))
+        for backwards in range(directions):
+            k = layer * directions + backwards
+            weights, rows = params[k * each : (k + 1) * each], data
+            if stepwise:
+                w_ih, w_hh, *rest = weights
+                b_ih, b_hh, w_hr = [*([] if has_biases else [None, None]), *rest, None][:3]
+                seen = F.linear(x.like(data[schedule.place]) if layer else x, w_ih, b_ih)
+                rows = reorder(batched(seen), (0, 1)).packed[schedule.row]
+                owners = x.grid.outer(1).owners(x.device)[schedule.order]
+                stage = _stepwise_stage(op.__name__, (w_hh, b_hh, w_hr), owners)
+            else:
+                stage = _torch_stage(op, weights, has_biases, train)
+            rows = rows.index_select(0, schedule.mirror) if backwards else rows
+            out, *last = _sweep(stage, rows, stages, [t[k] for t in state])
+            halves.append(out.index_select(0, schedule.mirror) if backwards else out)
             lasts.append(last)
-        out = torch.cat(halves, 1)
-        x = x.like(F.dropout(out[schedule.place], dropout, layer + 1 < num_layers))
-    return [out, *map(torch.stack, zip(*lasts))]
+        data = torch.cat(halves, 1) if bidirectional else out
+        data = F.dropout(data, dropout, train and layer + 1 < num_layers)
+    return [data, *map(torch.stack, zip(*lasts))]
 
 
 def recurrent(op: Op) -> Op:
@@ -172,14 +238,14 @@ def recurrent(op: Op) -> Op:
             x = reorder(to_ragged(x, 1), (0, 1))
             schedule = Schedule(x)
             state = [t.index_select(1, schedule.order) for t in state]
-            if not own_weights and not _torch.open_transforms():  # torch.func lacks packed RNNs
+            stepwise = own_weights or bool(_torch.open_transforms())  # torch.func lacks these ops
+            if stepwise or x.packed.is_cpu:
+                results = _in_stages(op, x, schedule, state, stepwise, *options)
+            else:
                 data, first = x.packed.index_select(0, schedule.row), state[0]
                 results = op(
                     data, schedule.batch_sizes, state if kind == "lstm" else first, *options
                 )
-            else:
-                layers = (has_biases, num_layers, 1 + bidirectional, dropout if train else 0.0)
-                results = _step_by_step(kind, x, schedule, state, params, *layers)
             out = x.like(results[0].index_select(0, schedule.place))
             out = to_fixed(out, [] if type(steps) is Size else [1])
             lasts = [t.index_select(1, schedule.rank) for t in results[1:]]

@@ -1,8 +1,13 @@
-"""`torch.fft`. A transform of per-example length is a convolution with a chirp (Bluestein)."""
+"""`torch.fft`.
+
+Along a ragged dim, examples of one shape share a call. Where that would be many small calls, and in
+a graph, the transform is a convolution with a chirp (Bluestein), which padding does not change.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +22,10 @@ from nestvmap.batching.registry import Op, family
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
+from nestvmap.batching.toolkit.blocks import Alike
+from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.dtypes import cast, is_inexact
-from nestvmap.batching.toolkit.lines import by_length, on_padded
-from nestvmap.kernels.thresholds import thresholds_for
+from nestvmap.batching.toolkit.lines import on_padded
 
 SWAPPED = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 
@@ -36,16 +42,6 @@ def _transform(x: Any, norm: str | None) -> Any:
     """The complex transform along the last dim, which is ragged."""
     lines = Lines(x, [x.ndim - 1])
     packed, partition, device = lines.packed, lines.partition, x.device
-    per_length = thresholds_for(device).fft_elements_per_length
-    if not x.run.traced and packed.numel() >= per_length * len(partition.host.unique()):
-        everything = torch.ones_like(partition.host, dtype=torch.bool)
-        blocks = [rows for _, rows, _ in by_length(lines, everything, ~everything)]
-        rows = torch.cat([block.flatten() for block in blocks])
-        parts = packed.index_select(0, rows).split([block.numel() for block in blocks])
-        done = [
-            torch.fft.fft(p.unflatten(0, b.shape), None, 1, norm) for p, b in zip(parts, blocks)
-        ]
-        return lines.along(packed.index_copy(0, rows, torch.cat([t.flatten(0, 1) for t in done])))
     n, at = partition.on(device)[partition.owners(device)], partition.positions(device)
     angle = (at * at % (2 * n)).double() * math.pi / n
     chirp = torch.polar(torch.ones_like(angle), -angle)[:, None]
@@ -97,6 +93,18 @@ def _of_own_length(name: str, x: Any, n: Size, norm: str | None) -> Tensor:
     return out[..., :half] if name in ("rfft", "ihfft") else out
 
 
+def _by_shape(call: Op, x: BatchedNested, sizes: Sequence[Any], dims: Sequence[int]) -> Any:
+    """`call(block, *sizes)` for each shape of example, or None if the examples are too small."""
+    alike = Alike.if_large(x, [n for n in (*x.dims, *sizes) if type(n) is Size])
+    if alike is None:
+        return None
+    out = list(x.dims)
+    for n, d in zip(sizes, dims):
+        out[d] = out[d] if n is None else n
+    parts = list(map(call, alike.stack(x), *map(alike.values, sizes)))
+    return alike.join(parts, ragged_dims_in(out))
+
+
 def one_dim(op: Op) -> Op:
     name = op.__name__.removeprefix("fft_")
 
@@ -106,9 +114,14 @@ def one_dim(op: Op) -> Op:
         have, halved = x.dims[dim], name in ("irfft", "hfft")
         n = (2 * (have - 1) if halved else have) if n is None else as_size(n)
         if type(n) is Size:
+            out = _by_shape(lambda block, k: op(block, k, dim + 1, norm), x, [n], [dim])
+            if out is not None:
+                return out
             return _of_own_length(name, x.movedim(dim, -1), n, norm).movedim(-1, dim)
         if dim in x.axes:
             lines = Lines(x, [dim])
+            line_bytes = n * x.packed.shape[1:].numel() * x.dtype.itemsize
+            lines.x.grid.outer(len(lines.outer)).reserve(line_bytes)
             padded = kernels.to_padded(lines.packed, lines.offsets, n)
             dims = (*x.dims[:dim], n, *x.dims[dim + 1 :])
             x = wrap(x.run, padded.movedim(1, x.physical(dim)), dims, lines.outer)
@@ -139,6 +152,13 @@ def several_dims(op: Op) -> Op:
         sizes = [
             None if type(n) is int and n == -1 else n for n, d in zip(sizes, dims, strict=True)
         ]
+
+        def call(block: Tensor, *lengths: int | None) -> Tensor:
+            wanted = s and [-1 if n is None else n for n in lengths]
+            return op(block, wanted, [d + 1 for d in dims], norm)
+
+        if (out := _by_shape(call, x, sizes, dims)) is not None:
+            return out
         steps = [(other, n, d) for n, d in zip(sizes[:-1], dims)]
         # The real side of a one-sided transform is its first step or its last.
         steps.insert(0 if name in ("rfft", "ihfft") else len(steps), (last, sizes[-1], dims[-1]))
