@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap.batching.scalars import Scalars, declared
 from nestvmap.batching.state import current
 
@@ -44,7 +45,22 @@ class Rule:
     scalars: Scalars = ()
 
 
-RULES: dict[Op, Rule] = {}
+class _Rules(dict[Op, Rule]):
+    """Finds the rule for another library's op by its name, when the op is first looked up."""
+
+    def __missing__(self, op: Op) -> Any:
+        if isinstance(op, (_torch.OpOverload, _torch.OpOverloadPacket)):
+            make = FOREIGN.get(str(op).removesuffix(".default"))
+            if make is not None:
+                function = make(op)
+                self[op] = Rule(function, scalars=declared(function))
+        return dict.get(self, op)
+
+    get: Any = dict.__getitem__  # which, unlike `dict.get`, tries `__missing__`
+
+
+RULES: dict[Op, Rule] = _Rules()
+FOREIGN: dict[str, Callable[[Op], Op]] = {}
 NAMES: dict[Op, str] = {}
 MODULES: dict[str, str] = {}  # from a name as registered to the module of its rule, for the docs
 
@@ -87,6 +103,19 @@ def family(make: Callable[[Op], Op], names: str, **traits: Any) -> None:
     for op in resolve(names):
         function = make(op)
         RULES[op] = Rule(function, scalars=declared(function), **traits)
+    _note_module(names)
+
+
+def foreign(make: Callable[[Op], Op], names: str) -> None:
+    """`family` for ops in `torch.ops`, such as "torchvision.nms", that may not exist yet.
+
+    Autocast stays on while such a rule runs.
+    """
+    FOREIGN.update(dict.fromkeys(names.split(), make))
+    _note_module(names)
+
+
+def _note_module(names: str) -> None:
     frame: Any = sys._getframe(1)
     while frame.f_globals is globals():
         frame = frame.f_back

@@ -136,6 +136,75 @@ def contract(a: Term, b: Term, out: Labels) -> Tensor:
     return result
 
 
+def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
+    """`a @ b` without labels, which cost more than a small kernel does. None if it needs them.
+
+    It does if leading dims broadcast or are ragged, or if a ragged size is the same everywhere.
+    """
+    run, lead, device = a.run, a.dims[:-2], a.device
+    if run.traced or a.dtype != b.dtype or not a.dtype.is_floating_point:
+        return None
+    if (lead or b.ndim > 2) and (
+        a.ndim != b.ndim or min(a.axes + b.axes, default=a.ndim) < len(lead) or lead != b.dims[:-2]
+    ):
+        return None
+    rows, columns = a.dims[-2:-1], b.dims[-1:] if b.ndim > 1 else ()
+    m, k, n = rows[0] if rows else 1, a.dims[-1], columns[0] if columns else 1
+    inner = b.dims[-2 if columns else -1]
+    if k is not inner and (type(k) is Size or type(inner) is Size or k != inner):
+        return None
+    x, y, heads, dims = a.packed, b.packed, math.prod(lead), lead + rows + columns
+    if type(m) is not Size:
+        if type(n) is Size:
+            return None
+        if run.count * heads * m * n * 8 > run.budget:
+            grid_of(run, ()).reserve(heads * m * n * x.itemsize)
+        if type(k) is Size:
+            x, y = x.reshape(x.shape[0], heads, m), y.reshape(y.shape[0], heads, n)
+            out = kernels.segment_outer(x, y, k.partition.offsets(device))
+        else:
+            out = x.reshape(run.count, heads, m, k) @ y.reshape(run.count, heads, k, n)
+        return wrap(run, out.view(run.count, *dims), dims, ())
+    if m.low == m.high:
+        return None
+    offsets = m.partition.offsets(device)
+    if type(n) is Size:
+        if n.low == n.high or type(k) is Size:
+            return None
+        grid = grid_of(run, (m, n))
+        grid.reserve(heads * x.itemsize)
+        x, y = x.reshape(x.shape[0], heads, k), y.reshape(y.shape[0], heads, k)
+        total, others = grid.total, n.partition.offsets(device)
+        out = kernels.pair_product(x, y, offsets, others, grid.offsets(device), total)
+        return wrap(run, out.view(total, *lead), dims, (len(lead), len(lead) + 1))
+    total = m.partition.total
+    if total * heads * n * 8 > run.budget:
+        grid_of(run, (m,)).reserve(heads * n * x.itemsize)
+    if type(k) is Size:
+        x, y = x.reshape(x.shape[0], heads), y.reshape(y.shape[0], heads, n)
+        pairs = k.partition.offsets(device), a.grid.offsets(device)
+        out = kernels.pair_matmul(x, y, offsets, *pairs, total, a.axes[0] > a.axes[1])
+    else:
+        x, y = x.reshape(total, heads, k), y.reshape(run.count, heads, k, n)
+        out = kernels.segment_matmul(x, y, offsets)
+    return wrap(run, out.view(total, *lead, *columns), dims, (len(lead),))
+
+
+def reserve_for(x: BatchedNested, outputs: int, inputs: int, weight: Tensor) -> None:
+    """Call before a shared `weight` makes `outputs` elements of each `inputs` elements of `x`."""
+    budget = x.run.budget
+    if budget and outputs > inputs > 0 and x.packed.numel() * outputs * 8 > budget * inputs:
+        row = x.packed.shape[1:].numel() * outputs // inputs
+        x.grid.reserve(row * weight.itemsize, weight.numel() * weight.itemsize)
+
+
+def typical(size: Any) -> float:
+    """A size for weighing one order of products against another: the mean, or a guess."""
+    if type(size) is not Size:
+        return size
+    return 128 if size.run.traced else size.partition.total / size.run.count
+
+
 def require_multipliable(a: Tensor, b: Tensor) -> None:
     """Decline what torch's matrix products reject."""
     inexact = is_inexact(a.dtype)
@@ -172,9 +241,11 @@ def _with_shared(a: Term, b: Term, out: Labels) -> Tensor:
     )
     if type(a.x) is not BatchedNested:
         return torch.einsum(a.x, left, b.x, right, result)
-    rows = len(number)
+    rows, dims = len(number), [(a if k in a.labels else b).size(k) for k in out]
+    if a.x.run.budget:
+        width = math.prod(d for d in dims if type(d) is not Size)
+        reserve_for(a.x, width, a.x.packed.shape[1:].numel(), b.x)
     packed = torch.einsum(a.x.packed, [rows, *left], b.x, right, [rows, *result])
-    dims = [(a if k in a.labels else b).size(k) for k in out]
     return wrap(a.x.run, packed, dims, tuple(map(out.index, ragged)))
 
 
@@ -194,6 +265,10 @@ class _Product:
         a, b, batch, heads = self.a, self.b, self.batch, self.heads
         left, inner, right = self.left, self.inner, self.right
         m, k, n = _among(a, left), _among(a, inner), _among(b, right)
+        if a.x.run.budget:
+            width = math.prod(d for d in map(self.size, self.out) if type(d) is not Size)
+            grid = grid_of(a.x.run, list(map(self.size, batch + m + n)))
+            grid.reserve(width * a.x.dtype.itemsize)
         if m and k and n:
             return self.all_ragged(m, k, n)
         # A kernel takes each group either as rows or as one fixed dim.

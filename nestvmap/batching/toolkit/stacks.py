@@ -54,6 +54,13 @@ class Stack:
     def total(self, *sizes: Size) -> int:
         return grid_of(self.run, [*self.sizes, *sizes]).total
 
+    def reserve(self, last: Sequence[Any], dtype: torch.dtype, heads: int | None = None) -> None:
+        """Call before making a tensor of shape (*the leading dims, *last), or of so many heads."""
+        if self.run.budget:
+            fixed = [d for d in (*self.dims * (heads is None), *last) if type(d) is not Size]
+            grid = grid_of(self.run, [*self.sizes, *(d for d in last if type(d) is Size)])
+            grid.reserve(math.prod(fixed) * (heads or 1) * dtype.itemsize)
+
     def unfold(self, packed: Tensor, last: Sequence[Any], wanted: Sequence[Any]) -> BatchedNested:
         """The reverse of `fold`. Of `last`, the dims that are fixed in `wanted` become fixed."""
         frame = Frame(self.run, (*self.dims, *last))

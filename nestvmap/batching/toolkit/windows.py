@@ -9,6 +9,7 @@ A tap is one input position that a window reads: a 3x3 window has 9 taps.
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +60,20 @@ def in_one_call(op: Callable[[Tensor], Any], x: BatchedNested, rank: int) -> Any
 
 def prefers_separate_calls(x: Tensor, sizes: Sequence[Any], taps: float) -> bool:
     """Whether a call for each example beats gathering `taps` inputs per place of `sizes`."""
+    run = current()
+    if not run.traced and run.count == 1:
+        return True
     return is_large([*shape_of(x)[: -len(sizes)], *map(_as_ragged, sizes)], x.device, taps)
+
+
+def reserve_output(dims: Sequence[Any], like: Tensor) -> None:
+    """Call before making a result of this shape. If `like` is shared, it counts as the weights."""
+    run = current()
+    if run.budget:
+        size = like.dtype.itemsize
+        width = math.prod([n for n in dims if type(n) is not Size]) * size
+        shared = 0 if type(like) is BatchedNested else like.numel() * size
+        grid_of(run, [n for n in dims if type(n) is Size]).reserve(width, shared)
 
 
 def _as_ragged(n: Any) -> Size:
@@ -150,6 +164,9 @@ class Windows:
 
     def gather(self, taps: Sequence[Tensor], padded: bool = False) -> Tensor:
         """(output rows, all taps, *the fixed leading dims). With `padded`, `OUTSIDE` reads zero."""
+        if self.run.budget:  # the values, and an index for each tap
+            width = self.source.shape[1:].numel() * self.source.itemsize + 8
+            self.grid.reserve(math.prod(table.shape[1] for table in taps) * width)
         # The backward pass adds up what overlapping windows read.
         source = at_least_float(self.source) if self.source.requires_grad else self.source
         if padded:

@@ -1,8 +1,10 @@
-"""einsum: read the equation, then contract the operands from left to right."""
+"""einsum: read the equation, then contract the operands two at a time."""
 
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable
@@ -16,7 +18,7 @@ from nestvmap.batching import autocast
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same, same
-from nestvmap.batching.toolkit.contraction import Labels, Term, contract
+from nestvmap.batching.toolkit.contraction import Labels, Term, contract, typical
 from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
 
@@ -80,12 +82,34 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         return term.without([k for k in term.labels if k not in out]).arranged(out)
     _require_one_dtype([term, *rest], out)
     while rest:
+        if len(rest) > 1 and _may_reorder([term, *rest]):
+            term, *rest = _cheapest_first([term, *rest])
         other = rest.pop(0)
         needed: set[Hashable] = {*out, *(k for t in rest for k in t.labels)}
         both = dict.fromkeys([*term.labels, *other.labels])
         kept = [k for k in both if k in needed] if rest else out
         term = Term(_step(term, other, kept), kept)
     return term.x
+
+
+def _may_reorder(terms: list[Term]) -> bool:
+    """Torch chooses the order if it has opt_einsum. Otherwise it goes from left to right."""
+    settings, (dtype, *others) = torch.backends.opt_einsum, {t.x.dtype for t in terms}
+    return settings.is_available() and settings.enabled and is_inexact(dtype) and not others
+
+
+def _cheapest_first(terms: list[Term]) -> list[Term]:
+    """The terms, led by the two whose product takes the fewest multiplications.
+
+    Terms that share no label come last, as their product only makes the next one larger.
+    """
+
+    def cost(pair: tuple[int, int]) -> tuple[bool, float]:
+        a, b = (dict(zip(terms[i].labels, map(typical, shape_of(terms[i].x)))) for i in pair)
+        return a.keys().isdisjoint(b), math.prod(max(a.get(k, 0), b.get(k, 0)) for k in a | b)
+
+    pair = min(itertools.combinations(range(len(terms)), 2), key=cost)
+    return [terms[i] for i in pair] + [t for i, t in enumerate(terms) if i not in pair]
 
 
 def _require_one_dtype(terms: list[Term], out: Labels) -> None:

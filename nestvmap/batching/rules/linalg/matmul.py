@@ -11,15 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nestvmap.batching.layout import batched, expand, to_fixed, to_ragged
+from nestvmap.batching.layout import Frame, batched, expand, to_fixed, to_ragged
 from nestvmap.batching.registry import rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import with_matching_dim
-from nestvmap.batching.toolkit.contraction import Term, contract, require_multipliable
+from nestvmap.batching.toolkit.contraction import (
+    Term,
+    contract,
+    matrix_product,
+    require_multipliable,
+    reserve_for,
+    typical,
+)
 from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.batching.toolkit.per_example import is_large
 
 
 def _require_ranks(a: Tensor, m: int, b: Tensor, n: int) -> None:
@@ -35,8 +44,12 @@ def matmul(input: Any, other: Any) -> Tensor:
     if type(other) is not BatchedNested and other.ndim <= 2:
         if type(input) is not BatchedNested:
             return input @ other
-        x = to_fixed(input, [last])
-        return wrap(x.run, x.packed @ other, (*x.dims[:-1], *other.shape[1:]), x.axes)
+        x, columns = to_fixed(input, [last]) if last in input.axes else input, other.shape[1:]
+        if columns:
+            reserve_for(x, columns[0], x.dims[last], other)
+        return wrap(x.run, x.packed @ other, (*x.dims[:-1], *columns), x.axes)
+    if type(input) is type(other) and (out := matrix_product(input, other)) is not None:
+        return out
     require_multipliable(input, other)
     other = with_matching_dim(input, -1, other, -min(other.ndim, 2))
     rows, columns = ["m"][:last], ["n"][: other.ndim - 1]
@@ -132,9 +145,26 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     first, *middle, last = tensors
     if first.ndim > 2 or last.ndim > 2 or any(x.ndim != 2 for x in middle):
         raise Decline("an operand has the wrong number of dims")
-    if last.ndim == 1:  # from the right, every step gives a vector
-        return functools.reduce(reflected_matmul, reversed(tensors))
-    return functools.reduce(matmul, tensors)
+    sizes = [
+        typical(shape_of(first)[0]) if first.ndim == 2 else 1,
+        *(typical(shape_of(x)[0]) for x in (*middle, last)),
+        typical(shape_of(last)[1]) if last.ndim == 2 else 1,
+    ]
+
+    @functools.cache
+    def cheapest(i: int, j: int) -> tuple[float, int]:
+        """The multiplications for `tensors[i:j]`, and where its last product divides it."""
+        costs = [
+            (cheapest(i, k)[0] + cheapest(k, j)[0] + sizes[i] * sizes[k] * sizes[j], k)
+            for k in range(i + 1, j)
+        ]
+        return min(costs, default=(0, j))
+
+    def product(i: int, j: int) -> Tensor:
+        k = cheapest(i, j)[1]
+        return tensors[i] if k == j else matmul(product(i, k), product(k, j))
+
+    return product(0, len(tensors))
 
 
 @rule("kron")
@@ -157,6 +187,12 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     for d in batch:
         input2 = with_matching_dim(input1, d, input2, d)
     weight = with_matching_dim(input2, -1, with_matching_dim(input1, -1, weight, 1), 2)
+    shared = not is_batched(weight) and not is_batched(bias)
+    if shared and is_large([*shape_of(input1)[:-1], *weight.shape[::2]], weight.device, 1 / 16):
+        # Torch's op is slow, but it holds no matrix for each row.
+        run, lead = current(), shape_of(input1)[:-1]
+        a, b = (Frame(run, (*lead, n)).fill(x) for x, n in zip((input1, input2), weight.shape[1:]))
+        return wrap(run, torch.bilinear(a, b, weight, bias), (*lead, len(weight)))
     half = contract(Term(input1, [*batch, "i"]), Term(weight, ["o", "i", "j"]), [*batch, "o", "j"])
     out = contract(Term(half, [*batch, "o", "j"]), Term(input2, [*batch, "j"]), [*batch, "o"])
     if bias is None:
@@ -188,7 +224,8 @@ def scaled_sum(input: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) ->
 @rule("addmm", keeps_order=True)
 def addmm(input: Tensor, mat1: Any, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     linear = input.ndim < 2 and not any(map(is_batched, (input, mat2, beta, alpha)))
-    if linear and mat1.ndim == 2 and mat1.axes == (0,):
+    if linear and mat1.ndim == mat2.ndim == 2 and mat1.axes == (0,):
+        reserve_for(mat1, mat2.shape[-1], mat1.dims[1], mat2)
         return mat1.like(torch.addmm(input, mat1.packed, mat2, beta=beta, alpha=alpha))
     return scaled_sum(input, mm(mat1, mat2), beta, alpha)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,16 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap import kernels
-from nestvmap.batching.layout import batched, positions
+from nestvmap._compat import _torch
+from nestvmap.batching.layout import batched, positions, to_fixed, to_ragged
 from nestvmap.batching.number import Flag
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, same
-from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.size import Size, constant_size, same
+from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import require_nonempty, with_matching_dim
-from nestvmap.batching.toolkit.dims import is_one, shape_of
+from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
+
+# What one pair of a query and a key costs, in gathered numbers.
+MASK_COST, WEIGHT_COST = 1 / 4, 1 / 2
 
 
 @rule("F.scaled_dot_product_attention")
@@ -45,6 +51,9 @@ def attention(
             raise Decline("the mask has the wrong dtype or comes with is_causal")
         if mask.ndim < 2:
             raise Decline("the mask has fewer than two dims")
+    plain = type(is_causal) is bool and (scale is None or type(scale) is float) and not dropout_p
+    if plain and _suit_kernel(q, k, v, enable_gqa) and (mask is None or _hides_no_key(mask, k)):
+        return _by_kernel(q, k, v, is_causal, scale)
     k = with_matching_dim(q, -1, k, -1)
     v = with_matching_dim(k, -2, v, -2)
     (n, width), m, depth = shape_of(q)[-2:], shape_of(k)[-2], shape_of(v)[-1]
@@ -60,17 +69,74 @@ def attention(
         require_nonempty((*stack.dims, n, m), "torch does not broadcast the query of an empty call")
     call = _Call(stack, mask, float(dropout_p), is_causal, float(scale))
 
-    if any(type(shape_of(x)[-1]) is Size for x in (q, k, v)):
+    def each_example() -> Tensor:
+        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": call.scale}
+        op = functools.partial(F.scaled_dot_product_attention, **options, enable_gqa=enable_gqa)
+        return separately(op, (q, k, v, mask), ragged_dims_in((*stack.dims, n, depth)))
+
+    # Batched, these ways hold a number for each query and key. Torch's own op seldom does.
+    shared = not is_batched(k) and not is_batched(v)
+    ragged = type(n) is Size or type(m) is Size
+    wide = any(type(shape_of(x)[-1]) is Size for x in (q, k, v))
+    if wide or (dropout_p and ragged and not shared):
+        if is_large((*stack.dims, n, m), q.device, WEIGHT_COST):
+            return each_example()
         return call.by_definition(q, k, v)
     if mask is not None:
         _require_fits(mask, Stack(shapes[:2], q.device))
-    if type(n) is not Size and type(m) is not Size:
-        return call.dense(q, k, v, n, m, width, depth)
-    if not is_batched(k) and not is_batched(v):
+    masked = mask is not None or (is_causal and shared)
+    if masked and ragged and is_large((*stack.sizes, n, m), q.device, 1 if shared else MASK_COST):
+        return each_example()
+    stack.reserve((n, depth), q.dtype)
+    if shared and (ragged or not (masked or stack.run.traced)):
         return call.shared_keys(q, k, v, n, m, width, depth)
-    if dropout_p:
-        return call.by_definition(q, k, v)
-    return call.ragged(q, k, v, n, m, width, depth)
+    return (call.ragged if ragged else call.dense)(q, k, v, n, m, width, depth)
+
+
+def _suit_kernel(q: Any, k: Any, v: Any, grouped: bool) -> bool:
+    """Whether nothing broadcasts, and only the keys and perhaps the queries are ragged."""
+    if not (type(q) is type(k) is type(v) is BatchedNested) or q.run.traced:
+        return False
+    axes = (q.ndim - 2,)
+    if not (q.ndim == k.ndim == v.ndim and k.axes == v.axes == axes and q.axes in (axes, ())):
+        return False
+    a, b, c = q.dims, k.dims, v.dims
+    if b[-2] is not c[-2] or a[-1] != b[-1] or b[:-2] != c[:-2] or a[:-3] != b[:-3] or not a[-1]:
+        return False
+    if q.ndim == 2:
+        return not grouped
+    return b[-3] > 0 and (a[-3] % b[-3] == 0 if grouped else a[-3] == b[-3])
+
+
+def _hides_no_key(mask: Tensor, k: BatchedNested) -> bool:
+    """Whether this is a padding mask with nothing to hide, as it is for an unpadded example."""
+    if type(mask) is not BatchedNested or mask.dtype != torch.bool or mask.ndim > k.ndim:
+        return False
+    fits = mask.dims[-1] is k.dims[-2] and all(map(is_one, mask.dims[:-1]))
+    return fits and mask.packed.is_cpu and not _torch.functorch_active() and bool(mask.packed.all())
+
+
+def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Tensor:
+    """The usual call, straight from the buffers."""
+    *lead, n, width = q.dims
+    m, depth, device, dim = k.dims[-2], v.dims[-1], q.device, q.ndim - 2
+    single = is_one(n)  # as in decoding: the one row of each example is its query
+    x = q if single or q.axes else to_ragged(q, dim)
+    rows = constant_size(q.run, 1) if single else x.dims[dim]
+    total, key_heads = x.packed.shape[0], math.prod(k.dims[:-2])
+    out = kernels.attention(
+        x.packed.reshape(total, math.prod(lead), width),
+        k.packed.reshape(k.packed.shape[0], key_heads, width),
+        v.packed.reshape(k.packed.shape[0], key_heads, depth),
+        rows.partition.offsets(device),
+        m.partition.offsets(device),
+        scale=1 / math.sqrt(width) if scale is None else scale,
+        causal=causal,
+        max_q=rows.high,
+        max_k=m.high,
+    )
+    result = wrap(q.run, out.view(*x.packed.shape[:-1], depth), (*x.dims[:-1], depth), x.axes)
+    return result if x is q else to_fixed(result, [dim])
 
 
 def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
@@ -127,6 +193,7 @@ class _Call:
         rows, columns = stack.ragged(n), stack.ragged(m)
         bias = pair_offsets = None
         if self.mask is not None:
+            stack.reserve((rows, columns), q.dtype, heads=1)
             bias = stack.fold(_additive(self.mask, q.dtype), rows, columns)
             pair_offsets = stack.offsets(rows, columns)
         out = kernels.attention(
@@ -153,18 +220,22 @@ class _Call:
         return stack.unfold(out, (n, depth), (n, depth))
 
     def shared_keys(
-        self, q: Tensor, k: Tensor, v: Tensor, n: Size, m: int, width: int, depth: int
+        self, q: Tensor, k: Tensor, v: Tensor, n: Any, m: int, width: int, depth: int
     ) -> Tensor:
         """Queries never meet each other, so those of all examples are one long sequence."""
         stack, heads = self.stack, self.key_heads(k, v)
         leading = stack.dims if heads is None else [*stack.dims[:-1], heads]
         leading = [1 if type(d) is Size else d for d in leading]
         keys, values = (x.expand(*leading, -1, -1)[None, None].flatten(1, -3) for x in (k, v))
+        if self.causal or is_batched(self.mask):
+            stack.reserve((n, m), q.dtype, heads=1)
         mask = _triangle(n, m, q.device) if self.causal else self.mask
         if mask is not None:
             mask = stack.fold(_additive(mask, q.dtype), n, m).transpose(0, 1)[None]
-        out = self.fused(stack.fold(q, n, width).transpose(0, 1)[None], keys, values, mask, False)
-        return stack.unfold(out[0].transpose(0, 1), (n, depth), (n, depth))
+        rows = stack.ragged(n)
+        queries = stack.fold(q, rows, width).transpose(0, 1)[None]
+        out = self.fused(queries, keys, values, mask, False)
+        return stack.unfold(out[0].transpose(0, 1), (rows, depth), (n, depth))
 
     def fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
         grouped = bool(q.shape[1] != k.shape[1])

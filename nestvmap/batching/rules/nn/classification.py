@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, to_fixed
 from nestvmap.batching.reasons import LoopOnly
-from nestvmap.batching.registry import decomposition, rule
+from nestvmap.batching.registry import as_user_code, decomposition, rule
 from nestvmap.batching.rules.nn.losses import apply_reduction, reduction_of
 from nestvmap.batching.rules.reduce.reductions import sum_
 from nestvmap.batching.rules.reduce.scans import log_softmax
@@ -21,7 +21,9 @@ from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.blocks import Blocks
 from nestvmap.batching.toolkit.checks import require_nonempty, require_shape, require_shared
+from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype
+from nestvmap.batching.toolkit.per_example import is_large, separately
 
 
 def _classes_last(input: Tensor, weight: Tensor | None) -> BatchedNested:
@@ -183,8 +185,18 @@ def multi_margin_loss(
     )
 
 
-@decomposition("F.multilabel_margin_loss")
+@rule("F.multilabel_margin_loss")
 def multilabel_margin_loss(input: Tensor, target: Tensor, **flags: Any) -> Tensor:
+    dims, reduction = shape_of(input), reduction_of(**flags)
+    if dims and is_large((*dims, dims[-1]), input.device, 4):
+        call = lambda x, labels: F.multilabel_margin_loss(x, labels, reduction=reduction)
+        ragged = ragged_dims_in(dims[:-1]) if reduction == "none" else []
+        return separately(call, [input, target], ragged)
+    return _by_pairs_of_classes(input, target, reduction)
+
+
+@as_user_code
+def _by_pairs_of_classes(input: Tensor, target: Tensor, reduction: str) -> Tensor:
     if input.ndim not in (1, 2) or target.dtype != torch.int64:
         raise Decline("the arguments are not supported")
     require_shape(target, input.shape)
@@ -197,7 +209,7 @@ def multilabel_margin_loss(input: Tensor, target: Tensor, **flags: Any) -> Tenso
     others = torch.zeros_like(labels).scatter_add(-1, labels, listed.long()) == 0
     gaps = 1 - input.gather(-1, labels).unsqueeze(-1) + input.unsqueeze(-2)
     active = listed.unsqueeze(-1) & others.unsqueeze(-2) & (gaps > 0)
-    return apply_reduction(gaps.where(active, 0).sum((-2, -1)) / classes, reduction_of(**flags))
+    return apply_reduction(gaps.where(active, 0).sum((-2, -1)) / classes, reduction)
 
 
 def _lengths(given: Any, device: torch.device) -> BatchedNested:

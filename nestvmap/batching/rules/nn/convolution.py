@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import agree, as_size, batched
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline
@@ -26,6 +27,7 @@ from nestvmap.batching.toolkit.windows import (
     patches,
     per_dim,
     prefers_separate_calls,
+    reserve_output,
     slide_over,
 )
 from nestvmap.kernels.reference import at_least_float
@@ -102,12 +104,25 @@ def convolution(op: Op) -> Op:
 
         shared_bias, own_bias = (None, bias) if is_batched(bias) else (bias, None)
         if _is_plain(input, weight, rank):
+            dims = shape_of(input)
+            reserve_output(
+                (*dims[: -rank - 1], kernel[0], *map(Slide.count, slides, dims[-rank:])), weight
+            )
             out = in_one_call(lambda t: call(t, weight, shared_bias), batched(input), rank)
             return _add_bias(out, own_bias, rank)
         _leave_dense_to_torch(input, weight)
         x = batched(input)
         require_same(x.dims[-rank - 1], _times(kernel[1], groups))
         sizes, lead = slide_over(x, slides), (*x.dims[: -rank - 1], kernel[0])
+        reserve_output((*lead, *sizes), weight)
+        channel = x.ndim - rank - 1
+        mixes_channels = groups == 1 and all(
+            slide == (1, 1, slide.dilation, 0, 0) for slide in slides
+        )
+        if mixes_channels and not is_batched(weight) and channel not in x.axes:
+            place = x.physical(channel)
+            packed = F.linear(x.packed.movedim(place, -1), weight.flatten(1), shared_bias)
+            return _add_bias(x.like(packed.movedim(-1, place)), own_bias, rank)
         if prefers_separate_calls(
             x, sizes, math.prod(kernel[2:]) / thresholds_for(x.device).convolution_calls
         ):
@@ -117,7 +132,11 @@ def convolution(op: Op) -> Op:
             return _add_bias(_contract(windows, values, weight, groups), bias, rank)
         values = values.movedim(1, -2)  # (rows, [N,] taps, C)
         if groups == 1:
-            packed = F.linear(values.flatten(-2), weight.flatten(2).mT.flatten(1), shared_bias)
+            # The two must agree in the order of taps and channels, so the smaller is copied.
+            if not x.run.traced and values.numel() < weight.numel():
+                packed = F.linear(values.mT.flatten(-2), weight.flatten(1), shared_bias)
+            else:
+                packed = F.linear(values.flatten(-2), weight.flatten(2).mT.flatten(1), shared_bias)
             return _add_bias(windows.wrap(packed, lead), own_bias, rank)
         packed = _grouped(values, weight.flatten(2), groups)
         return _add_bias(windows.wrap(packed, lead), bias, rank)
@@ -186,6 +205,13 @@ def transposed(op: Op) -> Op:
         def call(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
             return op(x, w, b, stride, padding, output_padding, groups, dilation)
 
+        first = input.ndim - rank - 1
+        sizes = [
+            n * s.stride + (s.reach + extra - s.stride - 2 * s.before)
+            for n, s, extra in zip(shape_of(input)[-rank:], slides, extras)
+        ]
+        require_nonempty(sizes)
+        reserve_output((*shape_of(input)[:first], outputs, *sizes), weight)
         if _is_plain(input, weight, rank):
             shared_bias, own_bias = (None, bias) if is_batched(bias) else (bias, None)
             out = in_one_call(lambda t: call(t, weight, shared_bias), batched(input), rank)
@@ -193,13 +219,9 @@ def transposed(op: Op) -> Op:
         _leave_dense_to_torch(input, weight)
         if any(extra >= max(s.stride, s.dilation) for s, extra in zip(slides, extras)):
             raise Decline("the output padding is too large")
-        x, first = batched(input), input.ndim - rank - 1
+        x = batched(input)
         require_same(x.dims[first], kernel[0])
-        sizes = [
-            n * s.stride + (s.reach + extra - s.stride - 2 * s.before)
-            for n, s, extra in zip(x.dims[-rank:], slides, extras)
-        ]
-        require_nonempty([*x.dims[first:], *sizes])
+        require_nonempty(x.dims[first:])
         if prefers_separate_calls(
             x, x.dims[-rank:], math.prod(kernel[2:]) / thresholds_for(x.device).convolution_calls
         ):
@@ -233,6 +255,9 @@ def unfold(
         out = F.unfold(input.packed.flatten(0, -4), kernel_size, dilation, padding, stride)
         dims = (*input.dims[:-3], *out.shape[1:])
         return wrap(input.run, out.unflatten(0, input.packed.shape[:-3]), dims, input.axes)
+    if prefers_separate_calls(input, sizes, slides[0].width * slides[1].width):
+        call = lambda x: F.unfold(x, kernel_size, dilation, padding, stride)
+        return separately(call, [input], ragged_dims_in((*input.dims[:-2], product(sizes))))
     return _taps_last(*patches(input, slides, sizes)).flatten(-2).flatten(-3, -2)
 
 
@@ -253,7 +278,11 @@ def fold(
     if input.ndim not in (2, 3):
         raise Decline("the input has the wrong number of dims")
     require_nonempty([shape_of(input)[-2], *sizes, *counts])
-    columns = batched(input).unflatten(-2, (-1, slides[0].width * slides[1].width))
+    taps = slides[0].width * slides[1].width
+    if any_ragged(sizes) and prefers_separate_calls(input, shape_of(input)[-1:], taps / 2):
+        call = lambda x, *size: F.fold(x, size, kernel_size, dilation, padding, stride)
+        return separately(call, [input, *sizes], ragged_dims_in((*shape_of(input)[:-1], *sizes)))
+    columns = batched(input).unflatten(-2, (-1, taps))
     return _overlap_add(columns.unflatten(-1, counts), slides, sizes)
 
 
@@ -262,6 +291,8 @@ def pixel_shuffle(input: BatchedNested, upscale_factor: int) -> Tensor:
     (r,) = per_dim(upscale_factor, 1)
     if not any_ragged(input.dims[-3:]) and input.ndim >= 3:
         return input.like(torch.pixel_shuffle(input.packed, r))
+    if input.ndim >= 3 and prefers_separate_calls(input, input.dims[-2:], 4 * r * r):
+        return separately(torch.pixel_shuffle, [input, r], ragged_dims_in(input.dims))
     x = input.unflatten(-3, (-1, r, r)).movedim((-4, -3), (-3, -1))  # (C, H, r, W, r)
     return x.flatten(-2).flatten(-3, -2)
 
@@ -272,5 +303,7 @@ def pixel_unshuffle(input: BatchedNested, downscale_factor: int) -> Tensor:
     require_nonempty(input.dims)  # torch leaves the shape of an empty tensor as it is
     if not any_ragged(input.dims[-3:]) and input.ndim >= 3:
         return input.like(torch.pixel_unshuffle(input.packed, r))
+    if input.ndim >= 3 and prefers_separate_calls(input, input.dims[-2:], 4):
+        return separately(torch.pixel_unshuffle, [input, r], ragged_dims_in(input.dims))
     x = input.unflatten(-1, (-1, r)).unflatten(-3, (-1, r))
     return x.movedim((-3, -1), (-4, -3)).flatten(-5, -3)

@@ -19,8 +19,9 @@ from nestvmap.batching.toolkit.checks import (
     require_shape,
     require_shared,
 )
-from nestvmap.batching.toolkit.dims import shape_of
-from nestvmap.batching.toolkit.windows import per_dim
+from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.per_example import separately
+from nestvmap.batching.toolkit.windows import per_dim, prefers_separate_calls
 
 
 def max_unpool(op: Op) -> Op:
@@ -52,10 +53,20 @@ def max_unpool(op: Op) -> Op:
                 )
             sizes = wanted
         require_nonempty([*dims, *sizes])
-        blank = input.new_zeros((*dims[:-rank], product(sizes)))
-        return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
+        if any_ragged(sizes) and prefers_separate_calls(input, sizes, 4):
+            call = lambda x, at, *size: op(x, at, widths, steps, pads, size)
+            ragged = ragged_dims_in((*dims[:-rank], *sizes))
+            return separately(call, [input, indices, *sizes], ragged)
+        return _scattered(input, indices, sizes)
 
-    return as_user_code(apply)
+    return apply
+
+
+@as_user_code
+def _scattered(input: Tensor, indices: Tensor, sizes: list[Any]) -> Tensor:
+    rank = len(sizes)
+    blank = input.new_zeros((*shape_of(input)[:-rank], product(sizes)))
+    return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
 
 
 family(max_unpool, "F.max_unpool1d F.max_unpool2d F.max_unpool3d")

@@ -17,6 +17,7 @@ from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import with_matching_dim
+from nestvmap.batching.toolkit.contraction import reserve_for
 from nestvmap.batching.toolkit.dims import is_one, shape_of
 from nestvmap.batching.toolkit.gradients import without_gradient
 
@@ -27,9 +28,10 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise Decline("an operand has the wrong number of dims")
     shared = type(weight) is not BatchedNested and type(bias) is not BatchedNested
     if shared and weight.ndim == 2 and (bias is None or bias.ndim < 2):
-        x = to_fixed(input, [input.ndim - 1])
-        packed = F.linear(x.packed, weight, bias)
-        return wrap(x.run, packed, (*x.dims[:-1], weight.shape[0]), x.axes)
+        last, outputs = input.ndim - 1, weight.shape[0]
+        x = to_fixed(input, [last]) if last in input.axes else input
+        reserve_for(x, outputs, x.dims[last], weight)
+        return wrap(x.run, F.linear(x.packed, weight, bias), (*x.dims[:last], outputs), x.axes)
     out = matmul(input, weight.t())
     return out if bias is None else scaled_sum(bias, out)
 
@@ -48,6 +50,7 @@ def embedding(
         raise Decline("the rows are renormalised, or the padding index differs between examples")
     ids = batched(input)
     if type(weight) is not BatchedNested:
+        reserve_for(ids, weight.shape[-1], 1, weight)
         packed = F.embedding(ids.packed, weight, padding_idx, sparse=sparse)
         out = wrap(ids.run, packed, (*ids.dims, weight.shape[1]), ids.axes)
     else:

@@ -22,7 +22,13 @@ from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import separately
-from nestvmap.batching.toolkit.windows import Axis, Windows, in_one_call, prefers_separate_calls
+from nestvmap.batching.toolkit.windows import (
+    Axis,
+    Windows,
+    in_one_call,
+    prefers_separate_calls,
+    reserve_output,
+)
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import thresholds_for
 
@@ -155,6 +161,7 @@ def interpolate(
     sizes, factors = _output(dims[2:], size, scale_factor)
     factors = [] if recompute_scale_factor else factors
     require_nonempty([*dims[1:], *sizes])
+    reserve_output((*dims[:2], *sizes), input)
     if mode == "area":
         return adaptive_average(input, sizes, rank)
 

@@ -18,7 +18,7 @@ from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import separately
-from nestvmap.batching.toolkit.windows import prefers_separate_calls
+from nestvmap.batching.toolkit.windows import prefers_separate_calls, reserve_output
 from nestvmap.kernels.reference import at_least_float
 
 PLACES = (0, 2, 3)  # of (N, C, H, W)
@@ -68,6 +68,7 @@ def grid_sample(
     require_same(wanted[3], 2)
     require_nonempty(dims[2:])
     shape = (*dims[:2], *wanted[1:3])
+    reserve_output(shape, input)
     if prefers_separate_calls(input, shape[2:], 16) or prefers_separate_calls(input, dims[2:], 1):
         call = lambda x, at: F.grid_sample(x, at, mode, padding_mode, align_corners)
         return separately(call, [input, grid], ragged_dims_in(shape))
