@@ -13,15 +13,19 @@ import torch
 from nestvmap._compat import _torch
 from nestvmap.batching import randomness as draws
 from nestvmap.batching.state import THREAD
-from nestvmap.call.inputs import Mapped, batch_size, find_mapped, parameter_names
+from nestvmap.call import methods, trees
+from nestvmap.call.inputs import Mapped, batch_size, find_mapped, is_method_of, parameter_names
 from nestvmap.call.scheduler import Call
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter import hooks
 from nestvmap.report import POLICIES, Recorder, Report
 
+BATCH_NORMS = "example", "batch"
+_NO_FUNCTION: Any = object()
+
 
 def vmap(
-    f: Callable[..., Any],
+    f: Callable[..., Any] = _NO_FUNCTION,
     in_dims: Any = 0,
     out_dims: Any = 0,
     randomness: str = "error",
@@ -29,6 +33,7 @@ def vmap(
     chunk_size: int | None = None,
     fallback: str = "warn",
     split: str = "warn",
+    batch_norm: str = "example",
     progress: bool = False,
 ) -> Callable[..., Any]:
     """Make a function written for one example take a batch of examples whose sizes differ.
@@ -37,7 +42,8 @@ def vmap(
     shape depends on a ragged size, as a `Jagged`.
 
     Args:
-        f: The function. It returns tensors, numbers or None, in any pytree.
+        f: The function. It returns tensors, numbers, strings or None, in any pytree or object.
+            Without it the result is a decorator. On a method, all examples share `self`.
         in_dims: For each positional argument, the dim to map over, or None to share it. A list, a
             `Jagged` and a nested tensor map over dim 0. Keyword arguments are always shared.
         out_dims: Where the batch dim goes in each result. A ragged result takes only 0.
@@ -49,9 +55,16 @@ def vmap(
         split: The same for Python that goes different ways for different examples. The function
             then runs once per group, so its side effects can repeat. "error" also turns off
             the memory budget, so that it means one pass.
+        batch_norm: Whether batch norm in training takes its statistics from each "example", as
+            the loop does, or from the whole "batch".
         progress: Whether to show a bar, which needs tqdm.
     """
-    return _entry(Batched(f, in_dims, out_dims, randomness, chunk_size, fallback, split, progress))
+    options = in_dims, out_dims, randomness, chunk_size, fallback, split, progress, batch_norm
+
+    def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
+        return _entry(Batched(f, *options))
+
+    return decorate if f is _NO_FUNCTION else decorate(f)
 
 
 def explain(f: Callable[..., Any], in_dims: Any = 0, **options: Any) -> Callable[..., Report]:
@@ -98,6 +111,7 @@ class Batched:
         fallback: str = "warn",
         split: str = "warn",
         progress: bool = False,
+        batch_norm: str = "example",
     ) -> None:
         if not callable(f):
             raise TypeError(f"vmap: expected a function, but got a {type(f).__name__}.")
@@ -105,6 +119,7 @@ class Batched:
             ("randomness", randomness, draws.CHOICES),
             ("fallback", fallback, POLICIES),
             ("split", split, POLICIES),
+            ("batch_norm", batch_norm, BATCH_NORMS),
         ):
             if value not in choices:
                 raise ValueError(f"vmap: {name} must be one of {choices}, not {value!r}.")
@@ -112,25 +127,39 @@ class Batched:
             raise ValueError(f"vmap: chunk_size must be None or positive, not {chunk_size!r}.")
         self.f, self.in_dims, self.out_dims, self.randomness = f, in_dims, out_dims, randomness
         self.chunk_size, self.fallback, self.split = chunk_size, fallback, split
-        self.progress = progress
+        self.progress, self.batch_norm = progress, batch_norm
         self.lists = True  # whether a list is a batch, or a container as in torch
         self.warned: set[Any] = set()
 
     def run(self, args: Any, kwargs: dict[str, Any], recorder: Recorder | None = None) -> Any:
         hooks.add()
-        mapped, build = find_mapped(parameter_names(self.f), self.in_dims, args, self.lists)
+        in_dims = self.dims_for(args, is_method_of)
+        mapped, build = find_mapped(parameter_names(self.f), in_dims, args, self.lists)
         levels = [level for kind, level in _torch.open_transforms() if kind == "Vmap"]
         if THREAD.call is not None or levels:
             self.refuse_nesting(mapped, THREAD.call, levels)
-            options = self.in_dims, self.out_dims, self.randomness
+            options = in_dims, self.out_dims, self.randomness
             return torch.func.vmap(self.f, *options, chunk_size=self.chunk_size)(*args, **kwargs)
         batch_size(mapped)
         recorder = recorder or Recorder(self.fallback, self.split)
         f = hooks.refusing_batches(self.f) if hooks.SHARED.loop_only else self.f
         call = Call(f, mapped, build, kwargs, self.out_dims, self.randomness, recorder)
+        call.batch_norm = self.batch_norm  # type: ignore[attr-defined]
         out = call.run(self.chunk_size, self.progress)
         recorder.warn(self.warned)
         return out
+
+    def dims_for(self, args: Any, is_method_of: Callable[[Any, type], bool]) -> Any:
+        """`in_dims`, to which a method need not add None for `self`."""
+        dims = self.in_dims
+        if type(self.f) is not types.FunctionType or not args or isinstance(args[0], trees.BATCHES):
+            return dims
+        listed = isinstance(dims, (tuple, list))
+        if (listed and len(dims) != len(args) - 1) or trees.open_node(args[0]) is not None:
+            return dims
+        if not is_method_of(self.f, args[0] if isinstance(args[0], type) else type(args[0])):
+            return dims
+        return None, *(dims if listed else [dims] * (len(args) - 1))
 
     def refuse_nesting(self, mapped: list[Mapped], outer: Any, levels: list[int]) -> None:
         for argument in mapped:
@@ -147,7 +176,26 @@ class Batched:
     def trace(self, args: Any, kwargs: dict[str, Any]) -> Any:
         from nestvmap.compiler import tracer  # it imports Dynamo, which is slow to load
 
-        return tracer.trace(self, args, kwargs)
+        return tracer.trace(self, self.dims_for(args, tracer.is_method_of), args, kwargs)
+
+    @property
+    def vmapped(self) -> Callable[..., Any]:
+        """What `vmap` returns, as a method, whose object `deepcopy` and `pickle` take along."""
+
+        def vmapped(batched: Batched, /, *args: Any, **kwargs: Any) -> Any:
+            for _ in (0,):  # as in `_entry`
+                if torch.compiler.is_dynamo_compiling():
+                    out = batched.trace(args, kwargs)
+                else:
+                    dynamo = _torch.set_eval_frame(None)
+                    try:
+                        out = batched.run(args, kwargs)
+                    finally:
+                        _torch.set_eval_frame(dynamo)
+            return out
+
+        _own_code(vmapped, getattr(self, "f", None))  # a pickle with a cycle asks before it is set
+        return types.MethodType(vmapped, self)
 
 
 def _name(f: Any) -> str:
@@ -155,10 +203,29 @@ def _name(f: Any) -> str:
 
 
 # Dynamo keeps its graphs, its limit on them and its decision to give up per code object.
-_CODES: weakref.WeakKeyDictionary[Any, types.CodeType] = weakref.WeakKeyDictionary()
+_CODES: weakref.WeakKeyDictionary[Any, dict[Any, types.CodeType]] = weakref.WeakKeyDictionary()
+
+
+def _own_code(vmapped: Any, f: Any) -> None:
+    key = code_key(f)
+    codes = _CODES.setdefault(key, {})
+    if (code := vmapped.__code__) not in codes:
+        name = f"vmap({_name(f).strip('`')})"
+        codes[code] = code.replace(co_name=name, co_qualname=name)
+    vmapped.__code__, vmapped.__doc__ = codes[code], f.__doc__
+
+
+def code_key(f: Any) -> Any:
+    """What stays the same when a function is defined or wrapped again."""
+    inner = getattr(f, "__wrapped__", None) or getattr(f, "func", None) or f
+    return getattr(inner, "__code__", type(inner))
 
 
 def _entry(batched: Batched) -> Callable[..., Any]:
+    f, tracing = batched.f, torch.compiler.is_dynamo_compiling()
+    if not tracing and type(f) is not types.FunctionType:
+        return batched.vmapped
+
     def vmapped(*args: Any, **kwargs: Any) -> Any:
         # A call compiles whole or not at all: Dynamo skips a frame that breaks inside a loop.
         for _ in (0,):
@@ -172,13 +239,11 @@ def _entry(batched: Batched) -> Callable[..., Any]:
                     _torch.set_eval_frame(dynamo)
         return out
 
-    if not torch.compiler.is_dynamo_compiling():
-        f = batched.f
-        inner = getattr(f, "__wrapped__", None) or getattr(f, "func", None) or f
-        key = getattr(inner, "__code__", type(inner))
-        if key not in _CODES:
-            name = f"vmap({_name(f).strip('`')})"
-            _CODES[key] = vmapped.__code__.replace(co_name=name, co_qualname=name)
-        vmapped.__code__ = _CODES[key]
-        vmapped.__name__, vmapped.__doc__ = getattr(f, "__name__", "vmapped"), f.__doc__
+    if not tracing:
+        _own_code(vmapped, f)
+        vmapped.__name__, vmapped.__qualname__ = f.__name__, f.__qualname__
+        vmapped.__module__ = f.__module__  # so that a decorated function pickles by its name
     return vmapped
+
+
+methods.attach(vmap)

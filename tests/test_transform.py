@@ -1,6 +1,8 @@
 """Arguments, results, options and bad input."""
 
 import collections
+import copy
+import pickle
 import warnings
 
 import pytest
@@ -169,6 +171,7 @@ def test_bad_arguments(call, error, message, policy):
         (lambda x: "text", {}, ValueError, "is a str"),
         (lambda x: x, {"fallback": "never"}, ValueError, "fallback must be"),
         (lambda x: x, {"chunk_size": 0}, ValueError, "chunk_size"),
+        (lambda x: x, {"batch_norm": "all"}, ValueError, "batch_norm must be"),
         (lambda x: x if len(x) > 2 else x[0], {}, RaggedShapeError, "rank or dtype.*example 1"),
         (lambda x: x if len(x) > 2 else x.long(), {}, RaggedShapeError, "rank or dtype"),
         (lambda x: x if len(x) > 2 else None, {}, RaggedShapeError, "structure"),
@@ -237,3 +240,47 @@ def test_each_line_warns_once():
         (nestvmap.PerformanceWarning, __file__, 3),
     ]
     assert "unruled" in str(caught[0].message) and "side effects" in str(caught[1].message)
+
+
+class Owner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 3)
+        self.of_module, self.of_method = vmap(self.layer), vmap(self.one, split="error")
+
+    def one(self, x):
+        return self.layer(x)
+
+    @vmap(randomness="different")
+    def decorated(self, x):
+        return self.layer(x)
+
+    @vmap(in_dims=(0, None))
+    def without_self(self, x, k=1):
+        return self.layer(x) * k
+
+    @vmap(in_dims=(None, 0))
+    def with_self(self, x):
+        return self.layer(x)
+
+    def forward(self, xs):
+        whole = self.of_module, self.of_method, self.decorated, self.with_self
+        return [*(f(xs) for f in whole), self.without_self(xs, 1)]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_the_owner_uses_its_own_weights(duplicate):
+    owner, xs = Owner(), batch(LENGTHS, 2)
+    twin, alone = duplicate(owner), duplicate(owner.of_method)
+    torch.nn.init.normal_(twin.layer.weight)
+    for out in twin(xs):
+        assert_close(list(out), [twin.layer(x) for x in xs])
+    assert_close(list(alone(xs)), [owner.layer(x) for x in xs])
+    assert list(twin.state_dict()) == ["layer.weight", "layer.bias"]
+
+
+def test_stored_and_decorated_functions_compile():
+    torch.compiler.reset()
+    owner, xs = Owner(), nestvmap.jagged(batch(NON_EMPTY, 2))
+    for out in torch.compile(owner, fullgraph=True, backend="eager")(xs):
+        assert_close(out.values(), owner.layer(xs.values()))

@@ -34,6 +34,8 @@ class Mapped:
         self.dim = dim  # where the caller had the batch
         self.nested = isinstance(value, Tensor) and _torch.is_nested(value)
         self._jagged: Jagged | None = None
+        if isinstance(value, Jagged):
+            value._check()
         self.ragged = self.nested or not isinstance(value, Tensor)
         self.count = value.size(0) if isinstance(value, Tensor) else len(value)
 
@@ -62,6 +64,10 @@ class Mapped:
                 raise nested_under_transform(f"`{self.name}`")
             with _torch.no_functorch():
                 self._jagged = from_nested(self.value)
+        if isinstance(self.value, Jagged) and not torch.compiler.is_dynamo_compiling():
+            # Autograd saves the very object, whose `data` the caller could replace before backward.
+            packed = self.value.values()
+            return self.value._with(packed[:] if packed.requires_grad else packed)
         return self._jagged if self.nested else self.value
 
 
@@ -76,6 +82,12 @@ def parameter_names(f: Callable[..., Any]) -> Sequence[str]:
     function = getattr(f, "forward", f)
     code = getattr(function, "__code__", None)
     return code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+
+
+def is_method_of(f: Any, kind: type) -> bool:
+    """Whether `f` was defined in this class or a base, and a decorator has taken its place."""
+    owner, _, name = f.__qualname__.rpartition(".")
+    return any(c.__qualname__ == owner and vars(c).get(name, f) is not f for c in kind.__mro__)
 
 
 def find_mapped(

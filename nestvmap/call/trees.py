@@ -12,6 +12,7 @@ from nestvmap._compat import _torch
 from nestvmap.nested import Jagged
 
 Build = Callable[[Sequence[Any]], Any]  # from all the leaves, to one part of the tree
+BATCHES = Tensor, Jagged, list
 
 
 class Node(NamedTuple):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from nestvmap._compat import _dynamo, _dynamo_patches, _torch
 from nestvmap._compat._registry import Feature, why_lost
-from nestvmap.call import outputs
+from nestvmap.call import inputs, outputs
 from nestvmap.call.inputs import Column, Mapped, batch_size, find_mapped, make_group
 from nestvmap.compiler import steps
 from nestvmap.compiler.values import NUMBERS, TracedNumber, TracedTensor
@@ -170,16 +170,23 @@ def _why_not() -> str | None:
     return why_lost(Feature.BATCHING, Feature.COMPILE)
 
 
-def trace(batched: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+@torch.compiler.assume_constant_result
+def is_method_of(f: Any, kind: type) -> bool:
+    return inputs.is_method_of(f, kind)
+
+
+def trace(batched: Any, in_dims: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     steps.prepare()
     if (reason := _why_not()) is not None:
         _dynamo.graph_break(reason)
-    mapped, build = find_mapped((), batched.in_dims, args, batched.lists)
+    mapped, build = find_mapped((), in_dims, args, batched.lists)
     count = batch_size(mapped)
     if hooks.SHARED.tracer is not None or steps.inside_dense_vmap():
         _dynamo.graph_break("it is inside another vmap")
     if batched.chunk_size is not None and batched.chunk_size < count:
         _dynamo.graph_break("chunk_size divides the batch")
+    if batched.batch_norm == "batch":
+        _dynamo.graph_break('batch_norm is "batch"')
     group = make_group(mapped)
     batches = [column.batch for column in group.columns if not column.numbers]
     first = batches[0].values() if isinstance(batches[0], Jagged) else batches[0]

@@ -41,6 +41,8 @@ def select(parts: Parts, index: Any) -> Parts:
         dims, kept = layout.map_partitions(
             dims, rows, lambda whole: Partition(whole.host.index_select(0, index))
         )
+        if not _torch.is_traced(index) and packed.shape[0] * len(index) >= 2**63:
+            checks.countable(sum(kept.tolist()))
         starts = rows.offsets(index.device).index_select(0, index)
     return gather(packed, starts, kept), dims, axes, kept
 
@@ -97,6 +99,8 @@ def cat(batches: Sequence[Parts]) -> Parts:
         if d not in axes and any(isinstance(n, Partition) or n != sizes[0] for n in sizes):
             axes += (d,)
     batches = [layout.rearrange(parts, axes) for parts in batches]
+    if not torch.compiler.is_compiling():
+        checks.countable(sum(parts[0].shape[0] for parts in batches))
     with _torch.lasting():
         partitions = [
             Partition(torch.cat([layout.ragged(dims, d).host for _, dims, _, _ in batches]))

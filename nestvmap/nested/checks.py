@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
 
 _library = torch.library.Library("nestvmap", "FRAGMENT")
@@ -67,6 +68,33 @@ def rank_at_least(tensor: Tensor, rank: int, name: str, form: str) -> None:
         raise RaggedShapeError(f"`{name}` must have shape {form}, but has {tuple(tensor.shape)}.")
 
 
+def total(lengths: Tensor, longest: int) -> int:
+    """The exact sum of lengths of at most `longest`, where torch's would wrap around."""
+    return int(lengths.sum()) if longest * len(lengths) < 2**63 else sum(lengths.tolist())
+
+
+def countable(rows: int) -> None:
+    if rows >= 2**63:
+        raise RaggedShapeError(f"The lengths add up to {rows}, more rows than a tensor can have.")
+
+
+def why_damaged(values: Any, shape: Any) -> str | None:
+    """What an in-place change has done to a buffer of this shape, if kernels may not read it."""
+    if not isinstance(values, Tensor):  # tree_map can put anything here
+        return None
+    if values.shape != shape:
+        return f"had shape {tuple(shape)} and now have shape {tuple(values.shape)}"
+    values = _torch.unwrapped(values)
+    if type(values) not in (Tensor, torch.nn.Parameter) or values.layout != torch.strided:
+        return None
+    reach = values.numel()
+    if reach and not values.is_contiguous():
+        reach = 1 + sum([(n - 1) * step for n, step in zip(values.shape, values.stride())])
+    needs = reach and (values.storage_offset() + reach) * values.element_size()
+    has = values.untyped_storage().nbytes()
+    return f"need {needs} bytes and their storage now has {has}" if needs > has else None
+
+
 def _within(numbers: Tensor, name: str, limit: int, limit_means: str) -> None:
     if not numbers.numel():
         return
@@ -101,25 +129,26 @@ def covering(offsets: Tensor, rows: int) -> None:
 @_op("Tensor lengths, SymInt rows")
 def lengths(lengths: Tensor, rows: int) -> None:
     _within(lengths, "lengths", rows, "`values` has only {} rows")
-    total = int(lengths.sum())
-    if total != rows:
+    if (found := total(lengths, rows)) != rows:
         where = ""
-        if total > rows:
-            i = first_true(lengths.cumsum(0) > rows)
+        if found > rows:
+            i = first_true(lengths > rows - (lengths.cumsum(0) - lengths))
             where = f" They run past the end at lengths[{i}], which is {int(lengths[i])}."
         raise RaggedShapeError(
-            f"The lengths add up to {total}, but `values` has {rows} rows.{where}"
+            f"The lengths add up to {found}, but `values` has {rows} rows.{where}"
         )
 
 
 @_op("Tensor lengths, SymInt width")
 def fits(lengths: Tensor, width: int) -> None:
     _within(lengths, "lengths", width, "the padded length is only {}")
+    countable(total(lengths, width))
 
 
 @_op("Tensor lengths, Tensor starts, SymInt rows")
 def spans(lengths: Tensor, starts: Tensor, rows: int) -> None:
     _within(lengths, "lengths", rows, "the values have only {} rows")
+    countable(total(lengths, rows))
     outside = ((starts < 0) | (starts > rows - lengths)) & (lengths > 0)
     if outside.any():
         i = first_true(outside)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, overload
@@ -11,24 +12,28 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import batchwise, building, interop, layout, storage, views
+from nestvmap.nested import arrow, batchwise, building, checks, interop, layout, storage, views
 from nestvmap.nested import padded as padding_
 from nestvmap.nested.partition import Partition
 from nestvmap.nested.views import RaggedDim
 
 
+# DDP and FSDP look for tensors in the fields of a dataclass, but not in a pytree node.
+@dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False)
 class Jagged:
     """A batch of tensors that differ in one or more dims. Dim 0 is the batch.
 
-    It is a container: computation goes through `nestvmap.vmap`.
+    It has arithmetic, pointwise methods and reductions, from `call/methods.py`. Any other
+    computation goes through `nestvmap.vmap`.
     """
 
+    _packed: Tensor
+    _dims: layout.Dims
+    _axes: layout.Axes
+    _rows: Partition
+
     def __init__(
-        self,
-        packed: Tensor,
-        dims: tuple[int | Partition, ...],
-        axes: tuple[int, ...],
-        rows: Partition,
+        self, _packed: Tensor, _dims: layout.Dims, _axes: layout.Axes, _rows: Partition
     ) -> None:
         """Trusts its arguments; users build one with `nestvmap.jagged` or a `from_` method.
 
@@ -36,11 +41,28 @@ class Jagged:
         `packed` is (rows, *fixed dims in order). `rows` is the product of the ragged dims.
         The object `packed` gets a mark for torch.compile, so pass a view of a user's tensor.
         """
-        self._packed = _torch.mark_dynamic(packed)
-        self._dims, self._axes, self._rows = dims, axes, rows
+        self._packed = _torch.mark_dynamic(_packed)
+        self._dims, self._axes, self._rows = _dims, _axes, _rows
+        self._shape: Any = _packed.shape
+
+    @property
+    def _damage(self) -> str | None:
+        return checks.why_damaged(self.__dict__.get("_packed"), self.__dict__.get("_shape"))
+
+    _damage_outside = _torch.untraced("_damage")
+
+    def _check(self) -> None:
+        """Users hold the buffer too, and kernels trust that it has the rows that they are told."""
+        damage = self._damage_outside if torch.compiler.is_dynamo_compiling() else self._damage
+        if damage is not None:
+            raise RaggedShapeError(
+                f"The values of this Jagged were changed in place: they {damage}. Use the "
+                "out-of-place form, such as values().unsqueeze(0), or build a new batch."
+            )
 
     @property
     def _parts(self) -> layout.Parts:
+        self._check()
         axes = self._axes
         if torch.compiler.is_dynamo_compiling():
             axes = tuple([layout.concrete(d, len(self._dims)) for d in axes])
@@ -120,8 +142,47 @@ class Jagged:
     def device(self) -> torch.device:
         return self._packed.device
 
+    @property
+    def ndim(self) -> int:
+        return 1 + len(self._dims)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[self._wrap_dim(dim)]
+
+    def numel(self) -> int:
+        """The number of elements in all examples."""
+        return self._parts[0].numel()
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._packed.requires_grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> Jagged:
+        self._packed.requires_grad_(requires_grad)
+        return self
+
+    @property
+    def grad(self) -> Jagged | None:
+        return None if self._packed.grad is None else self._with(self._packed.grad[:])
+
+    def is_floating_point(self) -> bool:
+        return self._packed.is_floating_point()
+
     def __len__(self) -> int:
         return self._rows.count
+
+    def __bool__(self) -> bool:
+        """Whether there are examples. But `if a == b` must not pass for that reason alone."""
+        return bool(self._parts[0]) if self.dtype == torch.bool else len(self) > 0
+
+    def __getattr__(self, name: str) -> Any:
+        hint = ""
+        if name[0] != "_" and hasattr(Tensor, name):
+            hint = f" Use nestvmap.vmap(lambda x: x.{name}(...))(batch), where x is one example."
+        raise AttributeError(f"A Jagged has no attribute {name!r}.{hint}")
 
     def __repr__(self) -> str:
         if not isinstance(self._packed, Tensor):  # tree_map can put anything here
@@ -163,6 +224,13 @@ class Jagged:
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
 
+    def tolist(self) -> list[Any]:
+        return [x.tolist() for x in self._with(self._parts[0].detach().cpu()).unbind()]
+
+    def __arrow_array__(self, type: Any = None) -> Any:
+        """What `pyarrow.array(batch)` calls."""
+        return arrow.to_arrow(self._parts, type)
+
     def to_padded(self, padding: Any = 0, size: int | Sequence[int] | None = None) -> Tensor:
         """A dense copy, with `padding` after the end of each example.
 
@@ -185,11 +253,11 @@ class Jagged:
 
     def to(self, *args: Any, **kwargs: Any) -> Jagged:
         """The batch with `values().to(...)` as its values. The lengths follow when needed."""
-        return self._with(self._packed.to(*args, **kwargs))
+        return self._with(self._parts[0].to(*args, **kwargs))
 
     def pin_memory(self) -> Jagged:
         """The batch with its values in pinned memory. `DataLoader(pin_memory=True)` calls this."""
-        return self._with(self._packed.pin_memory())
+        return self._with(self._parts[0].pin_memory())
 
     def _with(self, packed: Tensor) -> Jagged:
         return (

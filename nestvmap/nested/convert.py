@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from array import array
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
@@ -11,20 +13,23 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import checks, interop, layout
+from nestvmap.nested import arrow, checks, interop, layout
 from nestvmap.nested.container import Jagged
 from nestvmap.nested.packing import RaggedDims, declared_axes, pack
-from nestvmap.nested.partition import Partition
+from nestvmap.nested.partition import Partition, from_array
 
 
 def jagged(data: Any, ragged_dims: RaggedDims = None) -> Jagged:
-    """A batch of the examples in `data`: tensors, arrays or lists of numbers, or a torch.nested.
+    """A batch of the examples in `data`: tensors, arrays or lists of numbers, a torch.nested
+    tensor or an Arrow column of lists.
 
     `ragged_dims` counts the batch as dim 0. By default the ragged dims are those in which the
     examples differ, or dim 1 if they all have one shape.
     """
     if isinstance(data, Tensor) and data.is_nested:
         data = from_nested(data)
+    elif not isinstance(data, (Jagged, Tensor, list)) and (parts := arrow.from_arrow(data)):
+        data = Jagged(*parts)
     if not isinstance(data, Jagged):
         if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
             raise TypeError(f"`data` must be a sequence of examples, not a {type(data).__name__}.")
@@ -59,6 +64,8 @@ def pack_any(
     """`pack` for examples that may also be arrays or lists of numbers."""
     if all(issubclass(kind, Tensor) for kind in set(map(type, items))):
         return pack(items, name, ragged_dims, default)
+    if (batch := _pack_numbers(items, ragged_dims, default)) is not None:
+        return batch
     tensors = [_as_example(x, i, name) for i, x in enumerate(items)]
     # Lists of numbers have no dtype of their own, and an empty one has no rank either.
     lists = [i for i, x in enumerate(items) if isinstance(x, list | tuple)]
@@ -74,6 +81,23 @@ def pack_any(
             shape = tensors[i].shape
             tensors[i] = model.new_empty((*shape, *model.shape[len(shape) :]))
     return pack(tensors, name, ragged_dims, default)
+
+
+def _pack_numbers(items: list[Any], ragged_dims: RaggedDims, default: layout.Axes) -> Any:
+    """Flat lists of ints, such as token ids, without a tensor for each. None for anything else."""
+    if torch.compiler.is_compiling() or set(map(type, items)) != {list}:
+        return None
+    flat, lengths = list(itertools.chain.from_iterable(items)), array("q", map(len, items))
+    ragged = ragged_dims == 1 or (ragged_dims is None and (default or len(set(lengths)) > 1))
+    if not ragged or type(ragged_dims) is bool or set(map(type, flat)) != {int}:
+        return None
+    try:
+        values = from_array(array("q", flat)).to(torch.get_default_device())
+    except OverflowError:
+        return None
+    with _torch.lasting():
+        rows = Partition(from_array(lengths), len(flat))
+    return Jagged(values, (rows,), (0,), rows)
 
 
 def _as_example(item: Any, index: int, name: str) -> Tensor:

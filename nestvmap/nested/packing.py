@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from array import array
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import layout
+from nestvmap.nested import checks, layout
 from nestvmap.nested.container import Jagged
 from nestvmap.nested.layout import Axes
 from nestvmap.nested.partition import Partition, from_array
@@ -118,6 +119,9 @@ def _pack_by_shapes(
             )
     if not axes:
         return torch.stack(items)
+    if not torch.compiler.is_compiling():
+        checks.countable(sum(map(math.prod, zip(*[columns[d] for d in axes]))))
+        checks.countable(max(sum(columns[d]) for d in axes))
     with _torch.lasting():
         partitions = [Partition(_lengths(columns[d]), sum(columns[d])) for d in axes]
     return Jagged(*layout.assemble(_concatenate(items, axes), partitions, axes))

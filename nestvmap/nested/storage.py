@@ -79,11 +79,11 @@ def _check_rows(lengths: list[Tensor], rows: int) -> None:
     if min(counts) != max(counts):
         raise _damaged(f"its ragged dims have {counts} examples")
     sizes = torch.stack(lengths, 1)
-    too_large = sizes.double().prod(1) > rows  # in int64 the product could wrap around
+    too_large = sizes.double().prod(1) > min(rows, 2**63 - 1024)  # in int64 it could wrap around
     if too_large.any():
         i = checks.first_true(too_large)
         raise _damaged(f"example {i} has lengths {sizes[i].tolist()}, but there are {rows} rows")
-    total = int(sizes.prod(1).sum())
+    total = checks.total(sizes.prod(1), rows)
     if total != rows:
         raise _damaged(f"the lengths add up to {total} rows, but `values` has {rows}")
 

@@ -61,6 +61,7 @@ def _unflatten(leaves: Any, structure: Structure) -> Jagged:
     # The constructor would mark the leaf, which is the caller's own and need not be a tensor.
     batch = Jagged.__new__(Jagged)
     batch._packed, batch._dims, batch._axes, batch._rows = leaf, dims, axes, structure.rows
+    batch._shape = leaf.shape if isinstance(leaf, Tensor) else None
     return batch
 
 
