@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from nestvmap.batching.layout import Frame, as_size
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
+from nestvmap.batching.tensor import BatchedNested
 
 
 def refuse_leaf(options: dict[str, Any]) -> None:
@@ -28,8 +30,22 @@ def frame_of(sizes: Sequence[Any]) -> Frame:
     return Frame(current(), dims)
 
 
-def packed_shape(frame: Frame) -> tuple[int, ...]:
-    """The shape of the buffer that holds a tensor of this frame."""
+def reserve(frame: Frame, itemsize: int, shared: int = 0) -> None:
+    """Call before filling a frame that may be far larger than the operands. See `Grid.reserve`."""
+    if frame.run.budget:
+        width = math.prod([d for d in frame.dims if type(d) is not Size])
+        frame.grid.reserve(width * itemsize, shared)
+
+
+def reserve_copy(x: BatchedNested) -> None:
+    """Call before copying `x`, which may be expanded or stand for one shared tensor."""
+    if x.run.budget and 0 in x.packed.stride():
+        reserve(Frame(x.run, x.dims, x.axes), x.dtype.itemsize)
+
+
+def packed_shape(frame: Frame, dtype: torch.dtype | None = None) -> tuple[int, ...]:
+    """The shape of a buffer that is about to be made for this frame. Reserves its memory."""
+    reserve(frame, (dtype if isinstance(dtype, torch.dtype) else torch.float32).itemsize)
     rows = frame.grid.total if frame.axes else frame.run.count
     return (rows, *(d for d in frame.dims if type(d) is not Size))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,9 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
+from nestvmap.batching.toolkit.creation import reserve
 from nestvmap.batching.toolkit.dims import permuted, shape_of, with_dim_replaced
+from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 from nestvmap.kernels.reference import as_column
 
 
@@ -88,6 +91,12 @@ def ramp(start: Any, length: Any, step: Any, device: torch.device) -> Any:
 
 def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
     """`x` with `dim` replaced by the dims of `index`, which is int64 and known to be in range."""
+    dims = with_dim_replaced(shape_of(x), dim, *shape_of(index))
+    if type(x) is BatchedNested or type(index) is BatchedNested:
+        reserve(Frame(current(), dims), x.dtype.itemsize)
+    images = type(x) is BatchedNested and len(x.axes) > 1 and index.device == x.device
+    if images and index.ndim == 1 and has_many_rows(dims, x.device):
+        return moved(torch.index_select, [x, dim, index], dims, x.axes)  # type: ignore[attr-defined]
     if (
         type(x) is BatchedNested
         and type(index) is BatchedNested
@@ -95,11 +104,11 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
     ):
         starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
         packed = x.packed.index_select(0, index.packed + starts)
-        return wrap(x.run, packed, with_dim_replaced(x.dims, dim, index.dims[0]), x.axes)
+        return wrap(x.run, packed, dims, x.axes)
     if type(x) is not BatchedNested and type(index) is BatchedNested and not dim:
         packed = x.index_select(0, index.packed.flatten().to(x.device))
         packed = packed.view(*index.packed.shape, *x.shape[1:])
-        return wrap(index.run, packed, (*index.dims, *x.shape[1:]), index.axes)
+        return wrap(index.run, packed, dims, index.axes)
     return take(x, {dim: index}, dim)
 
 
@@ -121,6 +130,8 @@ def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
     order = [*range(cut), *(len(kept) + a for a in picked.axes), *range(cut, len(kept))]
     frame = Frame(run, [*(dims[a] for a in kept), *picked.dims], order)
     grid, fixed = frame.grid, [d for d in picked.dims if type(d) is not Size]
+    others = [d for d in range(x.ndim) if d not in indices and d not in axes]
+    reserve(frame, math.prod(dims[d] for d in others) * x.dtype.itemsize)
     at = {d: frame.place(i).to(device) for d, i in indices.items()}
     direct = [d for d in indices if d not in axes]
     key = [at[d] for d in direct]
@@ -137,7 +148,6 @@ def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
         packed = source.index_select(0, rows).view(grid.total, *fixed, *source.shape[1:])
     else:
         packed = source[tuple(key)]
-    others = [d for d in range(x.ndim) if d not in indices and d not in axes]
     out = wrap(run, packed, [*frame.dims, *(dims[d] for d in others)], frame.axes)
     now = {d: k for k, d in enumerate(kept)} | {d: k for k, d in enumerate(others, len(frame.dims))}
     wanted = [now[d] for d in sorted(now)]

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nestvmap.batching.grid import grid_of
+from nestvmap.batching.layout import Frame
 from nestvmap.batching.number import Number
 from nestvmap.batching.size import Size, make_size
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, to_batch, wrap
+from nestvmap.batching.tensor import BatchedNested, to_batch
+from nestvmap.batching.toolkit.creation import reserve
+from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.kernels.thresholds import note_calls, thresholds_for
 
 
@@ -36,29 +40,80 @@ def has_large_examples(x: Any) -> bool:
     return x.packed.numel() > x.run.count * thresholds_for(x.device).call_cost
 
 
+def has_many_rows(dims: Sequence[Any], device: torch.device) -> bool:
+    """Whether moving a tensor of this shape example by example beats an index for each row."""
+    ragged = [n for n in dims if type(n) is Size]
+    if not ragged or (run := ragged[0].run).traced:
+        return False
+    limits = thresholds_for(device)
+    indices = 2 * len(ragged) ** 2  # each coordinate is worked out through the others
+    return grid_of(run, ragged).total * indices * limits.index_cost > run.count * limits.call_cost
+
+
 def examples_of(x: Any) -> Sequence[Any]:
     """Any argument as each example sees it."""
-    if type(x) is BatchedNested:
+    if type(x) is not BatchedNested:
+        return x.values.tolist() if isinstance(x, Number) else [x] * current().count
+    if len(x.axes) < 2 or may_be_differentiated(x.packed):
         return to_batch(x).unbind()
-    return x.values.tolist() if isinstance(x, Number) else [x] * current().count
+    return views_of(x.packed, x.dims, x.axes)
+
+
+def views_of(packed: Tensor, dims: Sequence[Any], axes: Sequence[int]) -> list[Tensor]:
+    """The examples in a buffer that autograd does not follow, at one call each."""
+    run, (row, *fixed) = current(), packed.stride()
+    shapes = [n.partition.tolist() if type(n) is Size else [n] * run.count for n in dims]
+    steps = iter(fixed)
+    strides = [[] if type(n) is Size else [next(steps)] * run.count for n in dims]
+    spans = [row] * run.count
+    for a in reversed(axes):
+        strides[a], spans = spans, [span * n for span, n in zip(spans, shapes[a])]
+    starts = itertools.accumulate(spans, initial=packed.storage_offset())
+    return list(map(packed.as_strided, zip(*shapes), zip(*strides), starts))
 
 
 def batch_of(results: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
     """One tensor for each example, packed as a batch in which the dims `ragged` are ragged."""
     run, dims = current(), list[Any](results[0].shape)
-    if not ragged:
-        return wrap(run, torch.stack(list(results)), dims)
     for d in ragged:
         dims[d] = make_size(run, torch.tensor([t.shape[d] for t in results], device=run.host))
-    order = [*ragged, *(d for d in range(len(dims)) if d not in ragged)]
-    pieces = [t.permute(order) for t in results]
-    if torch.is_grad_enabled():  # a copy into a slice would have a gradient as large as the batch
-        return wrap(run, torch.cat([t.flatten(0, len(ragged) - 1) for t in pieces]), dims)
-    rows = [t.shape[: len(ragged)].numel() for t in pieces]
-    packed = pieces[0].new_empty(sum(rows), *pieces[0].shape[len(ragged) :])
-    for part, piece in zip(packed.split_with_sizes(rows), pieces):
-        part.view(piece.shape).copy_(piece)
-    return wrap(run, packed, dims)
+    return _joined(iter(results), Frame(run, dims))
+
+
+def _joined(results: Iterator[Tensor], frame: Frame) -> BatchedNested:
+    """Pack the results. If their rows are innermost, as in planes of pixels, they stay so."""
+    first, axes = next(results), frame.axes
+    results = itertools.chain([first], results)
+    if not axes:
+        return frame.wrap(first[None] if frame.run.count == 1 else torch.stack(list(results)))
+    fixed = [d for d in range(first.ndim) if d not in axes]
+    wide = [first.stride(d) for d in fixed if first.shape[d] > 1]
+    place = len(fixed) if wide and min(wide) > first.stride(axes[-1]) else 0
+    # A copy into a slice would have a gradient as large as the batch.
+    if frame.run.count == 1 or may_be_differentiated(first):
+        order = [*fixed[:place], *axes, *fixed[place:]]
+        pieces = [t.permute(order).flatten(place, place + len(axes) - 1) for t in results]
+        whole = torch.cat(pieces, place) if len(pieces) > 1 else pieces[0]
+        return frame.wrap(whole.movedim(place, 0))
+    shape = [first.shape[d] for d in fixed]
+    shape.insert(place, frame.grid.total)
+    packed = first.new_empty(shape).movedim(place, 0)
+    for part, result in zip(views_of(packed, frame.dims, axes), results):
+        part.copy_(result)
+    return frame.wrap(packed)
+
+
+def moved(
+    op: Callable[..., Tensor],
+    operands: Sequence[Any],
+    dims: Sequence[Any],
+    axes: Sequence[int] = (),
+) -> BatchedNested:
+    """`op` on each example, for a result of known shape. Its ragged dims keep the order `axes`."""
+    frame = Frame(current(), dims, [a for a in axes if type(dims[a]) is Size])
+    reserve(frame, max(x.dtype.itemsize for x in operands if isinstance(x, Tensor)))
+    note_calls(frame.run.count)
+    return _joined(map(op, *map(examples_of, operands)), frame)
 
 
 def separately(op: Callable[..., Any], operands: Sequence[Any], ragged: Sequence[int]) -> Any:

@@ -14,7 +14,14 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of
-from nestvmap.batching.toolkit.creation import check_options, frame_of, options_like, packed_shape
+from nestvmap.batching.toolkit.creation import (
+    check_options,
+    frame_of,
+    options_like,
+    packed_shape,
+    reserve,
+    reserve_copy,
+)
 from nestvmap.batching.toolkit.dims import as_sequence, shape_of
 from nestvmap.batching.toolkit.literals import as_scalar, from_lists, inferred_dtype
 
@@ -23,7 +30,7 @@ def shaped(op: Op) -> Op:
     def apply(*sizes: Any, size: Any = None, **options: Any) -> BatchedNested:
         check_options(options)
         frame = frame_of(as_sequence(sizes, size))
-        return frame.wrap(op(packed_shape(frame), **options))
+        return frame.wrap(op(packed_shape(frame, options.get("dtype")), **options))
 
     return apply
 
@@ -32,6 +39,7 @@ def like(op: Op) -> Op:
     def apply(input: Tensor, **options: Any) -> BatchedNested:
         check_options(options)
         x = batched(input)
+        reserve_copy(x)
         return x.like(op(x.packed, **options))
 
     return apply
@@ -46,7 +54,7 @@ def new(op: Op) -> Op:
         if not frame.axes:
             return op(prototype, frame.dims, **options)
         check_options(options)
-        return frame.wrap(op(prototype, packed_shape(frame), **options))
+        return frame.wrap(op(prototype, packed_shape(frame, input.dtype), **options))
 
     return apply
 
@@ -73,11 +81,12 @@ def _filled(frame: Frame, value: Any, options: dict[str, Any]) -> BatchedNested:
     check_options(options)
     options.pop("memory_format", None)
     if not is_batched(value):
-        return frame.wrap(torch.full(packed_shape(frame), value, **options))
+        return frame.wrap(torch.full(packed_shape(frame, options.get("dtype")), value, **options))
     if isinstance(value, Tensor) and (value.ndim or value.requires_grad):
         raise Decline("the value is not a number")
     options["dtype"] = options.get("dtype") or inferred_dtype(value)
     sample = torch.empty((), **options)
+    reserve(frame, sample.dtype.itemsize)
     return frame.wrap(frame.fill(as_scalar(value, sample.dtype, sample.device)).contiguous())
 
 

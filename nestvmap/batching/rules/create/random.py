@@ -16,7 +16,13 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_all
-from nestvmap.batching.toolkit.creation import check_options, frame_of, options_like, packed_shape
+from nestvmap.batching.toolkit.creation import (
+    check_options,
+    frame_of,
+    options_like,
+    packed_shape,
+    reserve_copy,
+)
 from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.batching.toolkit.dtypes import widest_float
 from nestvmap.batching.toolkit.literals import as_scalar
@@ -124,6 +130,7 @@ def fill(op: Op) -> Op:
     def apply(input: BatchedNested, *args: Any, **options: Any) -> BatchedNested:
         if any(map(is_batched, (*args, *options.values()))):
             raise Decline("a parameter differs between examples")
+        reserve_copy(input)
         packed = input.packed.clone(memory_format=torch.contiguous_format)
         return input.like(op(packed, *args, **options))
 
@@ -171,6 +178,7 @@ def multinomial(
 ) -> Tensor:
     x, count = batched(input), as_size(num_samples)
     *lead, n = x.dims
+    reserve_copy(x)
     if x.ndim > 2 or not x.dtype.is_floating_point:
         raise Decline("the weights are not a vector or a matrix of floats")
     require_all((count > 0) & (n > 0), "there is nothing to draw")

@@ -15,7 +15,7 @@ from nestvmap.batching.size import Size, constant_size, make_number
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_all
-from nestvmap.batching.toolkit.creation import refuse_leaf
+from nestvmap.batching.toolkit.creation import frame_of, refuse_leaf, reserve
 from nestvmap.batching.toolkit.dtypes import widest_float
 from nestvmap.batching.toolkit.gathers import number_per_row, ramp
 from nestvmap.batching.toolkit.literals import as_scalar, scalar_values
@@ -75,6 +75,7 @@ def arange(*args: Any, **options: Any) -> BatchedNested:
         else:
             length = -(-length // step) if whole else math.ceil(length / step)
     length = length if type(length) is Size else constant_size(current(), length)
+    reserve(frame_of([length]), 8)
     index = positions(length, sample.device)
     if whole:
         values = ramp(start, length, step, sample.device).packed
@@ -87,6 +88,7 @@ def arange(*args: Any, **options: Any) -> BatchedNested:
 def _counting(n: Any, device: torch.device) -> tuple[BatchedNested, Any]:
     """`arange(n)` along a ragged dim, and `n` for each of its rows."""
     size = n if type(n) is Size else constant_size(current(), n)
+    reserve(frame_of([size]), 8)
     index = positions(size, device)
     return index, number_per_row(size, index.grid, device)
 

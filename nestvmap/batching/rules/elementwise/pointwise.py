@@ -14,8 +14,10 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
 from nestvmap.batching.toolkit.checks import decline_if_read_as_number
+from nestvmap.batching.toolkit.creation import reserve_copy
 from nestvmap.batching.toolkit.dtypes import HALF, is_inexact
 from nestvmap.batching.toolkit.literals import require_fits
+from nestvmap.batching.toolkit.per_example import is_large, moved
 
 CPU = torch.device("cpu")
 # In half precision, torch rounds a scalar operand first. The exceptions are the second operand of
@@ -46,30 +48,45 @@ def pointwise(op: Op) -> Op:
     def apply(*args: Any, **kwargs: Any) -> Any:
         # The usual case needs no rows moved: per-example operands that are stored alike, and
         # shared ones that reach only their last, fixed dims.
-        x, reach = None, -1
+        x, reach, other, buffers = None, -1, None, []
         for a in (*args, *kwargs.values()) if kwargs else args:
-            if type(a) is BatchedNested:
+            kind = type(a)
+            if kind is BatchedNested:
                 if x is None:
                     x = a
-                elif not _aligned(x, a):
+                elif _aligned(x, a):
+                    other = a.packed
+                else:
                     return _broadcast(op, args, kwargs)
-            elif type(a) in NUMBERS:
+                a = a.packed
+            elif kind in NUMBERS:
                 return _broadcast(op, args, kwargs)
-            elif isinstance(a, Tensor):
-                reach = max(reach, a.ndim)
-        if x is None or (
-            reach >= 0 and not x.ndim > max(x.axes, default=-1) + max(reach, not x.axes)
-        ):
+            elif kind is not float and kind is not int and isinstance(a, Tensor):
+                reach, other = max(reach, a.ndim), a
+            buffers.append(a)
+        if x is None or (reach >= 0 and x.ndim <= max(x.axes or (-1,)) + (reach or not x.axes)):
             return _broadcast(op, args, kwargs)
-        plain = {key: packed_of(a) for key, a in kwargs.items()} if kwargs else kwargs
+        if other is not None and x.run.budget:
+            _reserve_if_wider(x, other, args)
+        plain = dict(zip(kwargs, buffers[len(args) :])) if kwargs else kwargs
         try:
-            out = op(*map(packed_of, args), **plain)
+            out = op(*buffers[: len(args)], **plain)
         except (TypeError, RuntimeError) as error:
             decline_if_read_as_number(error, (*args[1:], *kwargs.values()))
             raise
         return map_operands(x.like, out) if isinstance(out, tuple) else x.like(out)
 
     return apply
+
+
+def _reserve_if_wider(x: BatchedNested, other: Tensor, args: tuple[Any, ...]) -> None:
+    """Before an op whose result may be far larger than either buffer, as an outer product is."""
+    packed = x.packed
+    if packed.numel() * other.numel() * 8 <= x.run.budget:
+        return
+    pairs = list(zip(packed.shape[::-1], other.shape[::-1]))
+    if any(m < n for m, n in pairs) and (other.ndim < packed.ndim or any(m > n for m, n in pairs)):
+        Frame.of([a for a in args if isinstance(a, Tensor)] or [x])  # which reserves
 
 
 def _aligned(x: BatchedNested, y: BatchedNested) -> bool:
@@ -122,8 +139,20 @@ def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     elif any(isinstance(a, Number) for a in operands.values()):
         raise Decline("an argument differs between examples")
     frame = Frame.of(list(operands.values()))
+    if len(frame.axes) > 1 and _repeats_many_rows(frame, tensors):
+        own = [given[key] for key in operands]
+        return moved(lambda *row: call(dict(zip(operands, row))), own, frame.dims, frame.axes)
     out = call({key: frame.place(a) for key, a in operands.items()})
     return map_operands(lambda t: frame.wrap(t if wanted is None else t.to(wanted)), out)
+
+
+def _repeats_many_rows(frame: Frame, tensors: list[Tensor]) -> bool:
+    """Whether placing an operand in the frame costs more than a call for each example."""
+    shifts = [len(frame.dims) - t.ndim for t in tensors]
+    return any(
+        type(t) is BatchedNested and tuple(a + shift for a in t.axes) != frame.axes
+        for t, shift in zip(tensors, shifts)
+    ) and is_large(frame.dims, tensors[0].device)
 
 
 def _keeps_scalar(op: Op, second: Any, device: torch.device | None) -> bool:
@@ -239,6 +268,8 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> BatchedNested:
         require_fits(value.values if isinstance(value, Number) else value.packed, input.dtype)
         return _select(mask, _cast(value, input.dtype, input.device), input)
     frame = Frame.of([input, mask])
+    if len(frame.axes) > 1 and _repeats_many_rows(frame, [input, mask]):
+        return moved(torch.masked_fill, [input, mask, value], frame.dims, frame.axes)
     return frame.wrap(frame.fill(input).masked_fill(frame.place(mask), value))
 
 
@@ -277,6 +308,7 @@ family(pointwise, "detach Tensor.data", alias=Alias.VIEW, keeps_order=True)
 def clone(input: BatchedNested, *, memory_format: Any = torch.preserve_format) -> BatchedNested:
     if memory_format not in (torch.preserve_format, torch.contiguous_format):
         raise Decline("the memory format is not row-major")
+    reserve_copy(input)
     return input.like(input.packed.clone())
 
 

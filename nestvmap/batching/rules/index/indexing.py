@@ -12,8 +12,8 @@ from torch import Tensor
 from nestvmap.batching.layout import Frame, as_size, batched, expand
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.elementwise.pointwise import masked_fill
-from nestvmap.batching.rules.index.masks import coordinates
-from nestvmap.batching.rules.shape.slicing import select, sliced
+from nestvmap.batching.rules.index.masks import coordinates, masked_select
+from nestvmap.batching.rules.shape.slicing import cropped, section, select, slice_range, sliced
 from nestvmap.batching.rules.shape.views import squeeze
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
@@ -30,6 +30,8 @@ from nestvmap.kernels.reference import as_column
 
 ALL = slice(None)
 STATIC = (int, type(None))
+BASIC = frozenset((*STATIC, slice, type(...)))
+VIEW = Alias.VIEW  # looking a member up on an enum is slow
 Steps = list[tuple[int, Any]]  # parts of an index, each with its dim
 
 
@@ -52,9 +54,9 @@ def _is_basic(item: Any) -> bool:
 
 def _aliasing(x: Tensor, index: Any) -> Alias:
     for item in _items(index):
-        if not (item is None or item is ... or type(item) in (int, slice) or _is_basic(item)):
+        if type(item) not in BASIC and not _is_basic(item):
             return Alias.FRESH
-    return Alias.VIEW
+    return VIEW
 
 
 def _parse(x: Tensor, index: Any) -> list[Any]:
@@ -105,12 +107,14 @@ def _plan(x: Tensor, items: list[Any]) -> tuple[list[Any], list[Any], dict[int, 
     d = 0
     for item in items:
         kind, span = type(item), 1
-        if item is None or (isinstance(item, Tensor) and item.dtype in MASKS and not item.ndim):
-            if item is None:
-                key.append(None)
-                after.append(None)
-            else:
-                steps.append((len(after) - 1, item[None]))
+        if item is None:
+            key.append(None)
+            after.append(None)
+            continue
+        if kind not in BASIC and isinstance(item, Tensor) and item.dtype in MASKS:
+            span = item.ndim
+        if not span:
+            steps.append((len(after) - 1, item[None]))
             continue
         static = kind is int or (
             kind is slice
@@ -125,7 +129,6 @@ def _plan(x: Tensor, items: list[Any]) -> tuple[list[Any], list[Any], dict[int, 
             continue
         if not (static and item == ALL):
             steps.append((len(after), item))
-            span = item.ndim if isinstance(item, Tensor) and item.dtype in MASKS else 1
         for size in dims[d : d + span]:
             if type(size) is Size:
                 moved[d] = len(after)
@@ -147,16 +150,18 @@ def _wrapped(x: BatchedNested, packed: Tensor, after: list[Any], moved: Any) -> 
 
 def _read(x: Tensor, items: list[Any]) -> Tensor:
     key, after, moved, steps = _plan(x, items)
-    if any(part is not ALL for part in key):
+    if key.count(ALL) < len(key):
         if type(x) is BatchedNested:
             x = _wrapped(x, x.packed[(ALL, *key)], after, moved)
         else:
             x = x[tuple(key)]
     advanced: dict[int, Tensor] = {}
+    ranges: dict[int, Any] = {}
     gone = 0
     for dim, item in steps:
         if type(item) is slice:
-            x = sliced(x, dim - gone, item.start, item.stop, item.step)
+            n = shape_of(x)[dim - gone]
+            ranges[dim - gone] = slice_range(n, item.start, item.stop, item.step)
         elif isinstance(item, Tensor) and item.ndim:
             advanced[dim - gone] = item
         else:
@@ -166,6 +171,11 @@ def _read(x: Tensor, items: list[Any]) -> Tensor:
                 item = batched(item)
             x = select(x, dim - gone, item)
             gone += 1
+    if len(ranges) > 1:
+        x = cropped(x, ranges)
+    elif ranges:
+        ((dim, numbers),) = ranges.items()
+        x = section(x, dim, *numbers)
     return _advanced(x, advanced) if advanced else x
 
 
@@ -177,6 +187,9 @@ def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
             continue
         for have, want in zip(shape_of(index), dims[dim:]):
             common_size(have, want)
+        whole = index.ndim == x.ndim > 1 and (index.dtype, index.device) == (torch.bool, x.device)
+        if whole and type(index) is BatchedNested and not index.run.traced:
+            return masked_select(x, index)
         if type(index) is BatchedNested or current().traced:
             found: Any = coordinates(batched(index))
         else:
@@ -190,6 +203,10 @@ def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
 
 @rule("Tensor.__getitem__", alias=_aliasing)
 def getitem(x: Any, index: Any) -> Tensor:
+    if type(index) is int and x.ndim:
+        return select(x, 0, index)
+    if type(index) is slice and x.ndim and not _is_all(index):
+        return sliced(x, 0, index.start, index.stop, index.step)
     if has_large_examples(x) and (out := read_separately(x, index)) is not None:
         return out
     return _read(x, _parse(x, index))

@@ -15,13 +15,16 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import make_size
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.checks import require_all, require_shared
+from nestvmap.batching.toolkit.creation import reserve_copy
 from nestvmap.batching.toolkit.dims import as_sequence
 from nestvmap.batching.toolkit.gathers import number_per_row, ramp
+from nestvmap.batching.toolkit.per_example import has_many_rows, separately
 
 
 def flat_ragged(x: Tensor) -> BatchedNested:
     """The elements in row-major order, along one ragged dim."""
     x = batched(x)
+    reserve_copy(x)
     return to_ragged(x if x.ndim == 1 else reshaped(x, [product(x.dims)]), 0)
 
 
@@ -64,6 +67,8 @@ def coordinates(mask: BatchedNested) -> list[BatchedNested]:
 
 @rule("nonzero argwhere")
 def nonzero(input: BatchedNested, *, as_tuple: bool = False) -> Any:
+    if len(input.axes) > 1 and has_many_rows(input.dims, input.device):
+        return separately(lambda x: x.nonzero(as_tuple=as_tuple), [input], [0])
     found = coordinates(input)
     if as_tuple:
         return tuple(found)
@@ -99,6 +104,8 @@ def masked_select(input: Tensor, mask: Tensor) -> BatchedNested:
     if mask.dtype != torch.bool:
         raise Decline("the mask is not bool")
     frame = Frame.of([input, mask])
+    if len(frame.axes) > 1 and has_many_rows(frame.dims, input.device):
+        return separately(torch.masked_select, [input, mask], [0])
     hits = _hits(frame.wrap(frame.fill(mask)))
     return hits.like(flat_ragged(frame.wrap(frame.fill(input))).packed.index_select(0, hits.packed))
 

@@ -15,11 +15,14 @@ from nestvmap.batching.rules.index.masks import flat_ragged
 from nestvmap.batching.rules.shape.slicing import section, select, sliced
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import common_size, require_all
+from nestvmap.batching.toolkit.creation import reserve, reserve_copy
 from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
 from nestvmap.batching.toolkit.gathers import in_range, ramp, take, take_along
 from nestvmap.batching.toolkit.literals import as_scalar
+from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 from nestvmap.kernels.reference import as_column
 
 
@@ -99,6 +102,8 @@ def gather(input: Tensor, dim: int, index: Any, *, sparse_grad: bool = False) ->
     if not getattr(x, "axes", ()):  # read in place what may be one table for all
         at = _ranges(index, dim) | {dim: in_range(index, shape_of(x)[dim], negative=False)}
         return take(x, at, 0)
+    if len(x.axes) > 1 and has_many_rows(shape_of(index), x.device):
+        return moved(torch.gather, [x, dim, index], shape_of(index), getattr(index, "axes", ()))
     x, picks = _alike(x, index, dim)
     return _as_before(picks.like(x.packed.gather(0, _element_rows(x, picks, dim))), index)
 
@@ -119,6 +124,7 @@ def scatter(op: Op) -> Op:
         src = args[0] if args else options.pop("src" if "src" in options else "value")
         x, picks, dim = batched(input), batched(index), dim_from_left(input, dim)
         _require_index_fits(picks, x, dim)
+        reserve_copy(x)
         if is_batched(src) and not isinstance(src, Tensor):
             src = expand(as_scalar(src, x.dtype, x.device), picks.dims)
         if isinstance(src, Tensor):
@@ -155,6 +161,7 @@ def index_write(op: Op) -> Op:
         input: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **options: Any
     ) -> Any:
         x, dim, index = batched(input), dim_from_left(input, dim), _vector(index)
+        reserve_copy(x)
         if is_batched(options.get("alpha")):
             source = source * as_scalar(options.pop("alpha"), x.dtype, x.device)
         if op.__name__ == "index_copy" and index.dtype != torch.int64:
@@ -229,6 +236,7 @@ def one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
     if type(count) is not Size and count == -1:
         count = as_size(input.max() + 1)
     require_all(count > 0, "there are no classes")
+    reserve(Frame(current(), (*shape_of(input), count)), 8)
     if type(count) is not Size and type(input) is BatchedNested:
         packed = F.one_hot(input.packed, count)
         return Frame(input.run, (*input.dims, count), input.axes).wrap(packed)

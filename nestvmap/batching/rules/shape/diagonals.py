@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.batching.arithmetic import larger
-from nestvmap.batching.layout import as_size, batched
+from nestvmap.batching.arithmetic import larger, smaller
+from nestvmap.batching.layout import as_size, batched, positions
 from nestvmap.batching.registry import Alias, Op, decomposition, family, rule
 from nestvmap.batching.rules.index.indexing import overwrite
 from nestvmap.batching.rules.shape.slicing import at_most
@@ -16,10 +16,11 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.checks import common_size, require_all
-from nestvmap.batching.toolkit.creation import frame_of, packed_shape, refuse_leaf
+from nestvmap.batching.toolkit.creation import frame_of, packed_shape, refuse_leaf, reserve_copy
 from nestvmap.batching.toolkit.dims import dim_from_left, shape_of
 from nestvmap.batching.toolkit.gathers import number_per_row, ramp, take
 from nestvmap.batching.toolkit.literals import as_scalar
+from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 from nestvmap.kernels.reference import as_column
 
 
@@ -41,8 +42,11 @@ def triangle(op: Op) -> Op:
     def apply(input: Tensor, diagonal: Any = 0) -> BatchedNested:
         x, offset = batched(input), as_size(diagonal)
         rows, columns = dim_from_left(x, -2), dim_from_left(x, -1)
+        reserve_copy(x)
         if type(offset) is not Size and rows not in x.axes and columns not in x.axes:
             return x.like(op(x.packed, offset))
+        if has_many_rows(x.dims, x.device):
+            return moved(op, [x, offset], x.dims, x.axes)
         mask = dropped(_place(x, columns) - _place(x, rows), _per_element(x, offset))
         return x.like(x.packed.masked_fill(mask, 0))
 
@@ -87,7 +91,7 @@ def diag_embed(input: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -
     for d in sorted(x.wrap_dim(d, extra=1) for d in (dim1, dim2)):
         dims.insert(d, n + abs(offset))
     frame = frame_of(dims)
-    blank = frame.wrap(x.packed.new_zeros(packed_shape(frame)))
+    blank = frame.wrap(x.packed.new_zeros(packed_shape(frame, x.dtype)))
     return diagonal_scatter(blank, x, offset, dim1, dim2)
 
 
@@ -122,7 +126,12 @@ def fill_diagonal_(input: BatchedNested, fill_value: Any, wrap: bool = False) ->
 def eye(n: Any, m: Any = None, **options: Any) -> BatchedNested:
     refuse_leaf(options)
     frame, sample = frame_of([n, n if m is None else m]), torch.empty((), **options)
-    x = frame.wrap(sample.expand(packed_shape(frame)))
+    shape = packed_shape(frame, sample.dtype)
+    if len(frame.axes) == 2 and not frame.run.traced:  # index the ones only
+        line = positions(smaller(*frame.dims), sample.device)
+        rows = frame.grid.locate(line.grid.owners(sample.device), [line.packed] * 2)
+        return frame.wrap(sample.new_zeros(shape).index_fill_(0, rows, 1))
+    x = frame.wrap(sample.expand(shape))
     return x.like((_place(x, 0) == _place(x, 1)).expand(x.packed.shape).to(sample.dtype))
 
 

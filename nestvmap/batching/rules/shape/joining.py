@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.layout import Frame, agree, batched, expand, to_ragged
 from nestvmap.batching.registry import decomposition, rule
 from nestvmap.batching.rules.shape.views import unsqueeze
@@ -18,27 +19,37 @@ from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.checks import common_size
+from nestvmap.batching.toolkit.creation import reserve
 from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
 from nestvmap.batching.toolkit.gathers import as_dense_stack, number_per_row
+from nestvmap.batching.toolkit.per_example import has_many_rows, moved
+from nestvmap.kernels.thresholds import thresholds_for
+
+VIEWS_PER_CALL = 16  # a view that is handed to `cat` costs this much less than a call
 
 
 def _have_same_rows(tensors: Sequence[Any]) -> bool:
     """Whether all are per-example tensors of one rank with the same rows."""
     x = tensors[0]
-    return all(
-        type(t) is BatchedNested
-        and t.axes == x.axes
-        and t.ndim == x.ndim
-        and all(t.dims[a] is x.dims[a] for a in x.axes)
-        for t in tensors
-    )
+    for t in tensors:
+        if type(t) is not BatchedNested or t.axes != x.axes or t.ndim != x.ndim:
+            return False
+        for a in x.axes:
+            if t.dims[a] is not x.dims[a]:
+                return False
+    return True
 
 
 @rule("torch.cat torch.concat torch.concatenate", keeps_order=True)
 def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
     x = tensors[0]
-    if _have_same_rows(tensors) and x.ndim > 1 and (d := dim_from_left(x, dim)) not in x.axes:
-        return x.like(torch.cat([t.packed for t in tensors], x.physical(d)))
+    if type(x) is BatchedNested and -x.ndim <= dim < x.ndim:
+        d = dim % x.ndim
+        if d not in x.axes and x.ndim > 1 and _have_same_rows(tensors):
+            _reserve(x, tensors)
+            return x.like(torch.cat([t.packed for t in tensors], x.physical(d)))
+        if x.axes == (d,) and (out := _append(tensors, d)) is not None:
+            return out
     rank = max(t.ndim for t in tensors)
     dtype = functools.reduce(torch.promote_types, {t.dtype for t in tensors})
     # An empty vector joins a tensor of any rank.
@@ -52,7 +63,12 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
     ]
     axes = max((t.axes for t in parts if type(t) is BatchedNested), key=len, default=())
     frame = Frame(current(), dims, axes)
-    if dim in frame.axes:
+    reserve(frame, dtype.itemsize)
+    if frame.axes[:1] == (dim,) and _runs_are_cheaper(frame.grid, dims, parts):
+        packed = torch.cat([run for runs in zip(*(_runs(t, frame) for t in parts)) for run in runs])
+    elif dim in frame.axes and has_many_rows(dims, x.device):
+        packed = moved(lambda *ts: torch.cat(ts, dim), parts, dims, frame.axes).packed
+    elif dim in frame.axes:
         packed = _interleave([to_ragged(batched(t), dim) for t in parts], dim, frame)
     else:
         pieces = [
@@ -61,6 +77,59 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
         ]
         packed = torch.cat(pieces, dim + 1 - sum(a < dim for a in frame.axes))
     return frame.wrap(packed if packed.dtype == dtype else packed.to(dtype))
+
+
+def _reserve(x: BatchedNested, tensors: Sequence[BatchedNested]) -> None:
+    """Before joining tensors with the rows of `x`, of which there may be very many."""
+    if len(tensors) > 2 and x.run.budget:
+        x.grid.reserve(sum(t.packed.shape[1:].numel() * t.dtype.itemsize for t in tensors))
+
+
+def _append(tensors: Sequence[Any], dim: int) -> BatchedNested | None:
+    """The usual join along the one ragged dim, as of a cache and a new row. Otherwise None."""
+    x = tensors[0]
+    before, after, size = x.dims[:dim], x.dims[dim + 1 :], x.dims[dim]
+    for t in tensors[1:]:
+        if type(t) is not BatchedNested or t.ndim != x.ndim or t.axes not in ((), x.axes):
+            return None
+        if t.dims[:dim] != before or t.dims[dim + 1 :] != after:
+            return None
+        size = size + t.dims[dim]
+    dims, grid = (*before, size, *after), grid_of(x.run, (size,))
+    if size.constant is not None or not _runs_are_cheaper(grid, dims, tensors):
+        return None
+    grid.reserve(x.packed.shape[1:].numel() * x.dtype.itemsize)
+    runs = [
+        t.packed.split_with_sizes(t.dims[dim].partition.tolist())
+        if t.axes
+        else t.packed.movedim(dim + 1, 1).unbind()
+        for t in tensors
+    ]
+    return wrap(x.run, torch.cat([run for own in zip(*runs) for run in own]), dims, x.axes)
+
+
+def _runs_are_cheaper(grid: Grid, dims: Sequence[Any], parts: Sequence[Tensor]) -> bool:
+    """Whether one `cat` of every example's own runs of rows beats a `cat` and a gather."""
+    run = grid.run
+    if run.traced:
+        return False
+    limits, width = thresholds_for(parts[0].device), 1
+    for d in dims:
+        width *= 1 if type(d) is Size else d
+    if grid.rows.constant is not None and len(grid.sizes) == 1:  # it may be one dense `cat`
+        return grid.rows.constant * width > limits.call_cost
+    gather = limits.call_cost + grid.total * (width + limits.index_cost)
+    return run.count * len(parts) * limits.call_cost < gather * VIEWS_PER_CALL
+
+
+def _runs(part: Tensor, frame: Frame) -> Sequence[Tensor]:
+    """Each example's rows of a part that is joined along the frame's outermost dim."""
+    dim = frame.axes[0]
+    if type(part) is not BatchedNested and len(frame.axes) == 1:
+        return [part.movedim(dim, 0)] * frame.run.count
+    x = to_ragged(batched(part), dim)
+    x = expand(x, with_dim_replaced(frame.dims, dim, x.dims[dim]), frame.axes)
+    return x.packed.split_with_sizes(x.grid.rows.partition.tolist())
 
 
 def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
@@ -93,6 +162,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
     x = tensors[0]
     if _have_same_rows(tensors):
         dim = x.wrap_dim(dim, extra=1)
+        _reserve(x, tensors)
         packed = torch.stack([t.packed for t in tensors], x.physical(dim))
         dims = (*x.dims[:dim], len(tensors), *x.dims[dim:])
         return wrap(x.run, packed, dims, tuple(a + (a >= dim) for a in x.axes))

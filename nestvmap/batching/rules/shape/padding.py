@@ -18,10 +18,13 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_all
-from nestvmap.batching.toolkit.dims import ragged_dims_in
+from nestvmap.batching.toolkit.creation import reserve
 from nestvmap.batching.toolkit.gathers import map_index, number_per_row, take_along
 from nestvmap.batching.toolkit.literals import as_scalar
-from nestvmap.batching.toolkit.per_example import has_large_examples, separately
+from nestvmap.batching.toolkit.per_example import (
+    has_many_rows,
+    moved,
+)
 
 Amounts = dict[int, tuple[Any, Any]]  # by dim: before and after
 
@@ -45,6 +48,10 @@ def _padded(n: Any, before: Any, after: Any) -> Any:
     return sum((k for k in (before, after) if not _is_zero(k)), n)
 
 
+def _padded_dims(x: BatchedNested, amounts: Amounts) -> list[Any]:
+    return [_padded(n, *amounts.get(d, (0, 0))) for d, n in enumerate(x.dims)]
+
+
 @rule("torch.constant_pad_nd", keeps_order=True)
 def constant_pad(input: Tensor, pad: Sequence[Any], value: Any = 0) -> Tensor:
     x = batched(input)
@@ -55,6 +62,12 @@ def constant_pad(input: Tensor, pad: Sequence[Any], value: Any = 0) -> Tensor:
     varying = {
         d: pair for d, pair in amounts.items() if any(type(k) is Size for k in (x.dims[d], *pair))
     }
+    dims = _padded_dims(x, amounts)
+    if all(_not_negative(n) for n in dims):
+        reserve(Frame(x.run, dims, x.axes), x.dtype.itemsize)
+    if varying and has_many_rows(dims, x.device):
+        numbers = [as_size(k) for k in pad]
+        return moved(lambda t, *k: torch.constant_pad_nd(t, k, value), [x, *numbers], dims, x.axes)
     if len(varying) < len(amounts):
         fixed = (d for d in reversed(range(x.ndim)) if d not in x.axes)
         plain = [k for d in fixed for k in (amounts.get(d, (0, 0)), (0, 0))[d in varying]]
@@ -91,24 +104,8 @@ SOURCES: dict[str, Any] = {
 }
 
 
-def _pad_separately(input: Any, pad: Sequence[Any], mode: str, value: Any) -> Tensor | None:
-    """A call for each example, if they have several ragged dims. Otherwise None."""
-    dims = list(input.dims)
-    for d, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2]):
-        if any(type(k) not in (int, Size) for k in (before, after)):
-            return None
-        dims[d] = dims[d] + before + after
-    if len(input.axes) < 2 or is_batched(value):
-        return None
-    return separately(
-        lambda x, *amounts: F.pad(x, amounts, mode, value), [input, *pad], ragged_dims_in(dims)
-    )
-
-
 @rule("F.pad", keeps_order=True)
 def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Tensor:
-    if has_large_examples(input) and (out := _pad_separately(input, pad, mode, value)) is not None:
-        return out
     if mode == "constant":
         if isinstance(value, int) and not is_batched(value):
             value = float(value)
@@ -119,7 +116,11 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = 
     F.pad(x.packed.new_empty((1,) * x.ndim), (0,) * len(pad), mode, value)  # torch's own checks
     for n in x.dims[x.ndim - len(pad) // 2 - 1 :]:
         require_all(n > 0, "a dim is empty")
-    for d, (before, after) in _amounts(x, pad).items():
+    amounts = _amounts(x, pad)
+    if has_many_rows(dims := _padded_dims(x, amounts), x.device):
+        numbers = [as_size(k) for k in pad]
+        return moved(lambda t, *k: F.pad(t, k, mode, value), [x, *numbers], dims, x.axes)
+    for d, (before, after) in amounts.items():
         n, size = x.dims[d], _padded(x.dims[d], before, after)
         require_all(size > 0, "nothing is left")
         for k in (before, after):

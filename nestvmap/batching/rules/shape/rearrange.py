@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
-from nestvmap.batching.layout import as_size, batched, expand
+from nestvmap.batching.layout import Frame, as_size, batched, expand
 from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.rules.index.masks import flat_ragged
 from nestvmap.batching.rules.shape.joining import cat
@@ -21,8 +21,18 @@ from nestvmap.batching.size import Size, make_size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import require_all
-from nestvmap.batching.toolkit.dims import as_sequence, dim_from_left, shape_of
+from nestvmap.batching.toolkit.creation import reserve
+from nestvmap.batching.toolkit.dims import (
+    all_fixed,
+    any_ragged,
+    as_sequence,
+    dim_from_left,
+    is_one,
+    shape_of,
+    with_dim_replaced,
+)
 from nestvmap.batching.toolkit.gathers import map_index, ramp, take_along
+from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 
 
 @rule("flip", keeps_order=True)
@@ -30,6 +40,8 @@ def flip(input: BatchedNested, *which: Any, dims: Any = None) -> BatchedNested:
     named = [dim_from_left(input, d) for d in as_sequence(which, dims)]
     if len(set(named)) < len(named):
         raise Decline("a dim is repeated")
+    if not all_fixed(input, named) and has_many_rows(input.dims, input.device):
+        return moved(torch.flip, [input, named], input.dims, input.axes)
     x, fixed = input, [input.physical(d) for d in named if d not in input.axes]
     if fixed:
         x = x.like(x.packed.flip(fixed))
@@ -56,6 +68,9 @@ def rot90(input: BatchedNested, k: int = 1, dims: Sequence[int] = (0, 1)) -> Bat
     if a == b:
         raise Decline("the dims are the same")
     turns = int(k % 4)
+    if turns and has_many_rows(input.dims, input.device):
+        shape = transpose(input, a, b).dims if turns % 2 else input.dims
+        return moved(torch.rot90, [input, turns, (a, b)], shape)
     x = flip(input, [(), (b,), (a, b), (a,)][turns])
     return transpose(x, a, b) if turns % 2 else x
 
@@ -66,6 +81,10 @@ def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
         [as_size(k) for k in as_sequence((shifts,))],
         as_sequence((() if dims is None else dims,)),
     )
+    if type(input) is BatchedNested and has_many_rows(input.dims, input.device):
+        along = [dim_from_left(input, d) for d in named]
+        if not (along and all_fixed(input, along)) or any_ragged(shifts):
+            return moved(lambda t, *k: t.roll(k, along), [input, *shifts], input.dims, input.axes)
     if not named:
         return reshaped(batched(roll(flat_ragged(input), shifts, 0)), shape_of(input))
     x = input
@@ -106,7 +125,12 @@ def unfold(input: Tensor, dimension: int, size: Any, step: Any) -> BatchedNested
         return wrap(x.run, packed, (*dims, size), x.axes)
     for condition in (size >= 0, size <= n, step > 0):
         require_all(condition, "the window does not fit")
-    starts = ramp(0, (n - size) // step + 1, step, x.device)
+    count = (n - size) // step + 1
+    shape = (*with_dim_replaced(shape_of(x), dim, count), size)
+    if has_many_rows(shape, x.device):
+        return moved(Tensor.unfold, [x, dim, size, step], shape)
+    reserve(Frame(current(), shape), x.dtype.itemsize)
+    starts = ramp(0, count, step, x.device)
     windows = take_along(x, dim, starts.unsqueeze(1) + ramp(0, size, 1, x.device))
     return movedim(windows, dim + 1, -1)
 
@@ -120,6 +144,12 @@ def repeat(input: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
         x = x[(None,) * extra]
     varying = [d for d, n in enumerate(shape_of(x)) if type(n) is Size or type(times[d]) is Size]
     fixed = [1 if d in varying else k for d, k in enumerate(times)]
+    for k in times:
+        require_all(k >= 0, "a count is negative")
+    dims = [n if is_one(k) else n * k for n, k in zip(shape_of(x), times)]
+    reserve(Frame(current(), dims), x.dtype.itemsize)
+    if not all(is_one(times[d]) for d in varying) and has_many_rows(dims, x.device):
+        return moved(Tensor.repeat, [x, *times], dims, getattr(x, "axes", ()))
     if type(x) is not BatchedNested:
         x = x.repeat(fixed)
     elif any(k != 1 for k in fixed):
@@ -127,7 +157,6 @@ def repeat(input: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
     for d in varying:
         n = shape_of(x)[d]
         if type(times[d]) is Size or times[d] != 1:
-            require_all(times[d] >= 0, "a count is negative")
             x = take_along(x, d, map_index(torch.remainder, n * times[d], x.device, n))
     return x
 
@@ -171,10 +200,15 @@ def repeat_interleave(
     if not isinstance(repeats, Tensor):
         repeats = as_size(repeats)
         require_all(repeats >= 0, "a count is negative")
+        reserve(
+            Frame(current(), with_dim_replaced(shape_of(x), dim, n * repeats)), x.dtype.itemsize
+        )
     if type(x) is BatchedNested and type(n) is not Size and not _varies(repeats):
         out = x.like(x.packed.repeat_interleave(repeats, x.physical(dim)))
     elif isinstance(repeats, Tensor):
         out = take_along(x, dim, _repeated_positions(repeats, n))
+    elif has_many_rows(dims := with_dim_replaced(shape_of(x), dim, n * repeats), x.device):
+        out = moved(Tensor.repeat_interleave, [x, repeats, dim], dims, getattr(x, "axes", ()))
     else:
         out = take_along(x, dim, map_index(torch.floor_divide, n * repeats, x.device, repeats))
     if output_size is not None:

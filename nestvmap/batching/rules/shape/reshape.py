@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,26 +17,37 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.dims import as_sequence
+from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 
 
 def _infer(old: Sequence[Any], new: list[Any]) -> list[Any]:
     """`new` with its -1 filled in."""
-    free = [i for i, d in enumerate(new) if type(d) is not Size and d == -1]
-    known = [d for i, d in enumerate(new) if i not in free]
-    if len(free) > 1 or any(type(d) is not Size and d < 0 for d in known):
-        raise Decline("the shape is invalid")
-    for d in known:
+    free, fixed, ragged = None, 1, []
+    for i, d in enumerate(new):
         if type(d) is Size:
-            d.require_at_least(1 if free else 0, "the shape is invalid or ambiguous")
-    if free:
-        have, need = list(old), []
-        for d in known:  # cancel what both have, so that a fixed size is inferred as fixed
-            match = [i for i, h in enumerate(have) if h is d] if type(d) is Size else []
-            if match:
-                del have[match[0]]
-            else:
-                need.append(d)
-        new[free[0]] = _quotient(product(have), product(need))
+            ragged.append(d)
+        elif d >= 0:
+            fixed *= d
+        elif d == -1 and free is None:
+            free = i
+        else:
+            raise Decline("the shape is invalid")
+    for d in ragged:
+        d.require_at_least(0 if free is None else 1, "the shape is invalid or ambiguous")
+    if free is None:
+        return new
+    have, left = 1, []
+    for d in old:  # cancel what both have, so that a fixed size is inferred as fixed
+        if type(d) is not Size:
+            have *= d
+        elif match := [i for i, n in enumerate(ragged) if n is d]:
+            del ragged[match[0]]
+        else:
+            left.append(d)
+    if ragged or len(left) > 1 or (left and not have == fixed > 0):
+        new[free] = _quotient(product([*left, have]), product([*ragged, fixed]))
+    else:
+        new[free] = left[0] if left else have // fixed
     return new
 
 
@@ -64,16 +76,17 @@ def _runs(dims: Sequence[Any]) -> list[Any]:
 
 
 def reshaped(x: BatchedNested, new: Sequence[Any]) -> BatchedNested:
-    new = _infer(x.dims, [as_size(d) for d in new])
+    new = _infer(x.dims, [d if type(d) is int else as_size(d) for d in new])
     before, after = _runs(x.dims), _runs(new)
-    if len(before) == len(after) and all(
-        a is b if type(a) is Size else a == b for a, b in zip(before, after)
-    ):
+    if before[::2] == after[::2] and all(map(operator.is_, before[1::2], after[1::2])):
         return _refit(x, new)
     require_same(product(x.dims), product(new), "the number of elements changes")
     if len(after) == 1:  # every example has the same number of elements
         x = reshaped(x, [constant_size(x.run, after[0])])
         return reshaped(to_fixed(x, [0]), new)
+    if len(before) == len(after) == 3 and before[0] == after[0] == 1 and not x.run.traced:
+        fixed = [d for d in new if type(d) is not Size]  # the buffer is in row-major order
+        return wrap(x.run, x.packed.reshape(after[1].partition.total, *fixed), new)
 
     # What both shapes have in front of and behind their ragged dims stays fixed. The middle
     # becomes rows in row-major order, and rows can be read in any shape.
@@ -82,6 +95,10 @@ def reshaped(x: BatchedNested, new: Sequence[Any]) -> BatchedNested:
     if 0 in (*before[::2], *after[::2]):
         head = tail = 1
     old_middle, new_middle = (_middle(runs, head, tail) for runs in (before, after))
+    between = any(type(d) is not Size for d in (*old_middle[:-1], *new_middle[:-1]))
+    moves = between or list(x.axes) != sorted(x.axes)
+    if moves and (has_many_rows(x.dims, x.device) or has_many_rows(new, x.device)):
+        return moved(Tensor.reshape, [x, *new], new)
     x = _refit(x, [head, *old_middle, tail])
     for dim in range(1, x.ndim - 1):
         x = to_ragged(x, dim)
@@ -102,21 +119,27 @@ def _middle(runs: list[Any], head: int, tail: int) -> list[Any]:
 
 def _refit(x: BatchedNested, new: Sequence[Any]) -> BatchedNested:
     """A reshape that keeps the ragged dims and what lies between them."""
-    places = dict(zip(sorted(x.axes), (i for i, d in enumerate(new) if type(d) is Size)))
-    packed = x.packed.reshape(x.packed.shape[0], *(d for d in new if type(d) is not Size))
-    return wrap(x.run, packed, new, tuple(places[a] for a in x.axes))
+    fixed, axes = [], []
+    for i, d in enumerate(new):
+        if type(d) is Size:
+            axes.append(i)
+        else:
+            fixed.append(d)
+    if len(axes) > 1:
+        axes = [axes[sorted(x.axes).index(a)] for a in x.axes]
+    return wrap(x.run, x.packed.reshape(x.packed.shape[0], *fixed), new, tuple(axes))
 
 
 @rule("reshape", alias=Alias.RESHAPE)
 def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     sizes = tuple(as_sequence(sizes, shape))
-    if not any(map(is_batched, (input, *sizes))):
+    if type(input) is not BatchedNested and not any(map(is_batched, sizes)):
         return input.reshape(sizes)
     return reshaped(batched(input), sizes)
 
 
 def _reinterprets(*args: Any, **kwargs: Any) -> Alias:
-    typed = any(isinstance(a, torch.dtype) for a in (*args, *kwargs.values()))
+    typed = torch.dtype in map(type, (*args, *kwargs.values()))
     return Alias.MAYBE if typed else Alias.VIEW
 
 
@@ -162,4 +185,8 @@ def _contiguous_alias(input: BatchedNested, memory_format: Any = torch.contiguou
 
 @rule("contiguous", alias=_contiguous_alias)
 def contiguous(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> Tensor:
-    return input  # the packed layout is not the loop's anyway
+    x = input
+    transposed = len(x.axes) > 1 and list(x.axes) != sorted(x.axes)
+    if transposed and not x.row_major and has_many_rows(x.dims, x.device):
+        return moved(lambda t: t, [x], x.dims)  # now, or a later op would do it with an index
+    return x  # the packed layout is not the loop's anyway

@@ -21,7 +21,8 @@ from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.checks import require_all
 from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
-from nestvmap.batching.toolkit.gathers import as_dense_stack, in_range, ramp, take_along
+from nestvmap.batching.toolkit.gathers import as_dense_stack, in_range, ramp, take, take_along
+from nestvmap.batching.toolkit.per_example import examples_of, has_many_rows, moved
 
 
 def from_start(index: Any, n: Any) -> Any:
@@ -50,27 +51,68 @@ def section(x: Tensor, dim: int, start: Any, length: Any, step: Any = 1) -> Tens
     dims = shape_of(x)
     if type(length) is Size and length is dims[dim]:
         return x
-    if not any(type(k) is Size for k in (dims[dim], start, length, step)):
+    if Size not in (type(dims[dim]), type(start), type(length), type(step)):
         part = slice(start, start + length * step, step)
         if type(x) is not BatchedNested:
             return x[(*(slice(None),) * dim, part)]
         return x.like(x.packed[(*(slice(None),) * x.physical(dim), part)])
-    if (
-        type(x) is BatchedNested
-        and type(length) is Size
-        and (whole := as_dense_stack(x, dim)) is not None
-    ):
+    if type(x) is BatchedNested and x.axes == (dim,) and type(length) is Size:
+        return _rows(x, dim, start, length, step)
+    return cropped(x, {dim: (start, length, step)})
+
+
+def _rows(x: BatchedNested, dim: int, start: Any, length: Size, step: Any) -> Tensor:
+    """A section of the one ragged dim."""
+    dims, device = with_dim_replaced(x.dims, dim, length), x.device
+    if (whole := as_dense_stack(x, dim)) is not None:
         known: list[Any] = [k.constant if type(k) is Size else k for k in (start, length, step)]
         if None not in known:
             first, count, stride = known
             packed = whole[:, first : first + count * stride : stride].flatten(0, 1)
-            return wrap(x.run, packed, with_dim_replaced(dims, dim, length), x.axes)
-    return take_along(x, dim, ramp(start, length, step, x.device))
+            return wrap(x.run, packed, dims, x.axes)
+    if x.run.traced or type(step) is Size:
+        return take_along(x, dim, ramp(start, length, step, device))
+    if has_many_rows((length,), device):
+        return cropped(x, {dim: (start, length, step)})
+    starts, partition = x.dims[dim].partition.offsets(device), length.partition
+    if type(start) is Size:
+        starts = starts[:-1] + start.partition.on(device)
+    elif start:
+        starts = starts + start
+    rows = starts.index_select(0, partition.owners(device))
+    rows.add_(partition.positions(device), alpha=step)
+    return wrap(x.run, x.packed.index_select(0, rows), dims, x.axes)
+
+
+def cropped(x: Tensor, ranges: dict[int, tuple[Any, Any, Any]]) -> Tensor:
+    """The `section`s of several dims, given in rising order, with no larger tensor in between."""
+    dims, axes = list(shape_of(x)), getattr(x, "axes", ())
+    for d, (_, length, _) in ranges.items():
+        dims[d] = length
+    if has_many_rows(dims, x.device):
+        parts: list[Any] = [[slice(None)] * current().count] * (max(ranges) + 1)
+        for d, numbers in ranges.items():
+            parts[d] = [slice(a, a + n * k, k) for a, n, k in zip(*map(examples_of, numbers))]
+        keys = zip(*parts)
+        return moved(lambda t: t[next(keys)], [x], dims, axes)
+    first, last = min(ranges), max(ranges)
+    if first == last:
+        return take_along(x, first, ramp(*ranges[first], x.device))
+    if not axes and last - first < len(ranges) and all(type(dims[d]) is Size for d in ranges):
+        at = {d: ramp(*k, x.device)[(..., *(None,) * (last - d))] for d, k in ranges.items()}
+        return take(x, at, first)
+    for d, numbers in ranges.items():
+        x = section(x, d, *numbers)
+    return x
 
 
 def sliced(x: Tensor, dim: int, start: Any = None, stop: Any = None, step: Any = None) -> Tensor:
     """`x[start:stop:step]` along `dim`. Equal lengths come out as the same `Size`."""
-    n = shape_of(x)[dim]
+    return section(x, dim, *slice_range(shape_of(x)[dim], start, stop, step))
+
+
+def slice_range(n: Any, start: Any, stop: Any, step: Any) -> tuple[Any, Any, Any]:
+    """The start, length and step of a slice of a dim of size `n`."""
     start, step = (0 if start is None else _bound(start)), (1 if step is None else _bound(step))
     require_all(step > 0, "a step is not positive")
     if type(start) is int and start < 0 and stop is None:
@@ -90,10 +132,12 @@ def sliced(x: Tensor, dim: int, start: Any = None, stop: Any = None, step: Any =
             length = larger(length, 0)
     if type(step) is Size or step != 1:
         length = (length + (step - 1)) // step
-    return section(x, dim, start, length, step)
+    return start, length, step
 
 
 def _bound(k: Any) -> Any:
+    if type(k) is int and -(2**31) < k < 2**31:
+        return k
     k = as_size(k)
     return k if type(k) is Size else max(-LIMIT // 4, min(k, LIMIT // 4))
 
@@ -118,7 +162,7 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
     if len(x.axes) > 1 or x.run.traced:
         return take_along(x, dim, in_range(torch.full((), index, device=x.device), n))
     n.require_at_least(index + 1 if index >= 0 else -index, "an index is out of range")
-    offsets = x.grid.offsets(x.device)
+    offsets = n.partition.offsets(x.device)
     rows = offsets[:-1] if index >= 0 else offsets[1:]
     packed = x.packed.index_select(0, rows + index if index else rows)
     return wrap(x.run, packed, with_dim_replaced(x.dims, dim), ())

@@ -15,7 +15,7 @@ from nestvmap.batching.registry import Alias, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.dims import as_sequence, permuted
+from nestvmap.batching.toolkit.dims import as_sequence, permuted, shape_of
 
 
 @rule("permute", alias=Alias.VIEW)
@@ -29,7 +29,15 @@ def permute(input: BatchedNested, *order: Any, dims: Any = None) -> BatchedNeste
 @rule("transpose swapdims", alias=Alias.VIEW)
 def transpose(input: BatchedNested, dim0: int, dim1: int) -> BatchedNested:
     a, b = input.wrap_dim(dim0), input.wrap_dim(dim1)
-    return permute(input, [b if d == a else a if d == b else d for d in range(input.ndim)])
+    dims, axes, packed = list(input.dims), input.axes, input.packed
+    if a == b:
+        return wrap(input.run, packed, dims, axes)
+    if a in axes or b in axes:
+        order = list(range(input.ndim))
+        order[a], order[b] = b, a
+        return permuted(input, order)
+    dims[a], dims[b] = dims[b], dims[a]
+    return wrap(input.run, packed.transpose(input.physical(a), input.physical(b)), dims, axes)
 
 
 @rule("swapaxes", alias=Alias.VIEW)
@@ -117,11 +125,15 @@ def expand(input: Tensor, *sizes: Any, size: Any = None, implicit: bool = False)
         if type(d) is Size:
             d.require_at_least(0, "a size is negative")
         elif d == -1 and i >= shift:
-            dims[i] = input.shape[i - shift]
+            dims[i] = shape_of(input)[i - shift]
         elif d < 0:
             raise Decline("a size is negative")
-    if not any(map(is_batched, (input, *dims))):
-        return input.expand(dims)
+    if type(input) is not BatchedNested:
+        return layout.expand(input, dims) if any(map(is_batched, dims)) else input.expand(dims)
+    fixed = [d for d in dims if type(d) is not Size]
+    kept = not shift and all(dims[a] is input.dims[a] for a in input.axes)
+    if kept and len(fixed) + len(input.axes) == len(dims):
+        return wrap(input.run, input.packed.expand(-1, *fixed), dims, input.axes)
     return layout.expand(input, dims)
 
 
