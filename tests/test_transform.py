@@ -168,7 +168,7 @@ def test_bad_arguments(call, error, message, policy):
         (lambda x: x.sum(), {"out_dims": 1}, IndexError, "out_dim is 1"),
         (lambda x: x.sum(), {"out_dims": None}, ValueError, "differs between examples"),
         (lambda x: (x, x), {"out_dims": (0, 0, 0)}, ValueError, "out_dims has"),
-        (lambda x: "text", {}, ValueError, "is a str"),
+        (lambda x: {1}, {}, ValueError, "is a set"),
         (lambda x: x, {"fallback": "never"}, ValueError, "fallback must be"),
         (lambda x: x, {"chunk_size": 0}, ValueError, "chunk_size"),
         (lambda x: x, {"batch_norm": "all"}, ValueError, "batch_norm must be"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.narrowing import as_index, places_in
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.call import trees
+from nestvmap.call import fields, objects, trees
 from nestvmap.errors import NestvmapError, RaggedValueError
 from nestvmap.nested import Jagged, Partition, from_nested, pack
 from nestvmap.nested.packing import differing_axes
@@ -32,6 +32,7 @@ class Mapped:
     def __init__(self, value: Any, name: str, dim: int = 0) -> None:
         self.value, self.name = value, name
         self.dim = dim  # where the caller had the batch
+        self.in_tuple: str | None = None  # the name of a tuple that holds it
         self.nested = isinstance(value, Tensor) and _torch.is_nested(value)
         self._jagged: Jagged | None = None
         if isinstance(value, Jagged):
@@ -112,40 +113,95 @@ def find_mapped(
     return found, lambda values: [part(values) for part in parts]
 
 
-def _visit(value: Any, dim: Any, name: str, found: list[Mapped], lists: bool) -> trees.Build:
+def _visit(
+    value: Any, dim: Any, name: str, found: list[Mapped], lists: bool, in_object: bool = False
+) -> trees.Build:
     if dim is None:
         return lambda values: value
-    if isinstance(dim, int) and isinstance(
-        value, (Tensor, Jagged, list) if lists else (Tensor, Jagged)
-    ):
+    if isinstance(dim, int) and isinstance(value, trees.BATCHES if lists else (Tensor, Jagged)):
         if isinstance(value, Tensor) and not value.is_nested:
             if not -value.ndim <= dim < value.ndim:
-                raise ValueError(
-                    f"vmap: in_dim is {dim} for `{name}`, which has shape {tuple(value.shape)}. "
-                    "Use None for an argument that all examples share."
-                )
+                raise _no_such_dim(dim, name, value.shape)
             value = value.movedim(dim, 0) if dim else value
         elif dim != 0:
             raise ValueError(
                 f"vmap: in_dim is {dim} for `{name}`, but a ragged batch maps only over dim 0."
             )
         return trees.take(found, Mapped(value, name, dim))
+    if isinstance(dim, int) and trees.batch_dims(value):
+        return _visit_batched_container(value, dim, name, found, lists)
     node = None if isinstance(value, list) and isinstance(dim, dict) else trees.open_node(value)
+    kind = type(value)
+    if node is None and (isinstance(value, Mapping) or objects.has_fields(kind)):
+        node = trees.open_object(value) if objects.can_open(kind) else None
     if node is None and not isinstance(dim, int):
         raise trees.mismatch(dim, name, "in_dims")
+    if node is None and in_object:
+        return lambda values: value
     if node is None:
+        batch = f"list({name})" if isinstance(value, Iterator) else "a list of examples"
         raise ValueError(
-            f"vmap: `{name}` is mapped, but a {type(value).__name__} is not a batch. Pass a list, "
+            f"vmap: `{name}` is mapped, but a {kind.__name__} is not a batch. Pass {batch}, "
             "a tensor or a Jagged, or use in_dim None for an argument that all examples share."
         )
-    dims = trees.dims_for(node, dim, name, "in_dims")
-    return trees.join(
-        node,
-        [
-            _visit(x, d, f"{name}[{key!r}]", found, lists)
-            for key, x, d in zip(node.keys, node.children, dims)
-        ],
+    dims, first = trees.dims_for(node, dim, name, "in_dims"), len(found)
+    parts = [
+        _visit(x, d, node.name(name, key), found, lists, in_object or node.kind is not None)
+        for key, x, d in zip(node.keys, node.children, dims)
+    ]
+    if kind is tuple and lists:
+        for argument in found[first:]:
+            argument.in_tuple = name
+    return trees.join(node, parts)
+
+
+def _no_such_dim(dim: int, name: str, shape: Sequence[int]) -> ValueError:
+    return ValueError(
+        f"vmap: in_dim is {dim} for `{name}`, which has shape {tuple(shape)}. "
+        "Use None for an argument that all examples share."
     )
+
+
+def _visit_batched_container(
+    value: Any, dim: int, name: str, found: list[Mapped], lists: bool
+) -> trees.Build:
+    """A container with batch dims of its own is mapped over those, whatever it holds."""
+    sizes = list(value.batch_size)
+    if not -len(sizes) <= dim < len(sizes):
+        raise _no_such_dim(dim, name, sizes)
+    dim %= len(sizes)
+    node = None if trees.is_stack(value) else trees.open_node(value)
+    if node is None or not all(
+        isinstance(x, Tensor) or (trees.tensors(x) and not trees.is_stack(x)) for x in node.children
+    ):
+        return trees.take(found, Mapped(list(value.unbind(dim)), name))
+    pairs = zip(node.keys, node.children)
+    build = trees.join(node, [_visit(x, dim, node.name(name, k), found, lists) for k, x in pairs])
+
+    def example(values: Sequence[Any]) -> Any:
+        made = build(values)  # which has guessed its batch dims from the shapes
+        made.batch_size = torch.Size(sizes[:dim] + sizes[dim + 1 :])
+        return made
+
+    return example
+
+
+def advice(mapped: Sequence[Mapped]) -> str:
+    """For an error: what to pass, if an argument looks like examples in the wrong container."""
+    for argument in mapped:
+        name, value = argument.in_tuple, argument.value
+        if name is not None and isinstance(value, Tensor) and not argument.nested:
+            return (
+                f" `{name}` is a tuple, so each of its items is a batch of its own. If they are "
+                f"the examples, pass list({name})."
+            )
+        first = value[0] if isinstance(value, list) and value else None
+        if isinstance(first, list) or hasattr(first, "__array_interface__"):
+            return (
+                f" Each item of `{argument.name}` reaches the function as a "
+                f"{type(first).__name__}. For tensors, pass nestvmap.jagged({argument.name})."
+            )
+    return ""
 
 
 def batch_size(mapped: Sequence[Mapped]) -> int:
@@ -154,7 +210,7 @@ def batch_size(mapped: Sequence[Mapped]) -> int:
         if other.count != first.count:
             raise RaggedValueError(
                 f"vmap: the batch sizes differ: `{first.name}` has {first.count} examples and "
-                f"`{other.name}` has {other.count}."
+                f"`{other.name}` has {other.count}.{advice(mapped)}"
             )
     if first.count == 0:
         raise RaggedValueError(
@@ -286,33 +342,85 @@ def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Gr
 
 
 def _transpose(
-    items: Sequence[Any], name: str, indices: Sequence[int] | None, columns: list[Column]
+    items: Sequence[Any],
+    name: str,
+    indices: Sequence[int] | None,
+    columns: list[Column],
+    around: tuple[trees.Around, ...] | None = None,
 ) -> trees.Build:
-    """From a list of trees to a tree of columns."""
+    """From a list of trees to a tree of columns. `around` is None for the list's own items."""
     first, kinds = items[0], set(map(type, items))
+    compiling = torch.compiler.is_dynamo_compiling()
     if BatchedNested in kinds:
         raise outlived("tensor")
     if kinds <= PACKABLE and _form(first) is Tensor:
-        source: Any = items if indices is None else dict(zip(indices, items))
-        large = not torch.compiler.is_dynamo_compiling() and first.numel() * len(items) > 2**19
+        large = not compiling and first.numel() * len(items) > 2**19
         batch = Unpacked(list(items), name) if large else pack(items, name)
-        return trees.take(columns, Column(batch, source))
-    forms: list[Hashable] = list(map(tuple if kinds == {dict} else _form, items))
+        return trees.take(columns, Column(batch, _by_number(items, indices)))
+    if around and (back := trees.refer_back(items, around)) is not None:
+        return back
+    if kinds == {dict}:
+        forms: list[Hashable] = list(map(tuple, items))
+        nodes, rows = [trees.open_node(first)], map(dict.values, items)
+    elif kinds <= trees.ATOMS:
+        forms, nodes = list(map(_form, items)), [None]
+    else:
+        opened = not compiling and _are_records(items, kinds, around)
+        nodes = list(map(trees.open_object if opened else trees.open_node, items))
+        forms = [_form(x) if node is None else node.form for x, node in zip(items, nodes)]
+        rows = (node.children for node in nodes)  # type: ignore[assignment, union-attr]
     if len(set(forms)) > 1:
         raise Unlike(name, forms)
-    if node := trees.open_node(first):
-        rows = map(dict.values, items) if kinds == {dict} else map(_children, items)
-        return trees.join(
-            node,
-            [
-                _transpose(column, f"{name}[{key!r}]", indices, columns)
-                for key, column in zip(node.keys, zip(*rows))
-            ],
-        )
-    if forms[0] in NUMBERS and _differ(items):
-        values = torch.tensor(items, dtype=NUMBERS[type(first)], device="cpu")
-        return trees.take(columns, Column(values, items, numbers=True))
-    return lambda values: first
+    if (node := nodes[0]) is None:
+        if forms[0] in NUMBERS and _differ(items):
+            values = torch.tensor(items, dtype=NUMBERS[type(first)], device="cpu")
+            return trees.take(columns, Column(values, items, numbers=True))
+        return lambda values: first
+    here = None if node.kind is None else trees.Around(items, [])
+    inside = (around or ()) + (() if here is None else (here,))
+    parts, lazy = [], False
+    for key, column in zip(node.keys, zip(*rows)):
+        before, field = len(columns), node.name(name, key)
+        try:
+            parts.append(_transpose(column, field, indices, columns, inside))
+        except Unlike:
+            if compiling or not _can_wait(first, column, top=around is None):
+                raise
+            del columns[before:]
+            parts.append(fields.lazily(field, _by_number(column, indices)))
+            lazy = True
+    build = trees.join(fields.watch(node, type(first)) if lazy else node, parts, here)
+    return fields.protect(build, name) if here is not None and not around else build
+
+
+def _by_number(items: Sequence[Any], indices: Sequence[int] | None) -> Any:
+    return items if indices is None else dict(zip(indices, items))
+
+
+def _are_records(items: Sequence[Any], kinds: set[type], around: Any) -> bool:
+    """Whether to take these objects apart. Any other keeps its identity."""
+    first = items[0]
+    if not all(map(objects.is_record, kinds)) or trees.open_node(first) is not None:
+        return False
+    if around is not None and len(items) > 1 and all(x is first for x in items):
+        return False
+    if any(first is outer.originals[0] for outer in around or ()):
+        return False
+    return _has_columns(first) or (bool(around) and isinstance(first, Mapping))
+
+
+def _has_columns(item: Any) -> bool:
+    return any(_form(x) is Tensor for x in trees.tensors(item))
+
+
+def _can_wait(container: Any, column: Sequence[Any], top: bool) -> bool:
+    """Whether a field that differs need not split the batch until it is read."""
+    kind: Any = type(container)
+    if fields.watching(kind) is None:
+        return False
+    if not (top and isinstance(container, dict)) and not _has_columns(container):
+        return False  # the container can wait as a whole, and then keeps its exact type
+    return set(map(type, column)) <= trees.ATOMS or not any(map(_has_columns, column))
 
 
 def _differ(numbers: Sequence[Any]) -> bool:
@@ -323,12 +431,6 @@ def _differ(numbers: Sequence[Any]) -> bool:
     return type(first) is float and first == 0 and len({math.copysign(1, x) for x in numbers}) > 1
 
 
-def _children(item: Any) -> Sequence[Any]:
-    node = trees.open_node(item)
-    assert node is not None
-    return node.children
-
-
 def _form(item: Any) -> Any:
     kind = type(item)
     if kind in NUMBERS and (kind is not int or abs(item) < LIMIT):
@@ -336,8 +438,6 @@ def _form(item: Any) -> Any:
     if isinstance(item, Tensor):
         plain = kind in PACKABLE and item.layout == torch.strided and not item.is_nested
         return Tensor if plain else id(item)
-    if node := trees.open_node(item):
-        return node.form
     try:
         hash(item)
     except TypeError:

@@ -10,13 +10,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.registry import name_of
 from nestvmap.call import trees
-from nestvmap.call.inputs import Mapped
+from nestvmap.call.inputs import Mapped, advice
 from nestvmap.errors import RaggedIndexError, RaggedShapeError, RaggedValueError
 from nestvmap.interpreter.guard import Guard
 from nestvmap.interpreter.tape import Draw, Tape
@@ -38,24 +37,16 @@ def run_example(
 ) -> Any:
     """`call` on example `i` of the mapped arguments, which has already made these draws."""
     own = [argument.examples[i] for argument in mapped]
-    guard.begin(i, own, Tape(draws) if draws else None)
+    tensors = [t for x in own for t in trees.tensors(x)]
+    guard.begin(i, tensors, Tape(draws) if draws else None)
     guard.rewind()
     try:
         with guard:  # the function gets containers of its own, as in a pass
-            return call([x if isinstance(x, Tensor) else _copied(x) for x in own])
+            return call([trees.copied(x) for x in own])
     except Exception as error:
         guard.recorder.raise_failure()
-        _explain(error, guard, _describe(mapped, i))
+        _explain(error, guard, _describe(mapped, i), advice(mapped))
         raise
-
-
-def _copied(tree: Any) -> Any:
-    node = trees.open_node(tree)
-    return (
-        tree
-        if node is None or type(tree) is torch.Size
-        else node.make([_copied(part) for part in node.children])
-    )
 
 
 def _describe(mapped: Sequence[Mapped], i: int) -> str:
@@ -69,7 +60,7 @@ def _describe(mapped: Sequence[Mapped], i: int) -> str:
     return f"example {i} of {mapped[0].count}{where}."
 
 
-def _explain(error: Exception, guard: Guard, example: str) -> None:
+def _explain(error: Exception, guard: Guard, example: str, hint: str) -> None:
     """Say which example an error belongs to. Torch's shape errors become ours."""
     if _torch.is_control_flow(error):
         return
@@ -85,4 +76,5 @@ def _explain(error: Exception, guard: Guard, example: str) -> None:
             f"{name_of(op)} cannot take {' with '.join(map(str, shapes)) or 'its arguments'} "
             f"in {example}\n  {error}\nA loop over the examples would fail here too."
         ) from error
-    error.add_note(f"Raised under vmap for {example}")
+    wrong_type = isinstance(error, (TypeError, AttributeError))
+    error.add_note(f"Raised under vmap for {example}{hint if wrong_type else ''}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,16 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import alias
 from nestvmap.batching.number import Number, Real
-from nestvmap.batching.state import Pass, outlived
+from nestvmap.batching.state import THREAD, Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
-from nestvmap.call import trees
+from nestvmap.call import fields, objects, trees
 from nestvmap.call.inputs import Mapped, nested_under_transform
 from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import Jagged, Partition, pack
 from nestvmap.nested.partition import from_array
 
-_NUMERIC = (Tensor, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+_NUMERIC = (Tensor, int, float, complex, *_SYMBOLS)
 
 
 @dataclass
@@ -42,48 +44,98 @@ class Results:
     build: trees.Build
 
 
+@dataclass
+class Objects:
+    """A result that is no tensor, for each example. If `static`, equal ones come back as one."""
+
+    items: list[Any]
+    static: bool
+
+    def __getitem__(self, index: slice) -> Objects:
+        return Objects(self.items[index], self.static)
+
+
+_ONE_TENSOR = {"result": "a tensor"}
+_first = operator.itemgetter(0)
+
+
 def flatten(out: Any, out_dims: Any, indices: Sequence[int]) -> Results:
-    leaves: list[Leaf] = []
-    forms: dict[str, Any] = {}
+    if not torch.compiler.is_dynamo_compiling():
+        if THREAD.run is not None:
+            fields.check_unchanged(THREAD.run)
+        if type(out_dims) is int and isinstance(out, Tensor):
+            return Results(indices, [Leaf(out, out_dims, "result")], _ONE_TENSOR, _first)
     if isinstance(out_dims, tuple) and len(out_dims) == 1 and isinstance(out, _NUMERIC):
         out_dims = out_dims[0]  # as torch allows
-    return Results(indices, leaves, forms, _visit(out, out_dims, "result", leaves, forms))
+    results = Results(indices, [], {}, _first)
+    results.build = _visit(out, out_dims, "result", results, (), False)
+    return results
 
 
 def _visit(
-    value: Any, dim: Any, name: str, leaves: list[Leaf], forms: dict[str, Any]
+    value: Any, dim: Any, name: str, into: Results, around: tuple[trees.Around, ...], private: bool
 ) -> trees.Build:
+    """`private`: the value is an object's bookkeeping, where numbers and text are constants."""
+    forms = into.forms
     if value is None:
         forms[name] = "None"
         return lambda values: None
+    if around and (back := trees.refer_back([value], around)) is not None:
+        return back
+    node = None if isinstance(value, _NUMERIC) else _open(value, dim, name, private)
+    if node is None:
+        if not (dim is None or isinstance(dim, int)):
+            raise trees.mismatch(dim, name, "out_dims")
+        forms[name] = "a tensor"
+        if dim is not None and not isinstance(value, (Tensor, *_SYMBOLS)):
+            text = isinstance(value, (str, bytes))
+            if text or not (isinstance(value, _NUMERIC) or getattr(value, "shape", 0) == ()):
+                if not (text or around):
+                    raise ValueError(
+                        f"vmap: `{name}` is a {type(value).__name__}. The function must return "
+                        "tensors, numbers, strings or None, in pytrees, dataclasses or objects."
+                    )
+                forms[name], value = "no number", Objects([value], private or not text)
+            elif private:
+                value = Objects([value], True)
+        return trees.take(into.leaves, Leaf(value, dim, name))
+    kind = tuple if type(value) is torch.Size else value.__class__
+    forms[name] = f"a {kind.__name__} of {len(node.keys)}"
+    if not isinstance(value, (dict, tuple, list)):
+        forms[f"the static part of {name}"] = node.form
+    here, hides = None, private
+    if node.kind is not None:
+        here, hides = trees.Around([value], []), not objects.has_fields(kind)
+        around = (*around, here)
+    parts = []
+    for key, x, d in zip(node.keys, node.children, trees.dims_for(node, dim, name, "out_dims")):
+        # A mapping's items are data, whether it is a dict or keeps them in one.
+        item = here is not None and isinstance(value, Mapping) and (
+            type(key) is not objects.Attribute or type(x) is dict
+        )  # fmt: skip
+        parts.append(_visit(x, d, node.name(name, key), into, around, hides and not item))
+    return trees.join(node, parts, here)
+
+
+def _open(value: Any, dim: Any, name: str, private: bool) -> trees.Node | None:
     node = trees.open_node(value)
-    if node is not None:
-        kind = tuple if type(value) is torch.Size else type(value)
-        forms[name] = f"a {kind.__name__} of {len(node.keys)}"
-        if not isinstance(value, (dict, tuple, list)):
-            forms[f"the static part of {name}"] = node.form
-        dims = trees.dims_for(node, dim, name, "out_dims")
-        return trees.join(
-            node,
-            [
-                _visit(x, d, f"{name}[{key!r}]", leaves, forms)
-                for key, x, d in zip(node.keys, node.children, dims)
-            ],
-        )
-    if not (dim is None or isinstance(dim, int)):
-        raise trees.mismatch(dim, name, "out_dims")
-    numeric = isinstance(value, _NUMERIC) or getattr(value, "shape", 0) == ()
-    if dim is not None and not numeric:
+    if node is not None and dim is not None and trees.is_stack(value):
         raise ValueError(
-            f"vmap: `{name}` is a {type(value).__name__}. The function must return tensors, "
-            "numbers or None, in tuples, lists, dicts or other pytrees."
+            f"vmap: `{name}` is a {type(value).__name__}, whose own stack dim would be taken for "
+            "the batch. Return its tensors, or a container that is not a stack."
         )
-    forms[name] = "a tensor"
-    return trees.take(leaves, Leaf(value, dim, name))
+    if node is not None or dim is None or not objects.can_open(value.__class__):
+        return node
+    if (objects.is_record(value.__class__) and not private) or trees.holds_values(value):
+        fields.read_all(value)
+        return trees.open_object(value)
+    return None
 
 
 def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
     """One leaf of a pass's result as a dense batch or a `Jagged`."""
+    if type(value) is Objects:
+        return Objects(value.items * run.count, value.static)
     value = alias.latest(run, value)
     if type(value) is BatchedNested and value.run is not run:
         raise outlived("tensor")
@@ -104,6 +156,7 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
 
 
 def _as_tensor(value: Any, device: torch.device) -> Tensor:
+    value = value.items[0] if type(value) is Objects else value
     return value if isinstance(value, Tensor) else torch.tensor(value, device=device)
 
 
@@ -115,20 +168,32 @@ def stack(examples: Sequence[Results], device: torch.device) -> Results:
     """The results of single examples on plain tensors, as one group's."""
     leaves = []
     for column in _columns(examples):
-        first = column[0]
+        first, values = column[0], [leaf.value for leaf in column]
         if first.dim is None:
             leaves.append(_agreed(column))
             continue
-        tensors = [_as_tensor(leaf.value, device) for leaf in column]
-        forms = [(t.ndim, t.dtype) for t in tensors]
-        _check_alike(first.name, examples, forms, tensors.__getitem__)
-        if any(t.layout != torch.strided for t in tensors):
-            leaves.append(Leaf(torch.stack(tensors), first.dim, first.name))
+        kinds = set(map(type, values))
+        if kinds == {Objects}:
+            whole = Objects([x.items[0] for x in values], values[0].static)
         else:
-            with _recording(tensors):
-                leaves.append(Leaf(pack(tensors, first.name), first.dim, first.name))
+            tensors = values if kinds == {Tensor} else [_as_tensor(x, device) for x in values]
+            whole = _packed(tensors, first.name, examples)
+        leaves.append(Leaf(whole, first.dim, first.name))
     indices = [example.indices[0] for example in examples]
     return Results(indices, leaves, examples[0].forms, examples[0].build)
+
+
+def _packed(tensors: list[Tensor], name: str, examples: Sequence[Results]) -> Any:
+    forms = list(map(_rank_and_dtype, tensors))
+    if forms.count(forms[0]) < len(forms):
+        _check_alike(name, examples, forms, tensors.__getitem__)
+    if set(map(_layout, tensors)) != {torch.strided}:
+        return torch.stack(tensors)
+    with _recording(tensors):
+        return pack(tensors, name)
+
+
+_rank_and_dtype, _layout = operator.attrgetter("ndim", "dtype"), operator.attrgetter("layout")
 
 
 def merge(groups: list[Results]) -> Results:
@@ -144,13 +209,33 @@ def merge(groups: list[Results]) -> Results:
         if first.dim is None:
             leaves.append(_agreed(column))
             continue
-        kinds = [(len(batch.shape) - 1, batch.dtype) for batch in batches]
+        known = next((batch for batch in batches if type(batch) is not Objects), None)
+        if known is None:
+            items = [x for batch in batches for x in batch.items]
+            items = items if order is None else [items[i] for i in order.tolist()]
+            leaves.append(Leaf(Objects(items, first.value.static), first.dim, first.name))
+            continue
+        batches = [
+            torch.tensor(b.items, device=known.device) if type(b) is Objects else b for b in batches
+        ]
+        kinds = [(batch.ndim - 1, batch.dtype) for batch in batches]
         _check_alike(first.name, groups, kinds, lambda i: batches[i][0])  # noqa: B023
-        with _recording([b.values() if isinstance(b, Jagged) else b for b in batches]):
-            with _torch.no_autocast():
-                whole = _cat(batches)
-            leaves.append(Leaf(whole if order is None else whole[order], first.dim, first.name))
+        buffers = [b.values() if isinstance(b, Jagged) else b for b in batches]
+        with _recording(buffers), _torch.no_autocast():
+            leaves.append(Leaf(_in_order(batches, buffers, order), first.dim, first.name))
     return Results(range(len(indices)), leaves, groups[0].forms, groups[0].build)
+
+
+def _in_order(batches: list[Any], buffers: list[Tensor], order: Tensor | None) -> Any:
+    """The examples of all the batches. Large ones are copied once, and small ones row by row."""
+    if order is None:
+        return _cat(batches)
+    axes = {b._axes if isinstance(b, Jagged) else None for b in batches}
+    if len(axes) > 1 or None in axes or sum(x.nbytes for x in buffers) < len(order) * 2**13:
+        return _cat(batches)[order]
+    examples, ragged = [x for b in batches for x in b.unbind()], set(batches[0].ragged_dims)
+    ragged |= {d for d, n in enumerate(zip(*[b.shape for b in batches])) if d and len(set(n)) > 1}
+    return pack([examples[i] for i in order.tolist()], "result", sorted(ragged))
 
 
 def _recording(tensors: list[Tensor]) -> Any:
@@ -201,7 +286,7 @@ def _as_jagged(batch: Tensor, dim: int) -> Jagged:
 def _columns(groups: Sequence[Results]) -> list[list[Leaf]]:
     first = groups[0]
     for other in groups[1:]:
-        if other.forms != first.forms:
+        if other.forms is not first.forms and other.forms != first.forms:
             name = next(
                 n for n in first.forms | other.forms if first.forms.get(n) != other.forms.get(n)
             )
@@ -210,6 +295,8 @@ def _columns(groups: Sequence[Results]) -> list[list[Leaf]]:
                 f"{first.forms.get(name, 'missing')} for example {first.indices[0]} and "
                 f"{other.forms.get(name, 'missing')} for example {other.indices[0]}."
             )
+    if len(first.leaves) == 1:
+        return [[group.leaves[0] for group in groups]]
     by_name = [{leaf.name: leaf for leaf in group.leaves} for group in groups]
     return [[leaves[leaf.name] for leaves in by_name] for leaf in first.leaves]
 
@@ -248,6 +335,14 @@ def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
     value, dim = leaf.value, leaf.dim
     if dim is None:
         return value
+    if type(value) is Objects:
+        first, items = value.items[0], value.items
+        equal = type(first) in (*trees.ATOMS, torch.device)
+        if value.static and all(x is first or (equal and x == first) for x in items):
+            return first
+        if not isinstance(first, _NUMERIC):
+            return items
+        value = torch.tensor(items)
     if isinstance(value, Jagged):
         if dim != 0:
             raise ValueError(

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.number import Number
+from nestvmap.call import objects
 from nestvmap.nested import Jagged
 
 Build = Callable[[Sequence[Any]], Any]  # from all the leaves, to one part of the tree
 BATCHES = Tensor, Jagged, list
+ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
 class Node(NamedTuple):
@@ -20,6 +24,19 @@ class Node(NamedTuple):
     children: Sequence[Any]
     make: Callable[[list[Any]], Any]
     form: Any  # equal for nodes that differ only in their children
+    kind: Any = None  # of an object, which exists before its children, as they may refer to it
+    own_dict: bool = False
+
+    def name(self, parent: str, key: Any) -> str:
+        attribute = type(key) is objects.Attribute
+        return f"{parent}.{key}" if attribute else f"{parent}[{key!r}]"
+
+
+class Around(NamedTuple):
+    """An object that is being taken apart, in each example, and its copies that are being built."""
+
+    originals: Sequence[Any]
+    copies: list[Any]
 
 
 class _Form:
@@ -38,6 +55,11 @@ class _Form:
 def open_node(x: Any) -> Node | None:
     """One level of a container, or None for a leaf. A `Jagged` is a leaf."""
     kind = type(x)
+    if kind is Tensor or kind in ATOMS:
+        return None
+    if kind is not x.__class__ and x.__class__ in (dict, tuple):  # see `fields`
+        kind = x.__class__
+        x = kind(x)
     if kind is dict:
         keys = tuple(x)
         return Node(keys, list(x.values()), lambda parts: dict(zip(keys, parts)), (kind, keys))
@@ -52,9 +74,89 @@ def open_node(x: Any) -> Node | None:
     return Node(names, children, spec.unflatten, _Form(spec))
 
 
-def join(node: Node, parts: list[Build]) -> Build:
-    make = node.make  # not the node, whose children would stay alive
-    return lambda leaves: make([part(leaves) for part in parts])
+def open_object(x: Any) -> Node:
+    """One level of an object that `objects.can_open`."""
+    keys, children = objects.state(x)
+    return object_node(x.__class__, keys, children, objects.is_own_dict(x))
+
+
+def object_node(kind: Any, keys: Any, children: Sequence[Any], own_dict: bool) -> Node:
+    def make(parts: list[Any]) -> Any:
+        return objects.fill(objects.blank(kind, own_dict), keys, parts)
+
+    return Node(keys, children, make, (kind, keys), kind, own_dict)
+
+
+def leaves_of(x: Any, opens: Callable[[type], bool] = objects.is_record) -> Iterator[Any]:
+    """What a tree holds, also within the objects of the classes that `opens` accepts."""
+    pending, seen = [x], {}
+    while pending:
+        x = pending.pop()
+        if type(x) in ATOMS or id(x) in seen:
+            continue
+        seen[id(x)] = x
+        if (node := open_node(x)) is not None:
+            pending += reversed(node.children)
+        elif not isinstance(x, Tensor) and opens(type(x)):
+            pending += reversed(objects.state(x)[1])
+        else:
+            yield x
+
+
+def tensors(x: Any) -> list[Tensor]:
+    if isinstance(x, Tensor):
+        return [x]
+    return [leaf for leaf in leaves_of(x) if isinstance(leaf, Tensor)]
+
+
+def holds_values(x: Any) -> bool:
+    """Whether there is a tensor or a per-example number anywhere in an object."""
+    return any(isinstance(leaf, (Tensor, Number)) for leaf in leaves_of(x, objects.can_open))
+
+
+def copied(tree: Any) -> Any:
+    """New pytree containers around the same leaves."""
+    node = open_node(tree)
+    if node is None or type(tree) is torch.Size:
+        return tree
+    return node.make([copied(part) for part in node.children])
+
+
+def join(node: Node, parts: list[Build], around: Around | None = None) -> Build:
+    make, keys, kind, own_dict = node.make, node.keys, node.kind, node.own_dict  # not the children
+    if around is None:
+        return lambda leaves: make([part(leaves) for part in parts])
+    copies = around.copies
+
+    def build(leaves: Sequence[Any]) -> Any:
+        copies.append(objects.blank(kind, own_dict))
+        values = [part(leaves) for part in parts]
+        return objects.fill(copies.pop(), keys, values)
+
+    return build
+
+
+def refer_back(items: Sequence[Any], around: Sequence[Around]) -> Build | None:
+    """How to rebuild references, weak or not, to an object that each of `items` is inside."""
+    weak = type(items[0]) is weakref.ref
+    for originals, copies in around:
+        if all(
+            (x() if weak and type(x) is weakref.ref else x) is original
+            for x, original in zip(items, originals)
+        ):
+            return lambda leaves: weakref.ref(copies[-1]) if weak else copies[-1]
+    return None
+
+
+def batch_dims(x: Any) -> int:
+    """The number of batch dims that a container such as a `TensorDict` says that it has."""
+    sizes = getattr(x, "batch_size", None) if hasattr(type(x), "unbind") else None
+    return len(sizes) if isinstance(sizes, torch.Size) else 0
+
+
+def is_stack(x: Any) -> bool:
+    """Whether a container's children are its slices along a dim, and not its fields."""
+    return hasattr(type(x), "unbind") and hasattr(x, "stack_dim")
 
 
 def take(leaves: list[Any], leaf: Any) -> Build:

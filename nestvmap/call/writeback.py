@@ -13,6 +13,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import policy
 from nestvmap.batching.memory.storages import Storages
+from nestvmap.call import trees
 from nestvmap.call.inputs import Column, Mapped
 from nestvmap.nested import Jagged
 
@@ -67,8 +68,8 @@ def order_matters(written: Sequence[Tensor], mapped: Sequence[Mapped], shared: S
     for argument in mapped:
         whole = not (isinstance(argument.value, list) or argument.nested)
         leaves = [buffer_of(argument.value)] if whole else argument.examples
-        for t in _torch.pytree.tree_leaves(list(leaves)):
-            if isinstance(t, Tensor) and t.numel() and id(_torch.storage_of(t)) in storages:
+        for t in [t for leaf in leaves for t in trees.tensors(leaf)]:
+            if t.numel() and id(_torch.storage_of(t)) in storages:
                 t = _torch.unwrapped(t)
                 reach = 1
                 for stride, size in sorted(zip(t.stride(), t.shape)):

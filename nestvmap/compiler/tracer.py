@@ -146,7 +146,10 @@ class Tracer(TorchFunctionMode):
         self.inputs.append((partition, size))
         return size
 
-    def leave(self, leaf: outputs.Leaf) -> Any:
+    def leave(self, leaf: outputs.Leaf, count: int) -> Any:
+        if isinstance(leaf.value, outputs.Objects):
+            items, static = leaf.value.items, leaf.value.static
+            return outputs.Objects(items if static else items * count, static)
         out = self.apply(steps.leave, leaf.value, leaf.dim, leaf.name)
         if leaf.dim is None or isinstance(out, Tensor):
             return out
@@ -200,6 +203,6 @@ def trace(batched: Any, in_dims: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         hooks.SHARED.tracer = None
     results = outputs.flatten(out, batched.out_dims, ())
     for leaf in results.leaves:
-        leaf.value = tracer.leave(leaf)
+        leaf.value = tracer.leave(leaf, count)
     tracer.apply(steps.end)
     return outputs.finish(results, mapped)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.call import outputs
+from nestvmap.call import objects, outputs, trees
 from nestvmap.call.inputs import Mapped, batch_size, find_mapped, parameter_names
 from nestvmap.nested import Jagged, from_nested
 from nestvmap.transform import vmap
@@ -59,6 +61,8 @@ def assert_same_as_loop(
 
     leaves = [_map(leaf, argument.value) for argument in mapped]
 
+    constants: set[str] = set()  # results that are no tensors, which are not compared
+
     def run_loop() -> tuple[Columns, list[Any]]:
         # Views of one buffer would share a version, so that a write spoils another's backward.
         batches, rows = [_indexable(value) for value in leaves], []
@@ -68,19 +72,21 @@ def assert_same_as_loop(
             example = build([_map(lambda t: t, copy[i]) for copy in copies])
             with _noting(f"The plain loop raised this, for example {i}.", gradients):
                 rows.append(outputs.flatten(f(*example), 0, (i,)))
+        constants.update(x.name for x in rows[0].leaves if type(x.value) is outputs.Objects)
         return {
             name: [torch.as_tensor(x.value) for row in rows for x in row.leaves if x.name == name]
-            for name in (leaf.name for leaf in rows[0].leaves)
+            for name in (x.name for x in rows[0].leaves if x.name not in constants)
         }, copies
 
     def run_batched() -> tuple[Columns, list[Any]]:
         copies = [_map(torch.clone, value) for value in leaves]
         given = [copy.movedim(0, m.dim) if m.dim else copy for copy, m in zip(copies, mapped)]
         with _noting("vmap raised this, and the plain loop did not.", gradients):
-            flat = outputs.flatten(_batches_as_leaves(batched(*build(given))), None, ())
-        return {leaf.name: _examples(leaf.value.value) for leaf in flat.leaves}, copies
+            found = _batches(batched(*build(given)), "result", ())
+        return {name: _examples(batch) for name, batch in found.items()}, copies
 
     (expected, for_loop), (actual, for_vmap) = run_loop(), run_batched()
+    actual = {name: batch for name, batch in actual.items() if name not in constants}
     if actual.keys() != expected.keys():
         raise AssertionError(f"vmap returns {list(actual)}, but the loop returns {list(expected)}")
 
@@ -123,10 +129,18 @@ def _examples(batch: Any) -> Sequence[Any]:
     return Mapped(from_nested(batch) if jagged else batch, "").examples
 
 
-def _batches_as_leaves(result: Any) -> Any:
-    return _torch.pytree.tree_map_only(
-        (Tensor, Jagged), lambda x: Mapped(x, ""), result, is_leaf=lambda x: isinstance(x, Jagged)
-    )
+def _batches(x: Any, name: str, around: tuple[int, ...]) -> dict[str, Any]:
+    """The batches in a result, by the names that `outputs.flatten` gives them."""
+    if isinstance(x, (Tensor, Jagged)):
+        return {name: x}
+    node = trees.open_node(x)
+    if node is None and objects.can_open(type(x)) and id(x) not in around:
+        node = trees.open_object(x)
+    found: dict[str, Any] = {}
+    if node is not None:
+        for key, child in zip(node.keys, node.children):
+            found |= _batches(child, node.name(name, key), (*around, id(x)))
+    return found
 
 
 def _lasting_leaves(
@@ -216,11 +230,19 @@ def _graph_leaves(loss: Tensor) -> list[Tensor]:
 
 
 def _map(f: Callable[..., Tensor], tree: Any) -> Any:
-    return _torch.pytree.tree_map_only(Tensor, f, tree)
+    def mapped(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return f(x)
+        if not (objects.is_record(type(x)) and trees.tensors(x)):
+            return x
+        leaves = [leaf for leaf in trees.leaves_of(x) if type(leaf) is not weakref.ref]
+        return copy.deepcopy(x, {id(leaf): mapped(leaf) for leaf in leaves})
+
+    return _torch.pytree.tree_map(mapped, tree)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in _torch.pytree.tree_leaves(tree) if isinstance(x, Tensor)]
+    return [t for x in _torch.pytree.tree_leaves(tree) for t in trees.tensors(x)]
 
 
 def _inexact(t: Tensor) -> bool:

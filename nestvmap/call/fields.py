@@ -1,0 +1,274 @@
+"""Fields of mapped items that no tensor can stand for, such as text, and writes to fields.
+
+Such a field splits the batch only if the function reads it. Its container holds a `Field` in its
+place, and is of a subclass that swaps in the real value on the way out.
+"""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextlib
+import functools
+import typing
+from collections.abc import Callable, Hashable, ItemsView, Iterator, Sequence, ValuesView
+from typing import Any
+
+import torch
+
+from nestvmap._compat import _torch
+from nestvmap.batching.reasons import Divergence, Reason
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.size import make_size
+from nestvmap.batching.state import THREAD, outlived
+from nestvmap.call import objects, trees
+
+_UNREAD: Any = object()
+
+
+class Written(Reason):
+    FIELD = (
+        "it changes `{}`, an object that the caller passed in",
+        "Keep the new value in a variable, or change a copy.copy of the object.",
+    )
+
+
+class Field:
+    """One pass's view of a field. `values[i]` is its value for example `i`."""
+
+    def __init__(self, name: str, values: Any, run: Any) -> None:
+        self.name, self.values, self.run = name, values, run
+        self.value = self.original = _UNREAD
+
+    def read(self) -> Any:
+        if self.value is not _UNREAD:
+            return self.value
+        run = self.run
+        if not run.alive:
+            raise outlived("field")
+        values = [self.values[i] for i in run.indices]
+        firsts: dict[Hashable, int] = {}
+        places = [firsts.setdefault(_key(x), i) for i, x in enumerate(values)]
+        place = 0
+        if len(firsts) > 1:
+            with _torch.no_torch_function():
+                number = make_size(run, torch.tensor(places, device="cpu")).here()
+                place = number.run.decide(number.values, Divergence.STRUCTURE, self.name)
+        value = trees.copied(values[place])
+        if run.inner is None:  # otherwise only the examples in one branch have agreed
+            self.original, self.value = values[place], value
+        if not run.plain and hasattr(value, "__array_interface__"):
+            _keep_earlier_values(run, value)
+        return value
+
+
+def _keep_earlier_values(run: Any, array: Any) -> None:
+    """If the example has to run again, it must not find its own writes in this array."""
+    with _torch.no_torch_function(), contextlib.suppress(TypeError, ValueError, AttributeError):
+        if array.flags.writeable:
+            memory = torch.from_numpy(array)
+            run.guard.overwritten.append((memory, memory.clone()))
+
+
+def _key(x: Any) -> Hashable:
+    """Equal for values that can stand in for one another."""
+    kind: Any = type(x)
+    if kind is float or kind is complex:
+        return kind, repr(x)
+    if kind is not torch.Size and (node := trees.open_node(x)) is not None:
+        return node.form, *map(_key, node.children)
+    try:
+        hash(x)
+    except TypeError:
+        return id(x)
+    return id(x) if isinstance(x, torch.Tensor) else (kind, x)
+
+
+def _read(x: Any) -> Any:
+    return x.read() if type(x) is Field else x
+
+
+_DICT_GETTERS = "__getitem__", "get", "pop", "setdefault"
+_DICT_WHOLE = "__eq__", "__ne__", "__repr__", "__or__", "__ror__", "popitem", "__reversed__"
+_DICT_READERS = *_DICT_GETTERS, *_DICT_WHOLE, "__iter__", "items", "values", "copy", "__missing__"
+_TUPLE_WHOLE = """__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __hash__ __repr__ __contains__ __add__
+__mul__ __rmul__ __reduce_ex__ count index""".split()  # noqa: SIM905
+
+
+@functools.lru_cache(256)
+def watching(kind: Any) -> Any:
+    """The subclass that reads fields, or None where the class's own code could get past it."""
+    set_up = [base for base in kind.__mro__ if "__init_subclass__" in vars(base)]
+    if type(kind) not in (type, abc.ABCMeta) or not set(set_up) <= {object, typing.Generic}:
+        return None
+    if issubclass(kind, tuple):
+        if kind is not tuple and not (hasattr(kind, "_make") and kind.__bases__ == (tuple,)):
+            return None
+        methods = _for_tuples(kind)
+    elif issubclass(kind, dict):
+        base = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+        if kind is not dict and not objects.can_open(kind):
+            return None
+        if any(
+            getattr(kind, name, None) is not getattr(base, name, None) for name in _DICT_READERS
+        ):
+            return None
+        methods = _for_objects(kind) | _for_dicts(kind, base)
+    elif objects.is_record(kind):
+        methods = _for_objects(kind)
+    else:
+        return None
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ()}
+    subclass = type(kind)(kind.__name__, (kind,), methods | names)
+    if kind in _torch.pytree.SUPPORTED_NODES and not hasattr(kind, "_make"):
+        node = _torch.pytree.SUPPORTED_NODES[kind]
+        _torch.pytree.SUPPORTED_NODES[subclass] = node._replace(type=subclass)
+    return subclass
+
+
+def _for_objects(kind: Any) -> dict[str, Any]:
+    def __getattribute__(self: Any, name: str) -> Any:
+        if name == "__class__":
+            return kind
+        if name == "__dict__" or name == "__getstate__":
+            read_all(self, attributes_only=True)
+        return _read(kind.__getattribute__(self, name))
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        read_all(self)
+        own_dict = objects.is_own_dict(self)
+        same = objects.fill(objects.blank(kind, own_dict), *objects.state(self))
+        return (dict, (same,)) if kind is dict else same.__reduce_ex__(protocol)
+
+    methods: dict[str, Any] = {"__getattribute__": __getattribute__, "__reduce_ex__": __reduce_ex__}
+    if hasattr(kind, "__getattr__"):
+        methods["__getattr__"] = _getter(kind.__getattr__)
+    return methods
+
+
+def read_all(x: Any, attributes_only: bool = False) -> None:
+    if type(x) is x.__class__:
+        return
+    for key, value in zip(*objects.state(x)):
+        if type(value) is Field and (type(key) is objects.Attribute or not attributes_only):
+            objects.fill(x, [key], [value.read()])
+
+
+def _getter(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _read(method(*args, **kwargs))
+
+
+def _for_dicts(kind: Any, base: Any) -> dict[str, Any]:
+    def whole(method: Callable[..., Any]) -> Callable[..., Any]:
+        def after_reading(*args: Any, **kwargs: Any) -> Any:
+            for x in args:
+                if isinstance(x, dict):
+                    read_all(x)
+            return method(*args, **kwargs)
+
+        return after_reading
+
+    def copy(self: Any) -> Any:
+        return objects.fill(objects.blank(type(self), False), *objects.state(self))
+
+    methods = {name: _getter(getattr(base, name)) for name in _DICT_GETTERS}
+    methods |= {name: whole(getattr(base, name)) for name in _DICT_WHOLE}
+    if kind is base:
+        methods |= {"copy": copy, "__copy__": copy}
+    return methods | {
+        "__iter__": lambda self: base.__iter__(
+            self
+        ),  # so that `dict(x)` and `**x` take no shortcut
+        "items": lambda self: _Items(self),
+        "values": lambda self: _Values(self),
+    }
+
+
+class _Items(ItemsView[Any, Any]):
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(list(self))
+
+
+class _Values(ValuesView[Any]):
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(list(self))
+
+
+def _for_tuples(kind: Any) -> dict[str, Any]:
+    def whole(name: str) -> Callable[..., Any]:
+        def on_plain(*args: Any) -> Any:
+            watched = [isinstance(x, tuple) and type(x) is not x.__class__ for x in args]
+            plain = [tuple.__new__(x.__class__, x) if w else x for x, w in zip(args, watched)]
+            return getattr(kind, name)(*plain)
+
+        return on_plain
+
+    def __getitem__(self: Any, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return tuple(map(_read, found)) if type(index) is slice else _read(found)
+
+    return {name: whole(name) for name in _TUPLE_WHOLE} | {
+        "__getattribute__": _for_objects(kind)["__getattribute__"],
+        "__getitem__": __getitem__,
+        "__iter__": lambda self: map(_read, tuple.__iter__(self)),
+        "__radd__": lambda self, other: other + tuple(self),
+    }
+
+
+def lazily(name: str, values: Any) -> trees.Build:
+    return lambda leaves: Field(name, values, THREAD.run)
+
+
+def watch(node: trees.Node, kind: type) -> trees.Node:
+    """The node for a container that may hold `Field`s."""
+    subclass, keys, own_dict = watching(kind), node.keys, node.own_dict
+    if issubclass(kind, tuple):
+        return node._replace(make=lambda parts: tuple.__new__(subclass, parts))
+    return trees.object_node(subclass, keys, (), own_dict)
+
+
+def protect(build: trees.Build, name: str) -> trees.Build:
+    """Remember the state of the object that `build` gives, for `check_unchanged`."""
+
+    def protected(leaves: Sequence[Any]) -> Any:
+        made = build(leaves)
+        if THREAD.run is not None:
+            THREAD.run.notes.setdefault("objects", []).append((name, made, _snapshot(made, set())))
+        return made
+
+    return protected
+
+
+def check_unchanged(run: Any) -> None:
+    """In the loop a change to a mapped object reaches the caller, so only the loop will do."""
+    for name, made, before in run.notes.get("objects", ()):
+        if not _unchanged(made, before):
+            run.spoil(Rerun(Written.FIELD, name))
+
+
+def _stored(x: Any) -> dict[Any, Any] | None:
+    kind = type(x)
+    if issubclass(kind, (list, tuple)):
+        return dict(enumerate(tuple.__iter__(x) if issubclass(kind, tuple) else x))
+    if issubclass(kind, dict) or objects.is_record(kind):
+        return {(type(key), key): value for key, value in zip(*objects.state(x))}
+    return None
+
+
+def _snapshot(x: Any, seen: set[int]) -> tuple[Any, Any]:
+    if id(x) in seen or (stored := _stored(x)) is None:
+        return x, None
+    return x, {key: _snapshot(value, seen | {id(x)}) for key, value in stored.items()}
+
+
+def _unchanged(x: Any, snapshot: tuple[Any, Any]) -> bool:
+    old, parts = snapshot
+    if type(old) is Field:
+        return (x is old or x is old.value) and _key(old.value) == _key(old.original)
+    if parts is None or (stored := _stored(x)) is None:
+        return x is old
+    # A private attribute that is new is taken for a cache.
+    added = (k for k in stored.keys() - parts.keys())
+    if not all(type(k) is tuple and k[0] is objects.Attribute and k[1][0] == "_" for k in added):
+        return False
+    return all(key in stored and _unchanged(stored[key], part) for key, part in parts.items())
