@@ -9,10 +9,13 @@ from nestvmap.errors import (
     NestvmapError,
     PerformanceWarning,
     RaggedShapeError,
+    RandomnessWarning,
     SplitError,
 )
 from nestvmap.extend import register_rule
 from nestvmap.install import install, uninstall
+from nestvmap.interpreter.control import cond, scan, while_loop
+from nestvmap.interpreter.norms import grad_norm
 from nestvmap.nested import Jagged, jagged
 from nestvmap.transform import explain, vmap
 
@@ -24,14 +27,19 @@ __all__ = [
     "NestvmapError",
     "PerformanceWarning",
     "RaggedShapeError",
+    "RandomnessWarning",
     "SplitError",
     "TokenBudgetSampler",
     "collate",
+    "cond",
     "explain",
+    "grad_norm",
     "install",
     "jagged",
     "register_rule",
+    "scan",
     "testing",
     "uninstall",
     "vmap",
+    "while_loop",
 ]

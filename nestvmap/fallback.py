@@ -79,11 +79,11 @@ def _torch_vmap(run: Pass, op: Op, call: Call, columns: Sequence[Any], count: in
     return out
 
 
-def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool) -> Any:
-    """Run an op on each example's own plain tensors; examples of one shape make one call."""
+def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool, alone: bool = False) -> Any:
+    """Run an op on each example's own plain tensors. Unless `alone`, equal shapes share a call."""
     found = operands(call, [])
     columns = [_unbind(x) if is_batched(x) else None for x in found]
-    results: dict[int, Any] = {} if draws else _by_shape(run, op, call, columns)
+    results: dict[int, Any] = {} if draws or alone else _by_shape(run, op, call, columns)
     errors: list[Exception] = []
     aliased: dict[int, Tensor] = {}
     rewind = Rewind(run.randomness if draws else "")

@@ -46,6 +46,18 @@ def nodes_behind(tensors: Iterable[Tensor], start: int, stop: int = _LEAF) -> li
     return [node for node, number in seen.items() if number < stop]
 
 
+def depends_on_others(tensor: Tensor, leaves: Sequence[Tensor], start: int) -> bool:
+    """Whether gradients would reach anything but `leaves` and the nodes numbered from `start`."""
+    nodes, ours = set(nodes_behind([tensor], start)), set(map(id, leaves))
+    return any(
+        parent is not None
+        and parent not in nodes
+        and id(getattr(parent, "variable", 0)) not in ours
+        for node in nodes
+        for parent, _ in node.next_functions
+    )
+
+
 def saved_tensors(node: Any) -> list[Tensor]:
     found = (getattr(node, name) for name in dir(node) if name.startswith("_saved_"))
     return [x for x in found if isinstance(x, Tensor)]

@@ -16,9 +16,14 @@ def fingerprints() -> dict[str, Any]:
     """For each, a value that changes with every draw. `getstate` costs more than a small call."""
     python = random.random.__self__  # type: ignore[attr-defined]
     found: dict[str, Any] = {"Python": (_memory(python), python.gauss_next)}
-    if (numpy := sys.modules.get("numpy.random")) is not None:
+    if (numpy := _numpy()) is not None:
         found["NumPy"] = _memory(numpy.random.__self__), _memory(numpy.get_bit_generator())
     return found
+
+
+def _numpy() -> Any:
+    """NumPy loads `random` on first use, which may be the very draw that has to be noticed."""
+    return getattr(sys.modules.get("numpy"), "random", None)
 
 
 def _memory(x: Any) -> bytes:
@@ -28,6 +33,6 @@ def _memory(x: Any) -> bytes:
 def savers() -> list[Callable[[], None]]:
     """For each, a function that puts it back to where it is now."""
     found = [functools.partial(random.setstate, random.getstate())]
-    if (numpy := sys.modules.get("numpy.random")) is not None:
+    if (numpy := _numpy()) is not None:
         found.append(functools.partial(numpy.set_state, numpy.get_state()))
     return list(found)

@@ -129,6 +129,11 @@ def storage_of(tensor: Tensor) -> Any:
         return None
 
 
+def was_written(fresh: Tensor) -> bool:
+    """Whether a tensor that an op has just made has been written to since."""
+    return bool(getattr(fresh, "_version", 1))
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -216,6 +221,17 @@ DYNAMO = "torch._dynamo.eval_frame"
 # `torch.compile` makes one of these just before it needs Dynamo.
 COMPILERS = "torch._TorchCompileWrapper.__init__", "torch._TorchCompileInductorWrapper.__init__"
 STANCE = f"{DYNAMO}._callback_from_stance"
+
+
+broadcast_dims = private("torch.utils._pytree._broadcast_to_and_flatten", Feature.NONE, _nothing)
+
+
+CHECKPOINT = "torch.utils.checkpoint._CheckpointFrame.__init__"
+dispatch_modes = private("torch._C._len_torch_dispatch_stack", Feature.NONE, int)
+
+
+def is_checkpoint_hook(hook: Any) -> bool:
+    return getattr(hook, "__qualname__", "").startswith("_checkpoint_hook.")
 
 
 def is_torchs_own_mapping(func: Any) -> bool:

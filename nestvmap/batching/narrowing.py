@@ -38,17 +38,60 @@ def places_in(whole: Sequence[int], part: Sequence[int]) -> Sequence[int]:
     return [place[index] for index in part]
 
 
+def pick(indices: Sequence[int], places: Sequence[int]) -> Sequence[int]:
+    if isinstance(places, range):
+        return indices[places.start : places.stop]
+    return [indices[i] for i in places]
+
+
+def take(batch: Tensor | Jagged, index: Any) -> Any:
+    """The examples at a slice, or at a CPU tensor of places."""
+    if isinstance(batch, Jagged) or type(index) is slice:
+        return batch[index]
+    if (
+        len(batch)
+        and batch.stride(0) == 0
+        and not (batch.requires_grad or _torch.functorch_active())
+    ):
+        return batch[0].expand(len(index), *batch.shape[1:])  # one shared tensor needs no copies
+    return batch.index_select(0, index.to(batch.device, non_blocking=True))
+
+
+def concatenate(batches: Sequence[Tensor | Jagged]) -> Any:
+    """All the examples in order. A dim is ragged if it is in any batch, or if they differ."""
+    if len(batches) == 1:
+        return batches[0]
+    ragged = [batch.ragged_dims[0] for batch in batches if isinstance(batch, Jagged)] or [
+        d for d in range(1, len(batches[0].shape)) if len({b.shape[d] for b in batches}) > 1
+    ]
+    with _torch.no_autocast():  # whose `cat` refuses the other half-precision dtype
+        if not ragged:
+            return torch.cat(list(batches))  # type: ignore[arg-type]
+        return Jagged.cat(
+            [b if isinstance(b, Jagged) else _as_jagged(b, ragged[0]) for b in batches]
+        )
+
+
+def _as_jagged(batch: Tensor, dim: int) -> Jagged:
+    rows = Partition(torch.full((len(batch),), batch.shape[dim], device="cpu"))
+    dims = (*batch.shape[1:dim], rows, *batch.shape[dim + 1 :])
+    return Jagged(batch.movedim(dim, 1).flatten(0, 1), dims, (dim - 1,), rows)
+
+
 def adopt(run: Pass, batch: Tensor | Jagged, indices: Sequence[int]) -> Any:
     """This pass's share of a batch that was put aside for the examples numbered `indices`."""
     if run.plain:
         return batch[indices.index(run.indices[0])]
-    if indices is not run.indices:
-        batch = batch[as_index(places_in(indices, run.indices))]
+    if len(indices) != len(run.indices):
+        batch = take(batch, as_index(places_in(indices, run.indices)))
     return from_batch(run, batch)
 
 
-def narrow(run: Pass, places: Sequence[int]) -> None:
-    """Keep only the examples at these places, in every value that is still in use."""
+def narrow(run: Pass, places: Sequence[int], exact: bool) -> None:
+    """Keep only the examples at these places, in every value that is still in use.
+
+    Unless `exact`, the gradients do not matter, so a shared weight is never copied.
+    """
     index, tensors = as_index(places), run.live_tensors()
     rows: dict[int, Any] = {}
     cut: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # many views share one buffer
@@ -59,8 +102,11 @@ def narrow(run: Pass, places: Sequence[int]) -> None:
                 rows[id(grid)] = _rows(grid.rows.partition, index) if x.axes else index
         key = id(x.packed), id(grid)
         if key not in cut:
-            cut[key] = x.packed, _keep(x.packed, rows[id(grid)])
+            with _autograd.where_made(x.packed):
+                same = not (exact or x.axes or x.packed.stride(0))
+                cut[key] = x.packed, take(x.packed, slice(len(places)) if same else rows[id(grid)])
         x.packed = cut[key][1]
+        x.packed.nestvmap_narrowed = True
     numbers = run.live_numbers()
     run.count = len(places)
     for number in numbers:
@@ -72,20 +118,16 @@ def narrow(run: Pass, places: Sequence[int]) -> None:
         x.dims = tuple([d.canonical if type(d) is Size else d for d in x.dims])
 
 
+def was_narrowed(x: BatchedNested) -> bool:
+    """Whether earlier ops used a wider buffer than `x` has now."""
+    return hasattr(x.packed, "nestvmap_narrowed")
+
+
 def _rows(partition: Partition, index: Any) -> Any:
     offsets = partition.offsets(partition.host.device)
     if type(index) is slice:
         return slice(int(offsets[index.start]), int(offsets[index.stop]))
     return rows_from(offsets[index], Partition(partition.host[index]), index.device)
-
-
-def _keep(packed: Tensor, rows: Any) -> Tensor:
-    with _autograd.where_made(packed):
-        if type(rows) is slice:
-            return packed[rows]
-        if packed.stride(0) == 0 and not (packed.requires_grad or _torch.functorch_active()):
-            return packed[: len(rows)]  # one shared tensor, which need not be copied
-        return packed.index_select(0, rows.to(packed.device, non_blocking=True))
 
 
 def taints_gradients(tensors: Sequence[BatchedNested], first_node: int, level: int | None) -> bool:

@@ -8,6 +8,12 @@ from __future__ import annotations
 
 import enum
 
+CONTROL_FLOW = (
+    "For an `if`, write nestvmap.cond(test, then_fn, else_fn). For a `while`, write "
+    "state = nestvmap.while_loop(test_fn, body_fn, state)."
+)
+SCAN = "For `for x in xs`, write carry, ys = nestvmap.scan(step, carry, xs)."
+
 
 class Reason(enum.Enum):
     def __init__(self, text: str, remedy: str) -> None:
@@ -26,22 +32,22 @@ class Divergence(Reason):
     )
     SIZE_AS_NUMBER = (
         "a size used as a Python number",
-        "Pass the size itself to torch: torch.arange(n) for range(n), x[:k] for min.",
+        f"Pass the size itself to torch, as in torch.arange(n). {SCAN}",
     )
     SIZE_AS_TEXT = "a size used as text", "Return the size, and format it outside the function."
     SIZE_CONDITION = (
         "a condition on a size",
-        "torch.where computes both branches and keeps the batch whole.",
+        CONTROL_FLOW,
     )
     TENSOR_CONDITION = (
         "a condition on a tensor",
-        "torch.where computes both branches and keeps the batch whole.",
+        CONTROL_FLOW,
     )
     TENSOR_AS_NUMBER = "a tensor used as a Python number", "Keep the value as a tensor."
     TENSOR_AS_LIST = "tolist()", "Keep the values as a tensor."
     SLICES = (
         "the number of slices along a ragged dim",
-        "Apply an op to the whole tensor instead of iterating over it.",
+        SCAN,
     )
     PIECES = "the number of pieces of a split", "Cut into a fixed number of pieces, or use unfold."
     RESULT_FORM = (
@@ -49,6 +55,10 @@ class Divergence(Reason):
         "Make the rank and the number of results independent of the example.",
     )
     PYTHON_RESULT = "the result of {}", "Use an op that returns a tensor."
+    CARRY = (
+        "the structure of what cond, while_loop or scan returns",
+        "Give the carry the same structure, ranks and dtypes before and after a trip.",
+    )
     STRUCTURE = (
         "the structure or value of `{}`",
         "Give all items the same keys and constants, with empty tensors for gaps.",
@@ -117,6 +127,10 @@ class LoopOnly(Reason):
     MODULE_STATE = (
         "it changes a module in a way that later examples may depend on",
         "Pass the state in and return it, or fill the cache before the call.",
+    )
+    RANDOM_BRANCH = (
+        "Python depends on a value after a draw that a later pass cannot repeat",
+        "Draw outside torch.func's transforms, checkpoints and control flow, or use nestvmap.cond.",
     )
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (

@@ -159,6 +159,10 @@ class Traits:
         """Whether this call draws random numbers."""
         return self._draws is not None and bool(self._draws(_reader(args, kwargs)))
 
+    def normalises(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call is a BatchNorm that uses the statistics of its input."""
+        return self.name == "batch_norm" and bool(_reader(args, kwargs)(5, "training", False))
+
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that this call writes to."""
         read = _reader(args, kwargs)

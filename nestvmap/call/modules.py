@@ -25,7 +25,7 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.signals import Signal
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
-from nestvmap.call.reach import reachable
+from nestvmap.interpreter.reach import reachable
 
 _MISSING: Any = object()
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict)]

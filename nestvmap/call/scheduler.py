@@ -17,13 +17,14 @@ from typing import Any
 
 from nestvmap._compat import _torch
 from nestvmap.batching import budget
+from nestvmap.batching.memory import policy
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.randomness import HiddenDraws
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD
 from nestvmap.call import outputs, trees, writeback
-from nestvmap.call.inputs import Group, Mapped, Unlike, make_group
+from nestvmap.call.inputs import Group, Mapped, Unlike, find_mapped, make_group
 from nestvmap.call.loop import run_example
 from nestvmap.call.modules import Modules
 from nestvmap.call.passes import Finished, run_pass
@@ -71,6 +72,8 @@ class Call:
         self.count = mapped[0].count
         self.modules = Modules((f, build, kwargs))
         self.guard = Guard(randomness, recorder, self.modules.outside)
+        self.guard.vmap = call_within
+        self.batch_norm = "example"
         self.pending: list[Task] = []  # a heap
         self.finished: list[tuple[Group, Finished]] = []
         self.examples: list[outputs.Results] = []  # of those that ended on plain tensors
@@ -96,6 +99,7 @@ class Call:
             out = self._results()
             # From here on the writes count as made, even if an interrupt comes first.
             writes, self.guard.overwritten = writeback.pieces(planned), []
+            self.guard.statistics = None
             writeback.commit(writes)
         except BaseException as error:
             self.guard.undo()
@@ -124,7 +128,8 @@ class Call:
         buffers = [c.sample for task in self.pending for c in task.group.columns if not c.numbers]
         if buffers:
             self.guard.device = buffers[0].device
-        if self.recorder.split != "error":
+        self.guard.together = self.batch_norm == "batch"
+        if self.recorder.split != "error" and not self.guard.together:
             self.sizer = Sizer(budget.bytes_for(self.guard.device))
         if not _torch.ORDINARY.issuperset(map(type, buffers)):
             self.loop_only = Rerun(LoopOnly.SUBCLASS, "vmap")
@@ -215,6 +220,8 @@ class Call:
         finally:
             THREAD.run = None
             run.close()
+            if run.pinned and changed and run.count > 1:  # its graph cannot be cut to one example
+                run.spoil(Rerun(LoopOnly.MODULE_STATE))
             # Set-up that has finished stands, as it may have reached further than the modules.
             repeats = run.spoiled is not None or run.tainted
             if finished is None or (repeats and not self.modules.was_set_up()):
@@ -224,7 +231,11 @@ class Call:
         self.loop_ops += max(run.ops - task.reached, 0) * run.count
         if drawer := hidden.drawer(run.drew or run.plain):
             self._hidden_draw(drawer)
-        if repeats:
+        if self.guard.statistics is not None and not self._whole(run, task, changed):
+            return self.guard.undo(writes)
+        if run.pinned and self.loop_only is not None:
+            run.spoil(self.loop_only)
+        if repeats or run.spoiled is not None:
             self.guard.undo(writes)
             plain = run.spoiled is not None
             self._add(Task(run.indices, task.group, plain, run.spoiled, tape.draws, run.ops))
@@ -246,6 +257,25 @@ class Call:
             else:
                 self.recorder.postponed("the first one has changed a module")
             self.changed = True
+
+    def _whole(self, run: Run, task: Task, changed: bool) -> bool:
+        """Whether a pass with a BatchNorm over the batch stands. If not, it fails or repeats."""
+        causes = [
+            signal
+            for signal in (run.spoiled, run.cause, self.loop_only, *[d.signal for d in run.dropped])
+            if signal is not None and not getattr(signal, "once", False)
+        ]
+        if causes or len(task.indices) < self.count or (changed and self.changed):
+            cause = "chunk_size, their structure or a module's state divides them"
+            self.recorder.fail(
+                policy.needs_one_pass(f"the batch is divided: {causes[0]}" if causes else cause)
+            )
+        elif changed or run.dropped:  # only a first call meets those
+            self.changed |= changed
+            self._add(task)
+        else:
+            return True
+        return False
 
     def _hidden_draw(self, drawer: str) -> None:
         """A pass drew once for all its examples, from a generator that vmap does not manage."""
@@ -339,3 +369,15 @@ class Call:
         if self.examples:
             outputs.infer_ragged_results(merged, self.mapped)
         return outputs.finish(merged, self.mapped)
+
+
+def call_within(f: Callable[..., Any], *batches: Any) -> Any:
+    """A vmap call of our own, which may happen while this thread is in another."""
+    outer = THREAD.call, THREAD.run, THREAD.modules
+    try:
+        mapped, build = find_mapped((), 0, batches)
+        return Call(f, mapped, build, {}, 0, "different", Recorder("allow", "allow")).run(
+            None, False
+        )
+    finally:
+        THREAD.call, THREAD.run, THREAD.modules = outer

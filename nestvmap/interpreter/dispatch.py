@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nestvmap import fallback
@@ -60,6 +61,7 @@ class Dispatcher(Pass):
         self.level = self.first_level = _torch.functorch_level()
         self.grad_mode = torch.is_grad_enabled()
         self.hook = _torch.saved_tensor_hook()
+        self.dispatch_modes, self.checkpoints = _torch.dispatch_modes(), False
         self.watches_functions = _torch.forward_grad_enabled() or self.grad_mode
 
     def close(self) -> None:
@@ -72,6 +74,16 @@ class Dispatcher(Pass):
             self.abort(Stop(error))
         self.recorder.fail(error)
 
+    def own(self, x: Any) -> Any:
+        """An operand as this pass's ops take it, with every write and narrowing so far applied."""
+        if is_batched(x) and x.run is not self:
+            raise outlived("tensor" if type(x) is BatchedNested else "size")
+        return x.canonical if type(x) is Size and x.canonical is not None else alias.latest(self, x)
+
+    def claim(self, target: Tensor) -> bool:
+        """Whether a pass around this one made `target`, and has now given it a twin."""
+        return False
+
     def varies(self, x: Any) -> bool:
         return is_batched(x)
 
@@ -79,7 +91,7 @@ class Dispatcher(Pass):
         """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
         traits = TRAITS.get(op) or traits_of(op)
         if self.has_twins:
-            args, kwargs = map_operands(lambda x: alias.latest(self, x), (args, kwargs))
+            args, kwargs = map_operands(self.own, (args, kwargs))
         found = operands(args, [])
         if kwargs:
             operands(kwargs.values(), found)
@@ -87,13 +99,13 @@ class Dispatcher(Pass):
         for x in found:
             if type(x) is BatchedNested:
                 if x.run is not self:
-                    raise outlived("tensor")
+                    return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
                 if x.memory is not None:
                     alias.latest(self, x)
                 varies = True
             elif type(x) in NUMBERS:
-                if x.canonical is not None:
-                    return self.dispatch(op, *map_operands(_canonical, (args, kwargs)))
+                if x.canonical is not None or x.run is not self:
+                    return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
                 varies = True
             else:
                 self.shared.add(x)
@@ -136,6 +148,8 @@ class Dispatcher(Pass):
         if not varies and policy.sets_up_lazy_module(targets):
             self.drew = True
             return op(*call[0], **call[1])
+        if any(type(t) is not BatchedNested and self.claim(t) for t in targets):
+            return self.dispatch(op, *call)
         varies = (draws and self._allow_draw(op, call[1], found)) or varies
         if targets:
             out = write_op(self, op, traits, call, targets, varies, draws)
@@ -153,12 +167,17 @@ class Dispatcher(Pass):
             and not torch.is_inference_mode_enabled()
         ):
             self.abort(Rerun(LoopOnly.OWN_BACKWARD, "an autograd.Function", spoils=True))
-        if _torch.saved_tensor_hook() is not self.hook:
+        if (hook := _torch.saved_tensor_hook()) is not self.hook and not self._follows(hook):
             self.abort(Rerun(LoopOnly.SAVED_TENSOR_HOOK, spoils=True))
         if not self.grad_mode and self.level == self.first_level and torch.is_grad_enabled():
             self.abort(Rerun(LoopOnly.GRADIENTS_ON))
         if varies and _torch.functorch_level() != self.level:
             self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform", spoils=True))
+
+    def _follows(self, hook: Any) -> bool:
+        """Whether this is the hook of a checkpoint that wakes the pass, and is not selective."""
+        plain = _torch.dispatch_modes() == self.dispatch_modes
+        return self.checkpoints and _torch.is_checkpoint_hook(hook) and plain
 
     def _allow_draw(self, op: Op, kwargs: dict[str, Any], found: list[Any]) -> bool:
         """Apply `randomness`. Returns whether each example draws for itself."""
@@ -208,7 +227,8 @@ class Dispatcher(Pass):
                 self.way = job.way
                 self.crashes.clear()
         if taped:
-            self.tape.record(self, op, out, reusable=self.level == self.first_level)
+            outermost = self.level == self.first_level and _torch.saved_tensor_hook() is self.hook
+            self.tape.record(self, op, out, reusable=outermost)
         return out, job.rule
 
     def _climb(self, job: ladder.Job) -> Any:
@@ -224,7 +244,3 @@ class Dispatcher(Pass):
         job.rule, job.way = None, "fallback"
         self.event = self.recorder.fell_back(name, job.reason, user_line())
         return out
-
-
-def _canonical(x: Any) -> Any:
-    return x.canonical if type(x) is Size and x.canonical is not None else x

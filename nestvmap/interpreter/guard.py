@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from nestvmap.report import Recorder, user_line
 
 # A refused write is skipped so that the function can finish, but it may be waiting for that write.
 MOST_SKIPPED = 10_000
+_LOOP = "the function has to run one example at a time"
 
 
 class Guard(TorchFunctionMode):
@@ -32,6 +33,11 @@ class Guard(TorchFunctionMode):
         """`outside()` gives memory that is known to be older than the call."""
         self.randomness, self.recorder, self._outside = draws, recorder, outside
         self.device = torch.device("cpu")
+        self.vmap: Any = None  # `vmap(f, *batches)`: a call of its own, for a backward pass
+        self.together = False  # `batch_norm="batch"`
+        self.statistics: list[tuple[Tensor, Tensor]] | None = (
+            None  # as they were, once that is used
+        )
         self.rewind = randomness.Rewind(draws)
         self.overwritten: list[tuple[Tensor, Tensor]] = []  # each target, and its earlier values
         self.failure: tuple[int, Op, list[Any]] | None = None  # an exception's id, op and shapes
@@ -40,10 +46,12 @@ class Guard(TorchFunctionMode):
         self._writes = False
         self._unknown: Any = None  # by storage of unknown origin: who wrote, and its earlier bytes
 
-    def begin(self, index: int, inputs: Any, tape: Tape | None, token: object = None) -> None:
-        """Start on example `index`. `token` marks what a pass has already made for it."""
+    def begin(
+        self, index: int, inputs: Any, tape: Tape | None, tokens: Sequence[object] = ()
+    ) -> None:
+        """Start on example `index`. `tokens` mark what passes have already made for it."""
         self._index, self._inputs, self._tape = index, inputs, tape
-        self._tokens[1:] = [] if token is None else [token]
+        self._tokens[1:] = tokens
         self._saved: set[int] = set()
         self.failure = None
         # Noting what each op makes doubles its cost, so that stops if nothing is being written.
@@ -71,6 +79,8 @@ class Guard(TorchFunctionMode):
         draws, targets = traits.draws(args, kwargs), traits.targets(args, kwargs)
         if policy.sets_up_lazy_module(targets):
             return op(*args, **kwargs)
+        if self.together and traits.normalises(args, kwargs):
+            self.recorder.fail(policy.needs_one_pass(_LOOP))
         if draws and self.randomness == "error":
             self.recorder.fail(randomness.forbidden(op))
         if draws and self.randomness == "same":
@@ -116,6 +126,8 @@ class Guard(TorchFunctionMode):
 
     def _refuse(self, op: Op, traits: Traits, call: Any, refused: list[Tensor]) -> Any:
         """The call will end in an error. Until then, the write goes to a copy."""
+        if self.together and policy.is_statistic(op, refused[0]):
+            self.recorder.fail(policy.needs_one_pass(_LOOP))
         error = self.recorder.fail(policy.shared_write(op, refused[0], user_line()))
         self._skipped += 1
         if self._skipped > MOST_SKIPPED:
@@ -134,15 +146,26 @@ class Guard(TorchFunctionMode):
             target.copy_(value)
         return True
 
+    def keep_statistics(self, *buffers: Tensor | None) -> None:
+        """Call before a BatchNorm updates these for the whole batch."""
+        kept = [(t, t.clone()) for t in buffers if t is not None]
+        self.statistics = (self.statistics or []) + kept
+
     def undo(self, keep: int = 0) -> None:
-        """Take back the writes to mapped inputs, but for the first `keep`."""
-        while len(self.overwritten) > keep:
-            target, before = self.overwritten[-1]
-            recorded = target.grad_fn is not None and torch.is_grad_enabled()
-            if target.shape == before.shape and (recorded or not target.equal(before)):
-                with torch.set_grad_enabled(recorded):  # this takes back the history too
-                    target.copy_(before)
-            self.overwritten.pop()
+        """Take back the writes to statistics, and those to inputs but for the first `keep`."""
+        _restore(self.overwritten, keep)
+        _restore(self.statistics or [], 0)
+        self.statistics = None
+
+
+def _restore(saved: list[tuple[Tensor, Tensor]], keep: int) -> None:
+    while len(saved) > keep:
+        target, before = saved[-1]
+        recorded = target.grad_fn is not None and torch.is_grad_enabled()
+        if target.shape == before.shape and (recorded or not target.equal(before)):
+            with torch.set_grad_enabled(recorded):  # this takes back the history too
+                target.copy_(before)
+        saved.pop()
 
 
 def _as_outside_vmap(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ thread is inside a vmap call or `install` applies.
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -15,12 +16,15 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from nestvmap._compat import _torch
 from nestvmap._compat._registry import Feature, patch, why_lost
 from nestvmap.batching.state import THREAD
 from nestvmap.errors import NestvmapError
-from nestvmap.interpreter import transforms
+from nestvmap.interpreter import autograd, batch_norm, checkpoints, functions, transforms  # noqa: F401
+from nestvmap.interpreter.dense_vmap import DenseVmap
+from nestvmap.interpreter.run import running
 
 
 class _Shared:
@@ -59,11 +63,16 @@ def add() -> None:
         ):
             purpose = f"`torch.func.{name}` inside the function gives one result per example"
             patch(path, purpose, partial(_per_example, batched=batched), Feature.TRANSFORMS)
-        purpose = "`install` works, and a dense vmap inside the function runs per example"
+        purpose = "`install` works, and a dense vmap inside the function runs batched"
         patch(_torch.VMAP, purpose, _ragged_aware, Feature.INSTALL)
         purpose = "A module that keeps state between examples gives the loop's result"
         for name in ("__setattr__", "register_buffer"):
             patch(f"torch.nn.Module.{name}", purpose, _noting, Feature.BATCHING)
+        purpose = "An `autograd.Function` inside the function leaves the rest batched"
+        patch("torch.autograd.Function.apply", purpose, _Apply, Feature.TRANSFORMS)
+        purpose = "A module's backward hooks leave the rest batched"
+        patch("torch.nn.modules.module.BackwardHook", purpose, _module_hooks, Feature.TRANSFORMS)
+        patch(_torch.CHECKPOINT, "Checkpointing runs batched", _recomputing, Feature.TRANSFORMS)
         purpose = "The next patch goes in if the function is the first to load Dynamo"
         for path in _torch.COMPILERS:
             patch(path, purpose, _then_add, Feature.BATCHING)
@@ -96,6 +105,44 @@ def _noting(stock: Callable[..., None]) -> Callable[..., None]:
         stock(self, *args, **kwargs)
 
     return __setattr__
+
+
+class _Apply:
+    """Outside a pass `apply` is the very object that it was, which Dynamo relies on."""
+
+    def __init__(self, stock: Any) -> None:
+        self.descriptor = inspect.getattr_static(torch.autograd.Function, "apply")
+
+    def __get__(self, instance: Any, cls: Any) -> Any:
+        stock = self.descriptor.__get__(instance, cls)
+        return stock if running() is None else partial(_apply, cls, stock)
+
+
+def _apply(cls: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (run := running()) is None:
+        return stock(*args, **kwargs)
+    if cls is CheckpointFunction:
+        return checkpoints.reentrant(*args)
+    if cls.__module__ == CheckpointFunction.__module__:  # it only keeps a checkpoint's arguments
+        with run.pause():
+            return stock(*args, **kwargs)
+    return functions.apply(run, cls, stock, args, kwargs)
+
+
+def _module_hooks(stock: Any) -> Callable[..., Any]:
+    def backward_hook(*args: Any) -> Any:
+        return stock(*args) if (run := running()) is None else autograd.ModuleHooks(run, *args)
+
+    return backward_hook
+
+
+def _recomputing(stock: Callable[..., None]) -> Callable[..., None]:
+    def __init__(frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+        if (run := running()) is not None:
+            recompute = checkpoints.recomputing(run, recompute)
+        stock(frame, recompute, *args, **kwargs)
+
+    return __init__
 
 
 def _then_add(stock: Callable[..., None]) -> Callable[..., None]:
@@ -135,8 +182,13 @@ def _ragged_aware(stock: Callable[..., Any]) -> Callable[..., Any]:
             if batched is not None:
                 return batched(*args, **kwargs)
         scope = _scope()
-        if scope is not None and any(map(scope.varies, _torch.pytree.tree_leaves(args))):
-            scope.apply(transforms.unbatched, "a dense vmap")
+        if torch.compiler.is_dynamo_compiling():
+            if scope is not None and any(map(scope.varies, _torch.pytree.tree_leaves(args))):
+                scope.apply(transforms.unbatched, "a dense vmap")
+        elif scope is not None:
+            out = DenseVmap(scope, func, in_dims, out_dims, randomness).result(args, kwargs)
+            if out is not NotImplemented:
+                return out
         return stock(func, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
 
     return vmap_impl

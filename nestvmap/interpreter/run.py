@@ -7,10 +7,12 @@ alone, on plain tensors. Either way the op that asked is then tried again.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -20,19 +22,25 @@ from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import narrowing
 from nestvmap.batching.memory.unwrap import Doubts, unwrap_all
 from nestvmap.batching.number import Number
-from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Shrink, Signal, Split
-from nestvmap.batching.state import outlived
+from nestvmap.batching.size import Size
+from nestvmap.batching.state import THREAD, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, traits_of
-from nestvmap.interpreter.dispatch import Dispatcher
+from nestvmap.errors import NestvmapError
+from nestvmap.interpreter.dispatch import Dispatcher, Mode
 from nestvmap.interpreter.guard import Guard
 from nestvmap.interpreter.tape import Draw, Tape
 from nestvmap.kernels.thresholds import TALLY
-from nestvmap.report import user_line
+from nestvmap.report import Recorder, user_line
 
+BY_VALUE = Divergence.TENSOR_CONDITION, Divergence.TENSOR_AS_NUMBER, Divergence.TENSOR_AS_LIST
 ACCUMULATES = frozenset(resolve("Tensor.backward autograd.backward"))
+# Ops that are first offered to `function(run, *args, **kwargs)`, which runs as user code does. It
+# may return NotImplemented.
+REWRITES: dict[Op, Callable[..., Any]] = {}
 
 
 @dataclass
@@ -59,23 +67,71 @@ class Run(Dispatcher):
         super().__init__(len(indices), guard.device, guard.randomness, guard.recorder, guard.rewind)
         self.indices, self.guard, self.tape, self.inputs = indices, guard, tape, inputs
         self.busy, self.budget = False, budget
+        self.rewrites = REWRITES
         self.dropped: list[Dropped] = []
         self.cause: Rerun | None = None  # why it went on as one example
         self.spoiled: Rerun | None = None  # why its results will not do, and the loop must run
         self.tainted = False  # its gradients will not do, but those of a pass of this width would
+        self.pinned = False  # a backward pass will run the user's code for each of its examples
+        self.repeating = False  # it has been woken
+        self._asleep: list[Any] = []
         self._doubts: Doubts | None = None
         self._first_node: int = _autograd.next_node_number()
         self._tried: int = self._first_node  # earlier nodes are known not to taint gradients
         self._start = time.perf_counter()
 
     def close(self) -> None:
-        super().close()
+        if self.checkpoints and not (self.plain or self.tainted or self.spoiled):
+            # Its values must stay usable for `woken`, and go when the graph does.
+            self._asleep = list(map(weakref.ref, self.numbers))
+            self.alive, self.numbers, self.cache = False, [], {}
+            del self.mode, self.tape
+        else:
+            super().close()
         del self.inputs
+
+    @contextlib.contextmanager
+    def woken(self) -> Iterator[None]:
+        """Take ops again, on any thread, so that a checkpoint can repeat some of them."""
+        state, thread = dict(vars(self)), (THREAD.call, THREAD.run)
+        if not self.alive:
+            self.numbers = [number for ref in self._asleep if (number := ref()) is not None]
+            self.cache = {}
+            for size in self.numbers:
+                if type(size) is Size and size.canonical is None:
+                    self.cache.setdefault(("range", size.low, size.high), []).append(size)
+        self.alive, self.busy, self.paused, self.repeating = True, False, False, True
+        self.mode, self.tape, self.depth, self.budget = Mode(self), Tape(), 0, 0
+        self.recorder = Recorder("allow", "allow")
+        self.hook, self.grad_mode = _torch.saved_tensor_hook(), True
+        THREAD.call, THREAD.run = self.woken, self
+        try:
+            with self.mode:
+                yield
+        finally:
+            THREAD.call, THREAD.run = thread
+            self.__dict__ = state
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        """Let ops on packed tensors through."""
+        before, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = before
 
     def records(self) -> bool:
         return self.level == self.first_level and self._first_node < _autograd.next_node_number()
 
     def user_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in self.rewrites and not self.plain:
+            with self.mode:
+                if (out := self.rewrites[op](self, *args, **kwargs)) is not NotImplemented:
+                    return out
+        elif kwargs and kwargs.get("requires_grad") is True and not self.plain:  # a factory
+            with self.mode:
+                return op(*args, **kwargs | {"requires_grad": False}).requires_grad_()
         out = self.attempt(self._step, op, args, kwargs)
         if type(out) is BatchedNested and 0 < self.budget < out.packed.numel() * 8:
             self._fit(out, operands((args, kwargs), []))
@@ -154,9 +210,20 @@ class Run(Dispatcher):
 
     def answer(self, signal: Signal) -> None:
         """Narrow the pass so that what raised `signal` can go on."""
+        if self.repeating:
+            raise NestvmapError(
+                f"A checkpointed function went another way when it was recomputed: {signal}."
+            )
         try:
             with _torch.no_torch_function():
-                if isinstance(signal, Split):
+                if (
+                    isinstance(signal, Split)
+                    and self.tape.unrepeatable
+                    and signal.reason in BY_VALUE
+                ):
+                    # Dropped examples would draw again, and so get a second chance at this branch.
+                    self._become_plain(Rerun(LoopOnly.RANDOM_BRANCH))
+                elif isinstance(signal, Split):
                     kept, *others = classes(signal.answers)
                     if signal.once:
                         others = [sorted(place for part in others for place in part)]
@@ -179,15 +246,23 @@ class Run(Dispatcher):
 
     def _drop(self, signal: Signal, kept: Sequence[int], others: Sequence[Sequence[int]]) -> None:
         parts = [[self.indices[i] for i in part] for part in others]
-        self.indices = [self.indices[i] for i in kept]
+        self.indices = narrowing.pick(self.indices, kept)
         self.dropped.append(Dropped(signal, self.indices, parts, self.ops, self.tape.draws[:]))
+        self.tainted |= self.pinned
         if not (self.tainted or self.spoiled) and self._tried < _autograd.next_node_number():
             # Saved tensors that a hook holds may be recomputed when they are read.
             self.tainted = self.hook is not None or narrowing.taints_gradients(
                 self.live_tensors(), self._tried, self.first_level
             )
-        narrowing.narrow(self, kept)
+        self.narrow_to(kept)
         self._tried = _autograd.next_node_number()
+
+    def narrow_to(self, places: Sequence[int]) -> None:
+        narrowing.narrow(self, places, exact=not (self.tainted or self.spoiled))
+
+    def tokens(self) -> list[object]:
+        """What marks the memory that this pass may write to."""
+        return [self.token]
 
     def _become_plain(self, signal: Rerun) -> None:
         self.cause = signal
@@ -197,10 +272,10 @@ class Run(Dispatcher):
             self._drop(signal, range(1), [range(1, self.count)])
         with torch.set_grad_enabled(self.grad_mode):
             inputs = self.inputs(self.indices[0])
-        self.guard.begin(self.indices[0], inputs, self.tape, self.token)
+        self.guard.begin(self.indices[0], inputs, self.tape, self.tokens())
         self._doubts = unwrap_all(self, self._first_node, self.guard.overwrite)
         self.plain = True
-        if self._doubts.stale or self.tainted:
+        if self._doubts.stale or self.tainted or self.pinned:
             self.spoil(signal)
 
     def _on_plain(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -220,6 +295,12 @@ class Run(Dispatcher):
     def real(self, x: Any) -> Any:
         """A value of a pass that has become plain, as the loop has it."""
         return x.item() if isinstance(x, Number) else x
+
+
+def running() -> Any:
+    """The pass, if the user's function is running batched in eager mode."""
+    run = None if torch.compiler.is_dynamo_compiling() else THREAD.run
+    return None if run is None or run.busy or run.paused or run.plain else run
 
 
 def classes(answers: Sequence[Hashable]) -> list[list[int]]:

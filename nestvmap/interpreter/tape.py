@@ -29,6 +29,7 @@ class Tape:
 
     def __init__(self, draws: Sequence[Draw] = ()) -> None:
         self.draws, self.place = list(draws), 0
+        self.unrepeatable = False  # some draw is not among them
 
     def _advance(self) -> Draw | None:
         self.place += 1
@@ -54,6 +55,7 @@ class Tape:
         """Keep the result of the op for which `replay` had none."""
         tensors = operands((out,), [])
         reusable = reusable and all(type(x) is BatchedNested for x in tensors)
+        self.unrepeatable |= not reusable
         batches = [to_batch(x) for x in tensors] if reusable else None
         form = map_operands(lambda _: _PLACEHOLDER, out)
         self.draws[self.place - 1 : self.place] = [Draw(op, form, batches, run.indices)]

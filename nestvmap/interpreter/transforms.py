@@ -18,11 +18,12 @@ from nestvmap._compat import _torch
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.memory import alias
-from nestvmap.batching.narrowing import adopt
+from nestvmap.batching.narrowing import adopt, places_in
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
-from nestvmap.batching.size import require_same
-from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of, to_batch
+from nestvmap.batching.size import require_same, same
+from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, packed_of, to_batch
+from nestvmap.nested import Partition
 
 pytree = _torch.pytree
 GRADIENT_BUFFERS = 8  # all gradients together may take as much as this many buffers
@@ -32,8 +33,8 @@ def _as_example(run: Any, x: Any) -> Any:
     if not isinstance(x, Tensor):
         _refuse(run, "a torch.func transform got a value that is no tensor")
     if run.plain:
-        return x
-    x = alias.latest(run, x)
+        return run.real(x)
+    x = run.own(x)
     form = batched(x)
     form = form.like(form.packed)  # a snapshot, whose layout later writes cannot change
     alias.attach(form, x, None)
@@ -106,7 +107,7 @@ def _reserve(run: Any, primals: list[Tensor]) -> None:
 
 
 def _carried(run: Any, x: Any) -> Any:
-    x = alias.latest(run, x)
+    x = run.real(x) if run.plain else run.own(x)
     return _as_example(run, x) if is_batched(x) else x
 
 
@@ -202,10 +203,13 @@ def _unseen(scope: Any, function: Callable[..., Any], *args: Any, **kwargs: Any)
         scope.paused = False
 
 
-def grad_and_value(
-    scope: Any, stock: Any, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
-) -> Any:
-    places = [argnums] if isinstance(argnums, int) else list(argnums)
+def _of_chosen(
+    scope: Any, func: Any, argnums: Any, args: Any, kwargs: Any
+) -> tuple[Callable[[Any], Any], tuple[Any, ...]]:
+    """`func` as a function of the tuple of arguments that `argnums` picks, and that tuple."""
+    places = (
+        range(len(args)) if argnums is None else [argnums] if isinstance(argnums, int) else argnums
+    )
     valid = all(isinstance(i, int) and -len(args) <= i < len(args) for i in places)
     if not (valid and places and len({i % len(args) for i in places}) == len(places)):
         scope.apply(_refuse, "argnums is invalid")
@@ -216,7 +220,13 @@ def grad_and_value(
             given[i] = primal
         return func(*given, **kwargs)
 
-    inside = _Inside(scope, with_primals, tuple([args[i] for i in places]), has_aux)
+    return with_primals, tuple([args[i] for i in places])
+
+
+def grad_and_value(
+    scope: Any, stock: Any, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
+) -> Any:
+    inside = _Inside(scope, *_of_chosen(scope, func, argnums, args, kwargs), has_aux)
 
     def total(buffers: list[Tensor]) -> Any:
         losses, aux = inside.run(buffers)
@@ -235,19 +245,84 @@ def grad_and_value(
 def vjp(
     scope: Any, stock: Any, func: Any, *primals: Any, argnums: Any = None, has_aux: bool = False
 ) -> Any:
-    if argnums is not None:
-        scope.apply(unbatched, "jacrev")
-        return stock(func, *primals, argnums=argnums, has_aux=has_aux)
-    inside = _Inside(scope, lambda given: func(*given), primals, has_aux)
+    inside = _Inside(scope, *_of_chosen(scope, func, argnums, primals, {}), has_aux)
     out, pull, aux = _unseen(scope, stock, inside.run, inside.primals.packed, has_aux=True)
 
     def pullback(cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:
-        scope.apply(_check_context)
-        (grads,) = _unseen(scope, pull, inside.out.pack(cotangents), retain_graph, create_graph)
-        return inside.primals.holding(grads)
+        if not torch.compiler.is_dynamo_compiling() and scope.inner is not None:
+            pull_rows = lambda slots: pull(slots, retain_graph, create_graph)[0]
+            grads = _pull_inside(scope, inside, pull_rows, cotangents)
+        else:
+            scope.apply(_check_context)
+            (grads,) = _unseen(scope, pull, inside.out.pack(cotangents), retain_graph, create_graph)
+            grads = inside.primals.holding(grads)
+        return grads[0] if isinstance(argnums, int) else grads
 
     out = inside.out.holding(out, same=True)
     return (out, pullback, inside.aux.holding(aux, same=True)) if has_aux else (out, pullback)
+
+
+def _pull_inside(scope: Any, inside: _Inside, pull: Any, cotangents: Any) -> Any:
+    """A pullback that is called in an inner pass, as `jacrev` does with a dense vmap.
+
+    The graph is the outer pass's. Slot k holds each outer example's k-th cotangent, and torch's own
+    vmap pulls all the slots back at once.
+    """
+    inner = scope.innermost()
+    leaves, spec = pytree.tree_flatten(cotangents)
+    if spec != inside.out.spec:
+        inner.apply(_refuse, "tangents do not have the structure of their tensors")
+    slots = inner.apply(_Slots, scope)
+    given = [inner.apply(slots.fill, x, form) for x, form in zip(leaves, inside.out.forms)]
+    if inner.plain:
+        inner.give_up(inner.cause)
+    grads = _unseen(inner, torch.func.vmap(pull), given)
+    leaves = [inner.apply(slots.read, g, form) for g, form in zip(grads, inside.primals.forms)]
+    return pytree.tree_unflatten(leaves, inside.primals.spec)
+
+
+class _Slots:
+    def __init__(self, inner: Any, scope: Any) -> None:
+        if inner.plain:
+            inner.give_up(inner.cause)
+        self.scope, self.owners = scope, inner.owners
+        for run in inner.lineage():
+            run.uses_outer = True
+        with _torch.lasting():
+            for run in inner.lineage()[1 : inner.lineage().index(scope)]:
+                self.owners = run.owners[self.owners]
+            counts = Partition(self.owners.bincount())
+            self.slots = torch.empty_like(self.owners)
+            self.slots[self.owners.argsort(stable=True)] = counts.positions(self.owners.device)
+        self.count = counts.max
+
+    def _rows(self, form: Any) -> tuple[Any, Tensor, Tensor]:
+        """The inner examples' layout for `form`, their rows among all slots, and its buffer."""
+        batch, indices = form.origin
+        buffer = batch if isinstance(batch, Tensor) else batch.values()
+        with _torch.lasting():
+            places = torch.tensor(places_in(indices, self.scope.indices), device="cpu")[self.owners]
+            if isinstance(batch, Tensor):
+                return None, (places + self.slots * len(buffer)).to(buffer.device), buffer
+            layout = batch._with(torch.arange(len(buffer), device="cpu"))[places]
+            rows = layout.values() + self.slots[layout._rows.owners(places.device)] * len(buffer)
+        return layout, rows.to(buffer.device), buffer
+
+    def fill(self, inner: Any, x: Any, form: Any) -> Tensor:
+        layout, rows, buffer = self._rows(form)
+        like = buffer[:1].expand(len(rows), *buffer.shape[1:]) if len(buffer) else buffer
+        like = from_batch(inner, like if layout is None else layout._with(like))
+        x = _as_example(inner, x)
+        if x.ndim != like.ndim or not all(map(same, x.dims, like.dims)):
+            _refuse(inner, "a tangent does not have the shape of its tensor")
+        values = expand(x, like.dims, like.axes).packed
+        empty = values.new_zeros(self.count * len(buffer), *buffer.shape[1:])
+        return empty.index_copy(0, rows, values).unflatten(0, (self.count, len(buffer)))
+
+    def read(self, inner: Any, grads: Tensor, form: Any) -> BatchedNested:
+        layout, rows, _ = self._rows(form)
+        packed = grads.flatten(0, 1).index_select(0, rows)
+        return from_batch(inner, packed if layout is None else layout._with(packed))
 
 
 def jvp(
@@ -261,14 +336,14 @@ def jvp(
     strict: bool = False,
     has_aux: bool,
 ) -> Any:
-    if argnums is not None or not isinstance(primals, tuple):
-        scope.apply(unbatched, "jacfwd")
-        return stock(func, primals, tangents, argnums, strict=strict, has_aux=has_aux)
+    if not isinstance(primals, tuple):
+        scope.apply(_refuse, "the primals of jvp are no tuple")
+    func, primals = _of_chosen(scope, func, argnums, primals, {})
     # Forward mode sums nothing, so an operand whose tangent is shared too needs no copies.
     shared = [not scope.varies(form) for form in _Tree(scope, tangents, shared=True).forms]
     if len(shared) != len(pytree.tree_leaves(primals)):
         scope.apply(_refuse, "tangents do not have the structure of their tensors")
-    inside = _Inside(scope, lambda given: func(*given), primals, has_aux, shared)
+    inside = _Inside(scope, func, primals, has_aux, shared)
     points, directions = [
         [scope.apply(_own_memory, x) for x in buffers]
         for buffers in (inside.primals.packed, inside.primals.pack(tangents))

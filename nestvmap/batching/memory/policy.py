@@ -18,7 +18,7 @@ from nestvmap.batching.registry import Op, name_of
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import operands
-from nestvmap.errors import MutationError
+from nestvmap.errors import MutationError, NestvmapError
 
 
 def mark_new(token: object, result: Any, arguments: list[Any]) -> None:
@@ -75,11 +75,24 @@ def sets_up_lazy_module(targets: list[Tensor]) -> bool:
     return THREAD.lazy
 
 
+def needs_one_pass(cause: str) -> NestvmapError:
+    return NestvmapError(
+        f'batch_norm="batch" needs all examples in one pass, but {cause}. The running statistics '
+        "have not changed. nestvmap.explain shows the cause if the model is in eval mode."
+    )
+
+
+def is_statistic(op: Op, target: Tensor) -> bool:
+    """Whether a write looks like BatchNorm's."""
+    return "_norm" in name_of(op) or (target.ndim == 0 and target.dtype == torch.int64)
+
+
 def shared_write(op: Op, target: Tensor, line: Any) -> MutationError:
     hint = (
-        " This looks like BatchNorm's statistics: call model.eval(), or use "
-        "track_running_stats=False."
-        if "_norm" in name_of(op) or (target.ndim == 0 and target.dtype == torch.int64)
+        ' This looks like BatchNorm in training. Pass batch_norm="batch" to normalise all examples '
+        "together and update the statistics once, as an ordinary batch does. model.eval() also "
+        "avoids the write, but normalises with the stored statistics, which gives other results."
+        if is_statistic(op, target)
         else " Return the value instead, map over the tensor, or clone it inside the function."
     )
     return MutationError(

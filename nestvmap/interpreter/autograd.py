@@ -1,0 +1,234 @@
+"""`requires_grad_`, `torch.autograd.grad` and hooks on per-example tensors.
+
+Examples never meet, so the gradient for a packed buffer holds each example's own gradient. That is
+not so for a shared tensor, whose gradient would be their sum: there the loop takes over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import BackwardHook
+
+from nestvmap._compat import _torch
+from nestvmap.batching.layout import batched, expand
+from nestvmap.batching.memory import alias
+from nestvmap.batching.narrowing import was_narrowed
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.registry import resolve
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.size import same
+from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.interpreter.inner import Inner
+from nestvmap.interpreter.reach import reachable
+from nestvmap.interpreter.run import REWRITES, Run
+from nestvmap.nested import Jagged, pack
+from nestvmap.nested.layout import rearrange
+from nestvmap.report import user_line
+
+Layout = Tensor | Jagged  # a batch that stands only for its shapes
+
+
+def layout_of(x: BatchedNested) -> Layout:
+    """How `x.packed` holds the examples, for use after the pass. It keeps no buffer alive."""
+    with _torch.lasting():
+        empty = torch.empty((), dtype=x.dtype, device="meta").expand(x.packed.shape)
+    return to_batch(x)._with(empty) if x.axes else empty  # type: ignore[union-attr]
+
+
+def holding(layout: Layout, packed: Tensor) -> Tensor | Jagged:
+    return layout._with(packed) if isinstance(layout, Jagged) else packed
+
+
+def repacked(layout: Layout, examples: Sequence[Tensor]) -> Tensor:
+    """The buffer that holds these examples as `layout` does."""
+    if not isinstance(layout, Jagged):
+        return torch.stack(list(examples))
+    batch: Any = pack(list(examples), "the gradients", layout.ragged_dims)
+    return rearrange(batch._parts, layout._axes)[0]
+
+
+def holds_examples(*functions: Any) -> bool:
+    """Whether these close over per-example values, which mean nothing in a backward pass."""
+    return any(map(is_batched, reachable(functions)))
+
+
+def _own(run: Run, x: Any) -> Any:
+    return x if run.plain or not isinstance(x, Tensor) else run.own(x)
+
+
+def _leaf(run: Run, x: Any, requires_grad: bool) -> bool:
+    if run.plain or type(x := _own(run, x)) is not BatchedNested:
+        return False
+    run.check_context(True)
+    if x.packed.requires_grad or not requires_grad:
+        return x.packed.requires_grad == requires_grad  # otherwise only the loop knows its leaves
+    lifted = isinstance(run, Inner) and any(y is x for _, y in run.lifted.values())
+    inexact = x.dtype.is_floating_point or x.dtype.is_complex
+    if lifted or not inexact or _torch.functorch_active() or x.packed.is_inference():
+        return False
+    x.packed = x.packed.detach().requires_grad_()
+    x.link = None  # a write to its base would make it an ordinary view again
+    return True
+
+
+def requires_grad_(run: Run, x: Tensor, requires_grad: bool = True) -> Any:
+    return x if run.apply(_leaf, x, requires_grad) else NotImplemented
+
+
+def _set_requires_grad(run: Run, x: Tensor, value: bool) -> Any:
+    return None if run.apply(_leaf, x, value) else NotImplemented
+
+
+def grad(run: Run, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+    given = (
+        grad_outputs if isinstance(grad_outputs, (tuple, list)) else [grad_outputs] * len(outputs)
+    )
+    if options.get("is_grads_batched") and all(isinstance(g, Tensor) and g.ndim for g in given):
+        once = options | {"is_grads_batched": False, "retain_graph": True}
+        rows = [torch.autograd.grad(outputs, inputs, row, **once) for row in zip(*given)]
+        return tuple(None if column[0] is None else torch.stack(column) for column in zip(*rows))
+    found = run.apply(_buffers, outputs, inputs, given)
+    if found is None:
+        return NotImplemented
+    ys, cotangents, xs = found
+    if run.tainted:  # these results will be thrown away, and the history has gaps
+        options |= {"allow_unused": True, "materialize_grads": True}
+    with run.pause():
+        grads = torch.autograd.grad(ys, [x.packed for x in xs], cotangents, **options)
+    return run.apply(lambda run: tuple(g if g is None else x.like(g) for x, g in zip(xs, grads)))
+
+
+def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
+    if run.plain or len(given) != len(outputs):
+        return None
+    ys, xs = [_own(run, y) for y in outputs], [_own(run, x) for x in inputs]
+    if not all(type(x) is BatchedNested for x in (*ys, *xs)):
+        return None
+    run.check_context(True)
+    if isinstance(run, Inner):  # lifted tensors have lost their ties to one another
+        lifted = [y for _, y in run.lifted.values() if y.packed.requires_grad]
+        if len(lifted) > 1 and any(x is y for x in xs for y in lifted):
+            return None
+    cotangents = []
+    for y, g in zip(ys, given):
+        if g is None and same(y.numel(), 1) and not y.dtype.is_complex:
+            cotangents.append(torch.ones_like(y.packed))
+        elif isinstance(g, Tensor) and g.ndim == y.ndim:
+            if not all(map(same, (g := _own(run, g)).shape, y.dims)):
+                return None
+            cotangents.append(expand(g, y.dims, y.axes).packed)
+        else:
+            return None
+    run.tainted |= any(map(was_narrowed, xs))
+    return [y.packed for y in ys], cotangents, xs
+
+
+def _note(run: Run, hook: str) -> None:
+    run.pinned = True
+    run.recorder.fell_back(hook, "a hook is written for one example", user_line())
+
+
+def _hook_on_examples(run: Run, x: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+    if run.plain or type(x := _own(run, x)) is not BatchedNested or holds_examples(hook):
+        return NotImplemented
+    run.check_context(True)
+    if x.source is not None or not x.packed.requires_grad or isinstance(run, Inner):
+        return NotImplemented  # a hook on an input outlives the call
+    layout = layout_of(x)
+    _note(run, "Tensor.register_hook")
+
+    def each(grads: Tensor) -> Tensor | None:
+        examples = holding(layout, grads).unbind()
+        new = [hook(example) for example in examples[::-1]][::-1]  # the order of the loop's
+        if all(g is None for g in new):
+            return None
+        return repacked(layout, [old if g is None else g for old, g in zip(examples, new)])
+
+    return x.packed.register_hook(each)
+
+
+class ModuleHooks:
+    """Torch's `BackwardHook` for one call of a module, on buffers. Hooks run per example."""
+
+    def __init__(self, run: Run, module: Any, hooks: list[Any], pre_hooks: list[Any]) -> None:
+        self.run = run
+        self.layouts: list[Any] = [None, None]  # of the inputs, and of the outputs
+        each = lambda hook, sides: _ForExamples(hook, self.layouts, sides)
+        self.packed = BackwardHook(
+            module, [each(h, (0, 1)) for h in hooks], [each(h, (1,)) for h in pre_hooks]
+        )
+        self.plain = BackwardHook(module, hooks, pre_hooks)
+        if isinstance(run, Inner) or holds_examples(*hooks, *pre_hooks):
+            run.leave_batch(Rerun(LoopOnly.AUTOGRAD_GRAPH, "a module's backward hook"))
+
+    def setup_input_hook(self, args: tuple[Any, ...]) -> Any:
+        return self._set_up(0, "setup_input_hook", args)
+
+    def setup_output_hook(self, result: Any) -> Any:
+        if isinstance(result, tuple):
+            return self._set_up(1, "setup_output_hook", result)
+        return self._set_up(1, "setup_output_hook", (result,))[0]
+
+    def _set_up(self, side: int, method: str, values: tuple[Any, ...]) -> Any:
+        run = self.run
+        out = run.apply(self._on_buffers, side, method, values)
+        return getattr(self.plain, method)(values) if run.plain else out
+
+    def _on_buffers(self, run: Run, side: int, method: str, values: tuple[Any, ...]) -> Any:
+        if run.plain:
+            return None
+        run.check_context(True)
+        tensors = [_own(run, x) if isinstance(x, Tensor) else None for x in values]
+        if not (torch.is_grad_enabled() and any(map(_requires_grad, tensors))):
+            getattr(self.packed, method)((None,) * len(values))
+            self.layouts[side] = [None] * len(values)
+            return values
+        forms = [x if x is None else batched(x) for x in tensors]
+        self.layouts[side] = [x if x is None else layout_of(x) for x in forms]
+        _note(run, "a module's backward hook")
+        buffers = getattr(self.packed, method)(tuple(x if x is None else x.packed for x in forms))
+        out = list(values)
+        for i, x in enumerate(forms):
+            if x is not None and x.packed.requires_grad:
+                out[i] = x.like(buffers[i])
+                alias.attach(out[i], tensors[i], None)  # type: ignore[arg-type]
+        return getattr(values, "_make", tuple)(out)
+
+
+def _requires_grad(x: Any) -> bool:
+    return x is not None and (x.packed if type(x) is BatchedNested else x).requires_grad
+
+
+class _ForExamples:
+    def __init__(self, hook: Any, layouts: list[Any], sides: tuple[int, ...]) -> None:
+        self.hook, self.layouts, self.sides = hook, layouts, sides
+
+    def __call__(self, module: Any, *grads: Sequence[Any]) -> Any:
+        """`grads` has a tuple for each side. The hook may replace the first."""
+        columns = [
+            [
+                g if g is None else holding(layout, g).unbind()
+                for g, layout in zip(side, self.layouts[k])
+            ]
+            for k, side in zip(self.sides, grads)
+        ]
+        count = next((len(c) for side in columns for c in side if c is not None), 0)
+        rows = [[tuple(c and c[i] for c in side) for side in columns] for i in range(count)]
+        new = [self.hook(module, *row) for row in rows[::-1]][::-1]
+        if all(result is None for result in new):
+            return None
+        new = [row[0] if result is None else result for row, result in zip(rows, new)]
+        return tuple(
+            None if column[0] is None else repacked(layout, column)
+            for column, layout in zip(zip(*new), self.layouts[self.sides[0]])
+        )
+
+
+REWRITES.update(dict.fromkeys(resolve("requires_grad_"), requires_grad_))
+REWRITES[Tensor.requires_grad.__set__] = _set_requires_grad  # type: ignore[attr-defined]
+REWRITES[torch.autograd.grad] = grad
+REWRITES[Tensor.register_hook] = lambda run, x, hook: run.apply(_hook_on_examples, x, hook)

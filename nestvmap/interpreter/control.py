@@ -1,0 +1,292 @@
+"""`cond`, `while_loop` and `scan`: control flow that may differ between examples.
+
+Outside vmap each is the plain Python that it stands for. Inside, a branch or a trip runs once, in
+an inner pass of only the examples that take it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _autograd, _torch
+from nestvmap.batching import narrowing
+from nestvmap.batching.layout import batched, to_fixed
+from nestvmap.batching.memory import alias
+from nestvmap.batching.number import Number
+from nestvmap.batching.reasons import Divergence, LoopOnly
+from nestvmap.batching.signals import Decline, Rerun, Split
+from nestvmap.batching.size import Size, same
+from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.errors import RaggedShapeError
+from nestvmap.interpreter import carry as carried
+from nestvmap.interpreter import rows
+from nestvmap.interpreter.carry import Part
+from nestvmap.interpreter.inner import Inner, as_tensor, in_order, run_inside
+from nestvmap.interpreter.run import REWRITES, Run, running
+from nestvmap.nested import Partition
+
+pytree = _torch.pytree
+
+
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()
+) -> Any:
+    """`true_fn(*operands) if pred else false_fn(*operands)`, where examples may disagree.
+
+    Both results must have the same structure, and their tensors the same ranks and dtypes.
+    """
+    _require_tuple("cond", "operands", operands)
+    run, answers = _ask(pred)
+    if run is None:
+        return true_fn(*operands) if answers else false_fn(*operands)
+    before, sides = carried.snapshot(operands), []
+    for side, branch in ((True, true_fn), (False, false_fn)):
+
+        def body(inner: Inner, parts: list[Part], branch: Any = branch) -> None:
+            _finish(inner, parts, (branch(*carried.restore(before)), operands), None)
+
+        owners = as_tensor([i for i, answer in enumerate(answers) if answer == side])
+        if (parts := run_inside(run, owners, body)) is None:
+            return cond(pred, true_fn, false_fn, carried.restore(before))
+        sides.append(parts)
+    results = [[part.tree.entries[False, 0] for part in parts] for parts in sides]
+    if {*map(carried.form, results[0])}.isdisjoint(map(carried.form, results[1])):
+        raise run.recorder.fail(
+            RaggedShapeError(
+                f"cond: the branches' results do not fit together. true_fn ({_name(true_fn)}) "
+                f"returns {carried.sketch(results[0][0])}, and false_fn ({_name(false_fn)}) "
+                f"returns {carried.sketch(results[1][0])}."
+            )
+        )
+    return _merged(run, sides[0] + sides[1])[0]
+
+
+def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: Any) -> Any:
+    """`while cond_fn(*carry): carry = body_fn(*carry)`, where each example stops on its own.
+
+    `carry` is a tuple. Shapes in it may change from trip to trip.
+    """
+    _require_tuple("while_loop", "carry", carry)
+    given = carry
+
+    def trip(carry: Any) -> Any:
+        carry = body_fn(*carry)
+        _require_tuple("while_loop", "the result of body_fn", carry)
+        return carry
+
+    while True:
+        run, going = _ask(pred := cond_fn(*carry))
+        if run is not None:
+            break
+        if not going:
+            return carry
+        carry = trip(carry)
+    before = carried.snapshot((carry, given))
+
+    def body(inner: Inner, parts: list[Part]) -> None:
+        state = carried.restore(before)[0]
+        while True:
+            state = trip(state)
+            mixed, going = _ask(cond_fn(*state))
+            if mixed is not None:
+                _finish(inner, parts, (state, given), [i for i, on in enumerate(going) if not on])
+                inner.apply(Inner.retire, [i for i, on in enumerate(going) if on])
+            elif not going:
+                return _finish(inner, parts, (state, given), None)
+
+    done = Part(as_tensor([i for i, on in enumerate(going) if not on]), before)
+    parts = run_inside(run, as_tensor([i for i, on in enumerate(going) if on]), body)
+    if parts is None:
+        carry = carried.restore(before)[0]
+        return while_loop(cond_fn, body_fn, trip(carry)) if pred else carry
+    return _merged(run, [done, *parts])[0]
+
+
+def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool = False) -> Any:
+    """Run `carry, y = step(carry, x)` for each `x` along dim 0 of `xs`. Returns `(carry, ys)`.
+
+    `xs` and `y` are tensors or pytrees of them, and `y` may be None. `ys` has the `y`s stacked in
+    the order of `xs`, also with `reverse`. It is None if `xs` is empty.
+    """
+    leaves, spec = pytree.tree_flatten(xs)
+    if not leaves or not all(isinstance(x, Tensor) and x.ndim for x in leaves):
+        raise TypeError("scan: xs must be a tensor with at least one dim, or a pytree of them.")
+    n = leaves[0].shape[0]
+    if any(x.shape[0] != n for x in leaves[1:]):
+        raise RaggedShapeError("scan: the tensors in xs must have the same size in dim 0.")
+    run = running()
+    if run is not None and type(n) is Size and (n := n.here()).constant is None:
+        out = _Scan(run, step, init, leaves, spec, n, reverse).result()
+        if out is not None:
+            return out
+    carry, ys = init, []
+    for x in list(zip(*[leaf.unbind() for leaf in leaves]))[:: -1 if reverse else 1]:
+        carry, y = _pair(step(carry, pytree.tree_unflatten(list(x), spec)))
+        ys.append(y)
+    if not ys:
+        return carry, None
+    stack = lambda *column: None if column[0] is None else torch.stack(column)
+    stacked = pytree.tree_map(stack, *ys[:: -1 if reverse else 1])
+    if run is not None and type(n) is Size:  # one length for all, but still a ragged dim
+        stacked = pytree.tree_map_only(Tensor, lambda y: y[torch.arange(n)], stacked)
+    return carry, stacked
+
+
+class _Scan:
+    """The examples are sorted from long to short, so those that are left are always the first."""
+
+    def __init__(
+        self, run: Run, step: Any, init: Any, leaves: Any, spec: Any, n: Size, reverse: bool
+    ) -> None:
+        self.run, self.step, self.init, self.spec, self.n = run, step, init, spec, n
+        self.before = carried.snapshot((init, init))
+        self.y_spec: Any = None
+        with _torch.no_torch_function(), _torch.lasting():
+            lengths, self.order = n.values.sort(descending=True, stable=True)
+            left = Partition(run.count - torch.bincount(lengths).cumsum(0)[:-1])  # at each step
+            self.left, self.starts = left.tolist(), left.offsets(run.host).tolist()
+            ranks, steps = left.positions(run.host), left.owners(run.host)
+            first = n.partition.offsets(run.host)[self.order[ranks]]
+            self.rows = first + (lengths[ranks] - 1 - steps if reverse else steps)
+        self.columns = [run.apply(self._by_step, x) for x in leaves]
+
+    def _by_step(self, run: Run, x: Tensor) -> Sequence[Any]:
+        x = run.own(x)
+        with _autograd.where_made(x.packed):  # type: ignore[attr-defined]
+            batch = narrowing.take(rows.rows_of(x, 0, self.n), self.rows)
+            if isinstance(batch, Tensor):
+                return batch.split_with_sizes(self.left)
+            return [batch[a:b] for a, b in itertools.pairwise(self.starts)]
+
+    def _slices(self, inner: Inner, t: int) -> list[Any]:
+        xs = [narrowing.adopt(inner, column[t], range(self.left[t])) for column in self.columns]
+        for x in () if inner.plain else xs:
+            alias.memory_of(inner, x)
+        return xs
+
+    def _keep(self, inner: Inner, t: int, xs: list[Any], y: Any) -> Any:
+        leaves, spec = pytree.tree_flatten(y)
+        self.y_spec = self.y_spec or spec
+        if inner.plain:
+            return None
+        if any(x.memory.version for x in xs):
+            inner.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to a slice of a scan's xs"))
+        if spec != self.y_spec or not all(x is None or isinstance(x, Tensor) for x in leaves):
+            raise TypeError(
+                "scan: y must be a tensor, None, or the same pytree of those each time."
+            )
+        batches = [x if x is None else to_batch(batched(inner.own(x))) for x in leaves]
+        return as_tensor(inner.indices) + self.starts[t], batches
+
+    def _body(self, inner: Inner, parts: list[Any]) -> None:
+        carry = carried.restore(self.before)[0]
+        for t, left in enumerate([*self.left, 0]):
+            going = bisect.bisect_left(inner.indices, left)
+            if going < inner.count:
+                _finish(inner, parts, (carry, self.init), range(going, inner.count))
+                if not going:
+                    inner.tainted |= bool(inner.dropped)  # their first ys are among the others'
+                    return
+                inner.apply(Inner.retire, range(going))
+            xs = inner.apply(self._slices, t)
+            carry, y = _pair(self.step(carry, pytree.tree_unflatten(xs, self.spec)))
+            parts.append(inner.apply(self._keep, t, xs, y))
+
+    def result(self) -> Any:
+        run = self.run
+        found = run_inside(run, self.order, self._body)
+        if found is not None:
+            ys = run.apply(self._stacked, [part for part in found if type(part) is not Part])
+        if found is None or run.plain:
+            carried.restore(self.before)
+            return None
+        return _merged(run, [part for part in found if type(part) is Part])[0], ys
+
+    def _stacked(self, run: Run, steps: list[Any]) -> Any:
+        if run.plain:
+            return None
+        places = self.rows[torch.cat([at for at, _ in steps])]
+        try:
+            ys = [
+                None if column[0] is None else rows.stacked(in_order(column, places), self.n, False)
+                for column in zip(*[batches for _, batches in steps])
+            ]
+        except (Decline, RuntimeError) as error:
+            run.abort(Rerun(LoopOnly.BAD_CALL, f"scan cannot stack its ys: {error}", spoils=True))
+        return pytree.tree_unflatten(ys, self.y_spec)
+
+
+def _ask(pred: Any) -> tuple[Any, Any]:
+    """(None, the answer) if the examples agree, and otherwise the pass and each one's answer."""
+    run = running()
+    answers = None if run is None else run.apply(_truths, pred)
+    if answers is None or run.plain:
+        return None, bool(pred)
+    return (run, answers) if any(answers) and not all(answers) else (None, answers[0])
+
+
+def _truths(run: Run, pred: Any) -> list[bool] | None:
+    if run.plain or not isinstance(pred, (Tensor, Number)) or not is_batched(x := run.own(pred)):
+        return None
+    run.check_context(True)
+    if type(x) is BatchedNested and not same(x.numel(), 1):
+        return None
+    values = x.values if isinstance(x, Number) else to_fixed(x, x.axes).packed.detach()
+    return _torch.unwrapped(values.reshape(-1) != 0).tolist()
+
+
+def _finish(inner: Inner, parts: list[Any], tree: Any, places: Sequence[int] | None) -> None:
+    def put_aside(inner: Inner) -> None:
+        if not inner.plain:
+            parts.append(carried.put_aside(inner, tree, places or range(inner.count)))
+
+    inner.apply(put_aside)
+
+
+def _merged(run: Run, parts: list[Part]) -> Any:
+    """Widen again. Examples whose trees cannot be one, as after no trip and one, are split."""
+    forms = [carried.form(part.tree) for part in parts]
+    if len(set(forms)) > 1:
+        with _torch.no_torch_function():
+            answers = {i: form for part, form in zip(parts, forms) for i in part.places.tolist()}
+            kept = as_tensor([i for i in range(run.count) if answers[i] == answers[0]])
+            parts = [part for part, form in zip(parts, forms) if form == answers[0]]
+            for part in parts:
+                part.places = torch.searchsorted(kept, part.places)
+        run.tainted |= run.records()  # the others' rows are in the inner passes' graphs
+        run.leave_batch(Split(Divergence.CARRY, [answers[i] for i in range(run.count)]))
+    for target, value in run.apply(carried.write_back, parts):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and value.requires_grad):
+            target.copy_(value)
+    if run.plain:  # a write needed the loop
+        run.give_up(run.cause)  # type: ignore[arg-type]
+    return run.apply(carried.merge, parts)
+
+
+def _pair(out: Any) -> Any:
+    if not (isinstance(out, tuple) and len(out) == 2):
+        raise TypeError(f"scan: step must return (carry, y), but returned a {type(out).__name__}.")
+    return out
+
+
+def _require_tuple(function: str, name: str, value: Any) -> None:
+    if not isinstance(value, (tuple, list)):
+        raise TypeError(f"{function}: {name} must be a tuple, but is a {type(value).__name__}.")
+
+
+def _name(f: Any) -> str:
+    return getattr(f, "__name__", type(f).__name__)
+
+
+def _torch_while_loop(run: Run, going: Any, body: Any, carry: Any, more: Any) -> Any:
+    return tuple(while_loop(lambda *c: going(*c, *more), lambda *c: body(*c, *more), carry))
+
+
+REWRITES[torch.ops.higher_order.cond] = lambda run, *args: cond(*args)
+REWRITES[torch.ops.higher_order.while_loop] = _torch_while_loop

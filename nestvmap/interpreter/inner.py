@@ -1,0 +1,215 @@
+"""A pass inside a pass: for a branch, the trips of a loop, or the rows of a dense vmap.
+
+Each of its examples belongs to one example of the outer pass, its owner. Outer values stay as they
+are. When an op uses one, the inner pass takes its owners' share of it, which is called lifting.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _autograd, _torch
+from nestvmap.batching import narrowing
+from nestvmap.batching.grid import grid_of
+from nestvmap.batching.memory import alias, policy
+from nestvmap.batching.number import Number
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.signals import Rerun, Signal
+from nestvmap.batching.size import make_number
+from nestvmap.batching.state import THREAD
+from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
+from nestvmap.interpreter.ladder import describe
+from nestvmap.interpreter.run import Run
+from nestvmap.interpreter.tape import Draw, Tape
+from nestvmap.nested import Jagged
+from nestvmap.nested.partition import from_array
+
+Part = TypeVar("Part")
+
+
+class Inner(Run):
+    def __init__(
+        self, outer: Run, owners: Tensor, indices: Sequence[int], draws: Sequence[Draw], budget: int
+    ) -> None:
+        """`owners[i]` is the place in `outer` of the example numbered `i`."""
+        super().__init__(indices, outer.guard, Tape(draws), lambda i: (), budget)
+        self.outer, self._owners = outer, owners
+        self.mode, self.shared, self.has_twins = outer.mode, outer.shared, outer.has_twins
+        self.lifted: dict[int, tuple[BatchedNested, Any]] = {}  # by the id of the outer tensor
+        self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
+        self.uses_outer = False
+
+    @property
+    def owners(self) -> Tensor:
+        """The owner of each example that is still in this pass."""
+        if "owners" not in self.cache:
+            with _torch.lasting():
+                self.cache["owners"] = self._owners[narrowing.as_index(self.indices)]
+        return self.cache["owners"]
+
+    def lineage(self) -> list[Run]:
+        """This pass and those around it."""
+        return [self, *(self.outer.lineage() if isinstance(self.outer, Inner) else [self.outer])]
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        """Let this pass, or the outer one, take the ops."""
+        before = THREAD.run, self.outer.inner
+        THREAD.run = self.mode.run = run  # type: ignore[attr-defined]
+        self.outer.inner = self if run is self else None
+        try:
+            yield
+        finally:
+            THREAD.run, self.outer.inner = before
+            self.mode.run = THREAD.run  # type: ignore[attr-defined]
+
+    def own(self, x: Any) -> Any:
+        if is_batched(x) and x.run is self:
+            return super().own(x)
+        if not is_batched(x) and ((x := super().own(x)) is None or is_batched(x)):
+            return x
+        return self.lift(x)
+
+    def real(self, x: Any) -> Any:
+        return super().real(self.own(x))
+
+    def lift(self, x: Any) -> Any:
+        if is_batched(x) and x.run is self:
+            return x
+        outer = self.outer
+        with _torch.no_torch_function():
+            if type(x) is not BatchedNested or x.run is not outer or x.memory is not None:
+                with self.running(outer):
+                    x = outer.own(x)
+            if not is_batched(x):
+                return x
+            self.uses_outer = True
+            if isinstance(x, Number):
+                if ("lifted", id(x)) not in self.cache:
+                    with _torch.lasting():
+                        self.cache["lifted", id(x)] = make_number(self, x.values[self.owners])
+                return self.cache["lifted", id(x)]
+            if id(x) not in self.lifted:
+                self.lifted[id(x)] = x, self._lift_tensor(x)
+            return alias.latest(self, self.lifted[id(x)][1])
+
+    def _lift_tensor(self, x: BatchedNested) -> Any:
+        if self.plain:
+            return to_batch(x)[int(self.owners[0])].clone()
+        if self.budget:
+            each = x.packed.numel() * x.packed.element_size() // self.outer.count
+            grid_of(self, ()).reserve(each)
+        with _autograd.where_made(x.packed):
+            y = from_batch(self, narrowing.take(to_batch(x), self.owners))
+        theirs = alias.memory_of(self.outer, x)
+        known = (ours for ours, outer in self.outer_memories.items() if outer is theirs)
+        # If a view of it has been written to here, it starts out stale.
+        y.memory, y.row_major = next(known, None) or alias.Memory(), x.row_major
+        self.outer_memories[y.memory] = theirs
+        return y
+
+    def written(self) -> list[tuple[BatchedNested, BatchedNested]]:
+        """The outer tensors that this pass has written to, each with its lifted form."""
+        return [(x, y) for x, y in self.lifted.values() if 0 < y.memory.version == y.seen]
+
+    def claim(self, target: Tensor) -> bool:
+        """Prepare a write to a plain tensor that an outer pass made, by giving it a twin there."""
+        lineage = self.lineage()
+        for depth, run in enumerate(lineage[1:], 1):
+            if policy.is_new(run.token, target):
+                with self.running(run):
+                    alias.make_twin(run, target)
+                for inner in lineage[:depth]:
+                    inner.has_twins = True
+                return True
+        return False
+
+    def narrow_to(self, places: Sequence[int]) -> None:
+        # What is no longer in use is cheaper to lift again, if ever, than to narrow each time.
+        written = self.written()
+        known = [(key, x, weakref.ref(y)) for key, (x, y) in self.lifted.items()]
+        self.lifted = {}
+        self.lifted = {key: (x, y) for key, x, ref in known if (y := ref()) is not None}
+        del written
+        super().narrow_to(places)
+
+    def retire(self, kept: Sequence[int]) -> None:
+        """Go on without examples that are done, and so need no later pass."""
+        self.indices = narrowing.pick(self.indices, kept)
+        self.narrow_to(kept)
+
+    def _become_plain(self, signal: Rerun) -> None:
+        self.spoil(signal)  # its one example need not be the outer pass's first
+        super()._become_plain(signal)
+
+    def tokens(self) -> list[object]:
+        return [run.token for run in self.lineage()]
+
+
+def run_inside(
+    outer: Run,
+    owners: Tensor,
+    body: Callable[[Inner, list[Part]], None],
+    budget: int = 0,
+) -> list[Part] | None:
+    """Run `body` in as many inner passes as it takes. It adds a part for the examples that finish.
+
+    Returns None if something needs the loop. The outer pass has then become plain.
+    """
+    parts: list[Part] = []
+    pending: list[tuple[Sequence[int], Sequence[Draw]]] = [(range(len(owners)), ())]
+    while pending:
+        indices, draws = pending.pop()
+        inner, found = Inner(outer, owners, indices, draws, budget), list[Part]()
+        try:
+            with inner.running(inner):
+                body(inner, found)
+                modules = THREAD.modules
+                if modules is not None and modules.touched and modules.make_plain(inner, False):
+                    inner.spoil(Rerun(LoopOnly.MODULE_STATE))
+        except (Exception, Signal) as error:
+            # Only some examples have raised, so a handler in the outer pass would be wrong.
+            text = describe(error) if isinstance(error, Exception) else str(error)
+            outer.spoil(inner.spoiled or Rerun(LoopOnly.EXCEPTION, text, may_fail=True))
+            raise
+        finally:
+            outer.ops += inner.ops
+            outer.drew |= inner.drew
+            outer.pinned |= inner.pinned
+            outer.tape.unrepeatable |= bool(inner.tape.draws)
+            draws = inner.tape.draws
+            inner.close()
+        if inner.spoiled is not None:
+            outer.spoil(inner.spoiled)
+            outer.leave_batch(inner.spoiled)
+            return None
+        later = [(part, dropped.draws) for dropped in inner.dropped for part in dropped.parts]
+        if inner.tainted:
+            gone = {i for part, _ in later for i in part}
+            later.append(([i for i in indices if i not in gone], draws))
+        else:
+            parts += found
+        pending += later
+    return parts
+
+
+def as_tensor(indices: Sequence[int]) -> Tensor:
+    with _torch.lasting():
+        if isinstance(indices, range):
+            return torch.arange(indices.start, indices.stop, device="cpu")
+        return from_array(array("q", indices))
+
+
+def in_order(batches: Sequence[Tensor | Jagged], places: Tensor) -> Any:
+    """One batch of all these examples, where `places` says where each belongs."""
+    whole = narrowing.concatenate(batches)
+    with _torch.lasting():
+        order = places.argsort()
+    return narrowing.take(whole, order)

@@ -1,0 +1,91 @@
+"""`grad_norm` against the norm of torch.func's gradient."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from layouts import each
+from support import LENGTHS, NON_EMPTY, OTHER, batch, check
+from torch.testing import assert_close
+
+from nestvmap import cond, grad_norm, vmap
+
+
+def weights(size):
+    shapes = {"table": (size, 6), "bias": (size,), "gain": (6,), "square": (6, 6)}
+    return {name: torch.randn(shape, dtype=torch.float64) / 3 for name, shape in shapes.items()}
+
+
+def embed(w, ids):
+    return F.embedding(ids, w["table"], padding_idx=1)
+
+
+LOSSES = {
+    "embedding": lambda w, ids: embed(w, ids).sin().sum(),
+    "tied": lambda w, ids: F.linear(embed(w, ids).tanh(), w["table"], w["bias"]).relu_().sum(),
+    "reused": lambda w, ids: (F.linear(embed(w, ids) @ w["square"], w["square"]).sin()).sum(),
+    "pooled": lambda w, ids: F.linear(embed(w, ids).sum(0), w["table"]).square().sum(),
+    "addmm": lambda w, ids: torch.addmm(w["gain"], embed(w, ids), w["square"]).sin().sum(),
+    "also another way": lambda w, ids: (embed(w, ids) @ w["table"].T * w["bias"]).sin().sum(),
+    "layer norm": lambda w, ids: F.layer_norm(embed(w, ids), (6,), w["gain"]).sin().sum(),
+    "shared input": lambda w, ids: (embed(w, torch.arange(3)).sum(0) * ids.sum()).sin().sum(),
+    "unused": lambda w, ids: ids.sum().double(),
+    "branch": lambda w, ids: (
+        cond(ids.shape[0] > 3, lambda: embed(w, ids) @ w["square"], lambda: embed(w, ids))
+        .sin()
+        .sum()
+    ),
+    "inner grad": lambda w, ids: (
+        torch.func.grad(lambda v: embed(v, ids).sin().sum())(w)["table"].square().sum()
+    ),
+}
+
+
+@each(LOSSES)
+@pytest.mark.parametrize("size", [5, 300])  # the direct product, and the Gram matrices
+def test_matches_the_gradient(f, size):
+    w = weights(size)
+    check(lambda ids: grad_norm(f)(w, ids), batch(LENGTHS, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("channels", [2, 40])
+@pytest.mark.parametrize("options", [{}, {"stride": 2, "padding": 1, "dilation": 2}, {"groups": 2}])
+def test_convolutions(channels, options):
+    def loss(w, image):
+        hidden = F.conv2d(F.pad(image, (2, 2, 2, 2)), w[0], w[1], **options).tanh()
+        return F.conv1d(hidden.sum(-1)[None], w[2], padding=1).sin().sum()
+
+    w = [
+        torch.randn(s) / 9
+        for s in ((channels, 2 // options.get("groups", 1), 3, 2), (channels,), (9, channels, 3))
+    ]
+    check(lambda image: grad_norm(loss)(w, image), batch(2, NON_EMPTY, OTHER))
+
+
+def test_of_mapped_arguments_and_under_splits():
+    def loss(w, x):
+        y = F.linear(x, w).sin()
+        return y.sum() if x.shape[0] > 3 else y.square().mean()
+
+    w = torch.randn(50, 3, requires_grad=True)
+    check(lambda x: grad_norm(loss, (0, 1))(w, x), batch(NON_EMPTY, 3), split="allow", chunk_size=5)
+    check(
+        lambda x: grad_norm(lambda w: loss(w, x * x.stride(0)))(w),
+        batch(NON_EMPTY, 3),
+        fallback="allow",
+        split="allow",
+    )
+
+
+def test_no_gradient_of_a_large_weight_is_made():
+    w, ids = weights(50_000), batch(NON_EMPTY, dtype=torch.int64)
+    f = grad_norm(lambda w, ids: embed(w, ids).sin().sum())
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        out = vmap(f, (None, 0), fallback="error")(w, ids)
+    assert max(event.cpu_memory_usage for event in profile.events()) < w["table"].nbytes / 10
+    assert_close(out, torch.stack([f(w, x) for x in ids]))
+    assert not out.requires_grad
+
+
+def test_the_function_must_return_a_scalar():
+    with pytest.raises(RuntimeError, match="scalar"):
+        vmap(grad_norm(lambda x: x * 2))(batch(NON_EMPTY))

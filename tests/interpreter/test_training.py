@@ -1,0 +1,274 @@
+"""What training code does inside the function. No gradient may be summed over examples, or lost."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from layouts import each
+from support import LENGTHS, NON_EMPTY, batch, check
+from torch import nn
+from torch.autograd import functional
+from torch.func import functional_call, grad, jacrev
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import nestvmap
+from nestvmap import explain, vmap
+
+W = torch.randn(2, 2, requires_grad=True)
+LAYER = nn.TransformerEncoderLayer(2, 1, 4, dropout=0.0)
+
+
+def energy(x):
+    return ((x[:, None] - x @ W).square().sum(-1) + 1).rsqrt().sum()
+
+
+def force(x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(energy(x), x, create_graph=True)[0]
+
+
+def through_a_transpose(x):
+    y = x * 1
+    t = y.T
+    return torch.autograd.grad((y.sin().sum() + t.square().sum()), (t, y), create_graph=True)
+
+
+def with_cotangents(x):
+    y, unused = (x @ W).softmax(0), x * 2
+    given = torch.ones_like(x, requires_grad=True)
+    return torch.autograd.grad(y, (x, unused), given * x, create_graph=True, allow_unused=True)
+
+
+class Scaled(torch.autograd.Function):
+    """Its backward is not linear, and needs a size, an input, a result and a shared weight."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, w, power=2):
+        return (x @ w).tanh(), x.argmax(1), x.shape[0]
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs[:2], output[0])
+        ctx.mark_non_differentiable(output[1])
+        ctx.shape, ctx.power = inputs[0].shape, inputs[2]
+
+    @staticmethod
+    def backward(ctx, g, *_):
+        x, w, y = ctx.saved_tensors
+        g = g.clamp(-0.5, 0.5) * (1 - y**ctx.power) / (len(x) + ctx.shape[1])
+        return g @ w.T, (x.T @ g).clamp(-0.1, 0.1), None
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        assert type(x) in (torch.Tensor, nn.Parameter) and x.ndim == 2
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / (1 + g.norm())
+
+
+class InPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.sign()
+
+
+def hooked(x):
+    y = x @ W
+    y.register_hook(lambda g: g / (1 + g.norm()))
+    return y.sin()
+
+
+HOOKED = nn.Linear(2, 2)
+HOOKED.register_full_backward_pre_hook(lambda m, out: (out[0].clamp(-0.3, 0.3),))
+HOOKED.register_full_backward_hook(lambda m, into, out: (into[0] / (1 + out[0].norm()),))
+
+
+def with_own_buffers(x, norm=nn.BatchNorm1d(2)):  # noqa: B008
+    buffers = {name: b.clone() for name, b in norm.named_buffers()}
+    return functional_call(norm, buffers, torch.cat([x, x * 2, W])), buffers
+
+
+BATCHED = {
+    "checkpoint": lambda x: checkpoint(LAYER, x, use_reentrant=False),
+    "checkpoint with a closure": lambda x: checkpoint(
+        lambda t, n: (t @ x.T).softmax(0) @ x / n, x @ W, x.shape[0], use_reentrant=False
+    ).sum(0),
+    "force": force,
+    "force through a checkpoint": lambda x: torch.autograd.grad(
+        checkpoint(energy, x, use_reentrant=False), x, create_graph=True
+    ),
+    "transpose": through_a_transpose,
+    "cotangents": with_cotangents,
+    "vjp": lambda x: functional.vjp(lambda t: t.softmax(0), x, x, create_graph=True),
+    "jvp": lambda x: functional.jvp(lambda t: t.softmax(0), x, x.cos(), create_graph=True),
+    "hvp": lambda x: functional.hvp(energy, x, x, create_graph=True),
+    "jacobian": lambda x: functional.jacobian(lambda t: (t @ W).sin().sum(0), x, create_graph=True),
+    "vectorized": lambda x: functional.jacobian(lambda t: (t @ W).sin().sum(0), x, vectorize=True),
+    "function": lambda x: Scaled.apply(x, W),
+    "function in grad": grad(lambda x: Scaled.apply(x, W)[0].square().sum()),
+    "function of weights": lambda x: grad(lambda w: Scaled.apply(x, w)[0].sum())(W),
+    "function in jacrev": jacrev(lambda x: Scaled.apply(x, W)[0].sum(0)),
+    "own buffers": with_own_buffers,
+}
+ONE_CALL = {
+    "function": lambda x: Clipped.apply(x @ W).sin(),
+    "function of a shared tensor": lambda x: x @ Clipped.apply(W),
+    "tensor hook": hooked,
+    "module hooks": lambda x: HOOKED(x).sin(),
+}
+
+
+def late_force(x):
+    e = energy(x)
+    return torch.autograd.grad(e * 2 if x.shape[0] > 3 else e, x, create_graph=True)[0]
+
+
+def hook_with_a_closure(x):
+    y = x @ W
+    y.register_hook(lambda g: g * x.detach().sum())
+    return y
+
+
+ALIAS = Clipped.apply
+LOOP = {
+    "shared weights": lambda x: torch.autograd.grad(energy(x), W, create_graph=True)[0],
+    "shared and own": lambda x: torch.autograd.grad(energy(x), (x, W), create_graph=True),
+    "a split between": late_force,
+    "in place": lambda x: InPlace.apply(x * 1),
+    "alias": lambda x: ALIAS(x @ W),
+    "closure": hook_with_a_closure,
+    "nested checkpoints": lambda x: checkpoint(BATCHED["checkpoint"], x, use_reentrant=False),
+    "checkpoint in a scan": lambda x: nestvmap.scan(
+        lambda c, r: (checkpoint(lambda t: (t @ W + r).tanh(), c, use_reentrant=False), None),
+        W[0],
+        x,
+    )[0],
+}
+
+
+@each(BATCHED)
+def test_runs_batched(f):
+    check(f, batch(NON_EMPTY, 2))
+
+
+@each(ONE_CALL)
+def test_costs_only_itself(f):
+    xs = [x.requires_grad_() for x in batch(LENGTHS, 2)]
+    check(f, xs, fallback="allow")
+    report = explain(f)(xs)
+    assert report.passes == 1 and [event.kind for event in report.fallbacks] == ["fallback"]
+
+
+@each(BATCHED | {f"{k}, one call": f for k, f in ONE_CALL.items()} | LOOP)
+def test_under_splits_and_chunks(f):
+    def split_after(x):
+        out = f(x)
+        return out, (x.sum() if x.shape[0] > 3 else x.mean())
+
+    check(split_after, batch((2, 4, 1, 5, 3), 2), fallback="allow", split="allow", chunk_size=3)
+
+
+@each(LOOP)
+def test_what_needs_the_loop(f):
+    check(f, batch(NON_EMPTY, 2), fallback="allow", split="allow")
+
+
+def test_a_batched_function_to_second_order():
+    def penalty(run):
+        xs = [x.requires_grad_() for x in copy.deepcopy(given)]
+        grads = torch.autograd.grad(sum(y.sin().sum() for y in run(xs)), xs, create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in grads), (W, *xs))
+
+    given, f = batch(NON_EMPTY, 2), lambda x: Scaled.apply(x, W)[0]
+    assert_close(penalty(vmap(f, fallback="error")), penalty(lambda xs: map(f, xs)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_keeps_little_and_replays_dropout(reentrant):
+    kept = []
+
+    def block(x):
+        hidden = (x @ W).repeat(1, 50).sin()
+        kept.append(
+            torch.multiprocessing.reductions.StorageWeakRef(hidden.packed.untyped_storage())
+        )
+        return F.dropout(hidden.cos()[:, :2] * 0 + x)
+
+    xs = [x.requires_grad_() for x in batch(NON_EMPTY, 2)]
+    f = lambda x: checkpoint(block, x, use_reentrant=reentrant)
+    out = vmap(f, randomness="different", fallback="error")(xs).values()
+    assert kept[0].expired()
+    out.sum().backward()
+    assert_close(torch.cat([x.grad for x in xs]), (out != 0) * 2.0)
+
+
+def test_a_reentrant_checkpoint_needs_an_argument_with_gradients():
+    out = vmap(lambda x: checkpoint(LAYER, x, use_reentrant=True))(batch(NON_EMPTY, 2))
+    assert not out.values().requires_grad
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = nn.BatchNorm1d(2), nn.BatchNorm1d(2, momentum=None)
+
+    def forward(self, x):
+        return self.after(self.before(x).relu().sum(0, keepdim=True) / x.shape[0])[0]
+
+
+def test_batch_norm_over_the_batch():
+    net, xs = Net(), batch(NON_EMPTY, 2)
+    twin = copy.deepcopy(net)
+    for _ in range(2):
+        out = vmap(net, batch_norm="batch", split="error")(xs)
+        parts = twin.before(torch.cat(xs)).relu().split(NON_EMPTY)
+        want = twin.after(torch.stack([part.mean(0) for part in parts]))
+    assert_close(out, want)
+    assert_close(net.state_dict(), twin.state_dict())
+    grads = [
+        torch.autograd.grad(y.sin().sum(), list(m.parameters()))
+        for y, m in ((out, net), (want, twin))
+    ]
+    assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_batch_norm_over_ragged_images():
+    norm, xs = nn.BatchNorm2d(3), batch(1, 3, NON_EMPTY, (2,) * 6 + (5,))
+    out = vmap(norm, batch_norm="batch")(xs)
+    pixels = lambda images: torch.cat([x[0].flatten(1).T for x in images])
+    assert_close(pixels(out), nn.BatchNorm1d(3)(pixels(xs)))
+
+
+@pytest.mark.parametrize(
+    ("after", "options"),
+    [
+        (lambda y: y, {"chunk_size": 2}),
+        (lambda y: y if y.shape[0] > 3 else -y, {}),
+        (lambda y: y * y.stride(0), {}),
+    ],
+)
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_batch_norm_over_a_divided_batch_changes_nothing(after, options, norm_first):
+    norm = nn.BatchNorm1d(2)
+    f = (lambda x: after(norm(x))) if norm_first else (lambda x: norm(after(x)))
+    with pytest.raises(nestvmap.NestvmapError, match="all examples in one pass"):
+        vmap(f, batch_norm="batch", split="allow", fallback="allow", **options)(batch((2, 4, 5), 2))
+    assert_close(norm.state_dict(), nn.BatchNorm1d(2).state_dict())
+
+
+def test_the_default_offers_it():
+    with pytest.raises(nestvmap.MutationError, match=r'test_training.py:\d+.*batch_norm="batch"'):
+        vmap(Net())(batch(NON_EMPTY, 2))
