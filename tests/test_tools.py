@@ -14,7 +14,7 @@ def test_explain():
     def f(x):
         y = x.sin() + 1
         y = unruled(y)
-        return y.sum() / len(x)
+        return y.sum() / len(range(x.shape[0]))
 
     xs, line = batch((2, 3, 2, 5)), f.__code__.co_firstlineno
     report = nestvmap.explain(f)(xs)
@@ -27,7 +27,7 @@ def test_explain():
     (fallback,), (split,) = report.fallbacks, report.splits
     assert "unruled" in fallback.what and fallback.line == line + 2 and fallback.seconds > 0
     assert (split.groups, split.line, split.file) == (3, line + 3, __file__)
-    for text in ("y = unruled(y)", "no batching rule", "3 groups", "x.shape[0] does not"):
+    for text in ("y = unruled(y)", "no batching rule", "3 groups", "Pass the size itself"):
         assert text in str(report)
 
 

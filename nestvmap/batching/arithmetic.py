@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching import algebra
-from nestvmap.batching.number import Exact, Expired, Flag, Number, Real
-from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import NUMBERS, Size, constant_size, make_size
+from nestvmap.batching.number import PYTHON, Exact, Expired, Flag, Number, Real, exact
+from nestvmap.batching.reasons import Divergence
+from nestvmap.batching.signals import Decline, Split
+from nestvmap.batching.size import NUMBERS, Size, constant_size, make_number, make_size
 from nestvmap.batching.state import Pass
 from nestvmap.nested import Partition
 
@@ -26,6 +28,7 @@ DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 ARITHMETIC = (operator.add, operator.sub, operator.mul, *DIVISIONS, operator.pow, *BITWISE)
 SHIFTS = (operator.lshift, operator.rshift)
 EXACT: dict[Any, Any] = {torch.maximum: max, torch.minimum: min}
+DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
 def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
@@ -38,19 +41,94 @@ def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
         return NotImplemented
     if run.traced:
         a, b = (int(x) if type(x) is torch.SymInt else x for x in (a, b))
-    if _fits(a) and _fits(b) and not run.plain:
+    if not (_fits(run, a) and _fits(run, b)):
+        if op in (operator.eq, operator.ne) and not isinstance(other, SupportsFloat | complex):
+            return NotImplemented
+    elif not (run.plain or _too_slow(run)):
         with _torch.no_torch_function():
             try:
                 return _combine(run, op, a, b)
             except Decline:
                 pass
-    elif op in (operator.eq, operator.ne) and not isinstance(other, SupportsFloat | complex):
-        return NotImplemented
-    return EXACT.get(op, op)(*(x.item() if isinstance(x, Number) else x for x in (a, b)))
+        if not run.depth:
+            return each(EXACT.get(op, op), a, b)
+    return EXACT.get(op, op)(exact(a), exact(b))
 
 
-def _fits(x: Any) -> bool:
+def _fits(run: Pass, x: Any) -> bool:
+    """A subclass, such as NumPy's float64, has its own arithmetic. Rules only want its value."""
+    if type(x) not in DTYPES and not run.depth:
+        return type(x) in NUMBERS
     return isinstance(x, Number | float) or (isinstance(x, int) and abs(x) < LIMIT)
+
+
+def _too_slow(run: Pass) -> bool:
+    return PYTHON.lender is not None and not run.busy and PYTHON.lender.overspends(run)
+
+
+def each(function: Callable[..., Any], *args: Any) -> Any:
+    """Python's own `function` on each example's numbers, which may be in lists and tuples.
+
+    The batch splits only where the results are not numbers of one type.
+    """
+    found: list[Number] = []
+    _arguments(args, found.append)
+    run = found[0].here().run
+    if run.traced or run.plain or _too_slow(run):
+        return function(*_arguments(args, exact))
+    with _torch.no_torch_function():
+        columns = [_column(x, run.count) for x in args]
+        try:
+            results = list(map(function, *columns))
+        except Exception:
+            results = [_outcome(function, row) for row in zip(*columns)]
+        forms = list(map(_form, results))
+        if forms.count(forms[0]) < len(forms):
+            name = f"{function.__name__}()"
+            run.leave_batch(Split(Divergence.PYTHON_RESULT, forms, name))
+            results = [result for result, form in zip(results, forms) if form == forms[0]]
+        if isinstance(results[0], Exception):
+            return function(*(column[0] for column in columns))
+        return gather(run, results)
+
+
+def _arguments(x: Any, read: Callable[[Any], Any]) -> Any:
+    if type(x) in (tuple, list, torch.Size):
+        return [_arguments(part, read) for part in x]
+    return read(x) if type(x) in NUMBERS else x
+
+
+def _column(x: Any, count: int) -> list[Any]:
+    if type(x) in (tuple, list, torch.Size) and x:
+        return list(zip(*map(_column, x, itertools.repeat(count))))
+    return x.here().values.tolist() if type(x) in NUMBERS else [x] * count
+
+
+def _outcome(function: Callable[..., Any], args: Iterable[Any]) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:
+        return error.with_traceback(None)
+
+
+def _form(x: Any) -> Any:
+    """Equal for results that one per-example value can stand for. A bool must stay itself."""
+    kind = type(x)
+    if kind is float or (kind is int and abs(x) < LIMIT):
+        return kind
+    return tuple(map(_form, x)) if kind is tuple else x if kind is int else repr(x)
+
+
+def gather(run: Pass, results: list[Any]) -> Any:
+    """The examples' results, all of one form, as one value: a plain one if they agree."""
+    first = results[0]
+    if type(first) is tuple:
+        return tuple(gather(run, list(column)) for column in zip(*results))
+    if _form(first) not in (int, float):
+        return first
+    if results.count(first) == len(results) and (first or len(set(map(repr, results))) == 1):
+        return first
+    return make_number(run, torch.tensor(results, dtype=DTYPES[type(first)], device=run.host))
 
 
 def _combine(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
@@ -75,6 +153,12 @@ def _combine(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
         return _integer(run, op, a, b)
     if op in BITWISE:
         raise Decline("floats have no bits")
+    if op in (operator.pow, operator.floordiv, operator.mod) and not run.traced:
+        # Torch's differ from Python's in the last digit, or in the sign of zero.
+        results = [_outcome(op, row) for row in zip(_column(a, run.count), _column(b, run.count))]
+        if {*map(type, results)} != {float}:
+            raise Decline("a result is not a real number")
+        return Real(run, torch.tensor(results, dtype=torch.float64, device=run.host))
     x, y = _values(run, a, torch.float64), _values(run, b, torch.float64)
     values = op(x, y)
     if op in EXACT:  # Python keeps the first unless the second beats it, which a NaN never does
@@ -128,6 +212,9 @@ def _integer(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Size:
         j, k = (max(map(abs, _bounds(x))) for x in (a, b))
         if (j * k if op is operator.mul else j + k) >= LIMIT:
             raise Decline("the result may not fit 64 bits")
+    if run.traced and not run.depth and _may_wrap(op, a, b):
+        wide = op(_values(run, a, torch.float64), _values(run, b, torch.float64))
+        run.require(wide.abs() < LIMIT, "arithmetic on sizes does not fit 64 bits")
     values = op(_values(run, a, torch.int64), _values(run, b, torch.int64))
     known = len(run.numbers)
     if run.traced:
@@ -141,6 +228,12 @@ def _integer(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Size:
         size.terms = terms
     run.cache[key] = size
     return size
+
+
+def _may_wrap(op: Callable[..., Any], a: Any, b: Any) -> bool:
+    """For operands below `LIMIT`. No graph adds a small constant often enough to matter."""
+    small = any(type(x) is int and abs(x) < 2**32 for x in (a, b))
+    return op is operator.mul or (op in (operator.add, operator.sub) and not small)
 
 
 def _total(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
@@ -204,22 +297,32 @@ def product(dims: Iterable[Any]) -> Any:
     return functools.reduce(operator.mul, ragged if ragged and fixed == 1 else [*ragged, fixed])
 
 
-def _rounded(x: Number, rounding: Callable[[Tensor], Tensor], exact: Callable[..., int]) -> Any:
+def _rounded(x: Number, rounding: Callable[[Tensor], Tensor], python: Callable[..., int]) -> Any:
     x = x.here()
     if x.run.plain:
-        return exact(x.item())
+        return python(x.item())
     if type(x) is not Real:
         return combine(operator.mul, x, 1)
     with _torch.no_torch_function():
         try:
             x.run.require(x.values.abs() < LIMIT, "a number is too large to be a size")
         except Decline:
-            return exact(x.item())
+            return python(x.item())
         return make_size(x.run, rounding(x.values).long())
 
 
 def _round(x: Number, digits: int | None = None) -> Any:
-    return _rounded(x, torch.round, round) if digits is None else round(x.item(), digits)
+    return _rounded(x, torch.round, round) if digits is None else each(round, x, digits)
+
+
+def _power(x: Number, exponent: Any, modulus: Any = None) -> Any:
+    return (
+        combine(operator.pow, x, exponent) if modulus is None else each(pow, x, exponent, modulus)
+    )
+
+
+def _method_of(name: str, x: Number) -> Callable[[], Any]:
+    return functools.partial(each, getattr(x.kind, name), x)
 
 
 def _on_value(x: Exact, name: str, *others: Any) -> Any:
@@ -248,10 +351,14 @@ for _op in (*ARITHMETIC, *SHIFTS, *COMPARISONS):
     _METHODS[_name] = lambda a, b, op=_op: combine(op, a, b)
     if _op not in COMPARISONS:
         _METHODS[f"r{_name}"] = lambda a, b, op=_op: combine(op, b, a)
+_METHODS["pow"] = _power
 for _name, _method in _METHODS.items():
     setattr(Number, f"__{_name}__", _method)
     setattr(Expired, f"__{_name}__", Expired.fail)
     if not _name.startswith("sym_"):
         setattr(Exact, f"__{_name}__", functools.partialmethod(_on_value, _name))
+for _name in ("as_integer_ratio", "bit_length", "conjugate", "hex", "is_integer"):
+    # Torch's symbols have these too, and would answer first.
+    setattr(Number, _name, property(functools.partial(_method_of, _name)))
 for _name in ("index", "int", "float", "bool", "hash", "str", "repr", "format"):
     setattr(Exact, f"__{_name}__", functools.partialmethod(_on_value, _name))

@@ -9,19 +9,34 @@ off torch reads one as garbage, so a rule must never hand one to an op on plain 
 
 from __future__ import annotations
 
+import gc
+import itertools
+import logging
 import math
 import sys
+import threading
+from functools import partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _symbols, _torch
+from nestvmap.batching import sites
 from nestvmap.batching.reasons import Divergence, LoopOnly, Reason
 from nestvmap.batching.signals import Rerun
-from nestvmap.batching.state import Pass, current, outlived
+from nestvmap.batching.state import THREAD, Pass, current, outlived
 
 KNOW_SYMBOLS = ("torch", "einops", "nestvmap")  # these expect hashing a SymInt to fail
+_KEYS = itertools.count(2**60)
+
+
+class _Python(threading.local):
+    lender: Any = None  # in an eager pass: what lets `len`, `item` and the like give a `Number`
+
+
+PYTHON = _Python()
 
 
 class Number:
@@ -29,6 +44,10 @@ class Number:
 
     kind: type
     canonical: Any = None  # the equal number that ops get instead, if there is one
+    known: Any = None  # its value, once all examples are seen to agree
+    stays = False  # the function has stored it, and it is the one example's
+    caches: tuple[Any, ...] = ()  # each `functools.lru_cache` that has it in a key
+    key = 0  # its hash there
 
     def __init__(self, run: Pass, values: Tensor) -> None:
         self.run, self.values = run, values
@@ -39,11 +58,27 @@ class Number:
         return self.kind
 
     @property
-    def node(self) -> NoReturn:
-        self.run.abort(Rerun(LoopOnly.BYPASS, "size"))
+    def node(self) -> Any:
+        """Torch's own Python and C++ take it for a symbol here."""
+        run, signal = self.here().run, Rerun(LoopOnly.BYPASS, "size")
+        if run.busy:
+            run.abort(signal)
+        reason = Divergence.SIZE_CONDITION if self.kind is bool else Divergence.SIZE_AS_NUMBER
+        read, spoil = partial(self.item, reason), partial(run.spoil, signal)
+        return _symbols.Node(self.kind, read, partial(run.abort, signal), spoil)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.kind, name):
+            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
+        return getattr(self.item(), name)
 
     def expire(self) -> None:
-        kept = {"value": self.values[0].item()} if self.run.plain else {}
+        if self.caches:  # the first to expire does it for all, as a key may hold several
+            for cache in {
+                cache for number in self.run.numbers for cache in getattr(number, "caches", ())
+            }:
+                _forget(cache, self.run)
+        kept = {"value": self.values[0].item()} if self.run.plain or self.stays else {}
         self.__dict__ = kept
         object.__dict__["__class__"].__set__(self, Exact if kept else Expired)
 
@@ -57,18 +92,30 @@ class Number:
     def item(self, reason: Reason = Divergence.SIZE_AS_NUMBER) -> Any:
         """The value on which all examples agree; splits the batch if they do not."""
         number = self.here()
-        with _torch.no_torch_function():
-            return number.run.decide(number.values, reason)
+        if number.known is None:
+            with _torch.no_torch_function():
+                if PYTHON.lender is not None and not number.run.busy:
+                    PYTHON.lender.meet(number.run, number.values, reason)
+                number.known = number.run.decide(number.values, reason)
+        return number.known
+
+    def digits(self, frame: FrameType) -> Any:
+        """`item`, but where `%d` only puts it into a message, the first example's value will do."""
+        number = self.here()
+        if number.known is None and not number.run.busy and sites.only_shows_digits(frame):
+            return _show(number, frame).first[0]
+        return self.item()
 
     def __bool__(self) -> bool:
         flag: Any = self if type(self) is Flag else self != 0
         return flag if type(flag) is bool else flag.item(Divergence.SIZE_CONDITION)
 
     def __int__(self) -> int:
-        return int(math.trunc(self).item())  # type: ignore[arg-type]
+        whole: Any = math.trunc(self)  # type: ignore[arg-type]
+        return whole if type(whole) is int else whole.digits(sys._getframe(1))
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self.digits(sys._getframe(1)))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         import numpy
@@ -89,34 +136,112 @@ class Number:
         return self.kind, (self.item(),)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(Divergence.SIZE_AS_TEXT), spec)
+        return self.text(spec, sys._getframe(1))
 
     def __str__(self) -> str:
-        # Text that Python may compute with must be the example's own, but `print(x.shape)` lands
-        # here too, and looking should not split the batch.
-        names = sys._getframe(1).f_code.co_names
-        return repr(self) if "print" in names and "str" not in names else format(self)
+        return self.text("", sys._getframe(1))
 
     def __repr__(self) -> str:
         if self.run.traced:
             return "<ragged>"
-        with _torch.no_torch_function():
-            first = ", ".join(map(repr, self.values[:6].tolist()))
-        return f"<{first}{', ...' if self.run.count > 6 else ''}>"
+        inside = THREAD.run is None or THREAD.run.busy  # our own messages, or a debugger's thread
+        return repr(Shown(self.values)) if inside else self.text("", sys._getframe(1))
+
+    def text(self, spec: str, frame: FrameType) -> str:
+        """The example's own text, unless Python only shows it: looking should not split a batch."""
+        number = self.here()
+        if not (number.run.traced or number.run.plain) and sites.only_shows(frame):
+            return format(_show(number, frame), spec)
+        return format(self.item(Divergence.SIZE_AS_TEXT), spec)
 
     def __hash__(self) -> int:
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in KNOW_SYMBOLS:
+        if self.key and not self.run.alive:  # `_forget` is taking it out of a cache
+            return self.key
+        frame, run = sys._getframe(1), self.here().run
+        if sites.package(frame) in KNOW_SYMBOLS:
             raise TypeError("unhashable type: non-nested SymInt")
-        # A cache would keep it past the call.
-        self.here().run.leave_batch(Rerun(LoopOnly.SIZE_AS_KEY))
+        if not (run.plain or run.traced):
+            if (cache := sites.cache_called(frame)) is not None:  # no other key has this hash
+                self.key = self.key or next(_KEYS)
+                self.caches = tuple({*self.caches, cache})
+                return self.key
+            if PYTHON.lender is not None and PYTHON.lender.lent and sites.only_looks_up(frame):
+                return hash(self.item())
+        run.leave_batch(Rerun(LoopOnly.SIZE_AS_KEY))  # a table would keep it past the call
         return hash(self.item())
 
 
-class Real(Number, torch.SymFloat):  # type: ignore[misc]
+class Shown:
+    """The first examples' numbers, for a person to read. Where only one fits, it is the first."""
+
+    def __init__(self, values: Tensor) -> None:
+        with _torch.no_torch_function():
+            self.agree, self.more = bool((values == values[0]).all()), len(values) > 6
+            self.first = values[:6].tolist()
+
+    def __format__(self, spec: str) -> str:
+        texts = [format(value, spec) for value in self.first]
+        return texts[0] if self.agree else f"<{', '.join(texts + ['...'] * self.more)}>"
+
+    def __repr__(self) -> str:
+        return format(self)
+
+    def __index__(self) -> int:
+        return int(self.first[0])
+
+    def __float__(self) -> float:
+        return float(self.first[0])
+
+
+def _show(number: Number, frame: FrameType) -> Shown:
+    if frame.f_code is logging.LogRecord.getMessage.__code__:  # a handler may keep the record
+        record = frame.f_locals["self"]
+        record.args = _for_show(record.args)
+    return Shown(number.values)
+
+
+def _for_show(x: Any) -> Any:
+    if type(x) is torch.Size:
+        return x if all(type(n) is int for n in x) else f"torch.Size({_for_show(list(x))})"
+    if type(x) is dict:
+        return {key: _for_show(part) for key, part in x.items()}
+    if type(x) in (tuple, list):
+        return type(x)(map(_for_show, x))
+    return Shown(x.values) if isinstance(x, Number) else x
+
+
+def _forget(cache: Any, run: Pass) -> None:
+    """Free an `lru_cache`'s entries for a pass that has ended. Nothing can ask for them again."""
+    held = gc.get_referents(cache)
+    if cache.cache_parameters()["maxsize"] is None:
+        table = next(x for x in held if type(x) is dict and x is not cache.__dict__)
+        keys = [key for key in list(table) if any(map(partial(_belongs, run), _parts(key)))]
+        held = [table.pop(key) for key in keys]
+    for x in _parts(held):  # a bounded cache drops its entries in its own time
+        if issubclass(type(x), Tensor) and _belongs(run, x):
+            vars(x).clear()
+
+
+def _belongs(run: Pass, x: Any) -> bool:
+    return issubclass(type(x), (Number, Tensor)) and vars(x).get("run") is run
+
+
+def _parts(x: Any) -> list[Any]:
+    if issubclass(type(x), (tuple, list)):
+        return [leaf for part in x for leaf in _parts(part)]
+    return [x]
+
+
+def exact(x: Any) -> Any:
+    """A per-example number as the one that all examples agree on. Anything else as it is."""
+    return x.item() if isinstance(x, Number) else x
+
+
+class Real(Number, torch.SymFloat):  # type: ignore[misc, override]
     kind = float
 
 
-class Flag(Number, torch.SymBool):  # type: ignore[misc]
+class Flag(Number, torch.SymBool):  # type: ignore[misc, override]
     kind = bool
 
     def __index__(self) -> int:

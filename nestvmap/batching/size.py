@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from nestvmap.nested import Partition
 _SERIALS = itertools.count(1)
 
 
-class Size(Number, torch.SymInt):  # type: ignore[misc]
+class Size(Number, torch.SymInt):  # type: ignore[misc, override]
     """One integer per example. Within a pass, sizes known to be equal are the same object.
 
     `low` and `high` bound it: exactly in eager mode, loosely or not at all (None) when traced.
@@ -38,7 +39,7 @@ class Size(Number, torch.SymInt):  # type: ignore[misc]
 
     def stand_for(self, size: Size) -> None:
         """After narrowing: become another name for `size`, which ops get instead."""
-        self.__dict__.update(size.__dict__, canonical=size)
+        self.__dict__.update(size.__dict__, canonical=size, key=self.key, caches=self.caches)
 
     @property
     def constant(self) -> int | None:
@@ -61,7 +62,7 @@ class Size(Number, torch.SymInt):  # type: ignore[misc]
         return super().item(reason) if self.constant is None else self.constant
 
     def __index__(self) -> int:
-        return self.item()
+        return self.digits(sys._getframe(1)) if self.constant is None else self.constant
 
     __int__ = __index__
 

@@ -12,12 +12,14 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.grid import Grid, grid_of
-from nestvmap.batching.number import Number
+from nestvmap.batching.number import Number, exact
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Size, make_size
 from nestvmap.batching.state import THREAD, Pass, outlived
 from nestvmap.nested import Jagged, Partition
+
+EXACT_SIZES = "exact sizes"  # in a pass's notes: true while the user's code needs real ints
 
 
 class BatchedNested(Tensor):
@@ -92,13 +94,15 @@ class BatchedNested(Tensor):
     def shape(self) -> torch.Size:  # type: ignore[override]
         if self.run is None or not self.run.alive:
             raise outlived("tensor")
+        if self.run.notes.get(EXACT_SIZES) and not self.run.busy:
+            return torch.Size(map(exact, self.dims))
         return torch.Size(self.dims)
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
         shape = self.shape
         if dim is not None and not shape:
             raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
-        return shape if dim is None else self.dims[self.wrap_dim(dim)]
+        return shape if dim is None else shape[self.wrap_dim(dim)]
 
     def dim(self) -> int:
         return self.ndim
@@ -125,8 +129,9 @@ class BatchedNested(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         if self.run is None or not self.run.alive:
             return "BatchedNested(<its vmap call has returned>)"
-        shapes = repr(list(self.dims))
-        if not self.run.traced:
+        if self.run.traced:
+            shapes = repr(list(self.dims))
+        else:
             shown = min(self.run.count, 4)
             with _torch.no_torch_function():
                 columns = [

@@ -15,11 +15,13 @@ from nestvmap.batching.narrowing import as_index
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
+from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.call import outputs, writeback
 from nestvmap.call.inputs import Column, Group, Mapped
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter.ladder import describe
+from nestvmap.interpreter.python.lender import Lender
 from nestvmap.interpreter.run import Run
 from nestvmap.nested import Jagged
 from nestvmap.report import user_line
@@ -54,9 +56,19 @@ def run_pass(
     run: Run, call: Callable[[list[Any]], Any], group: Group, out_dims: Any
 ) -> Finished | None:
     """Call the function on `group`. Returns None if it did not reach its end."""
+    lender = Lender(run, THREAD.call)
+    finished = _run(run, lender, call, group, out_dims)
+    if finished is not None and not run.spoiled and lender.recall() and not run.plain:
+        return finished.first(1)
+    return finished
+
+
+def _run(
+    run: Run, lender: Lender, call: Callable[[list[Any]], Any], group: Group, out_dims: Any
+) -> Finished | None:
     values = [_enter(run, column, group.indices) for column in group.columns]
     try:
-        with run.mode:
+        with run.mode, lender:
             out = call(group.build(values))
     except (Exception, Signal) as error:
         if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):

@@ -58,7 +58,7 @@ class TracedNumber:
         raise outlived("size")
 
     def __repr__(self) -> str:
-        return "<ragged>"
+        return str(self) if torch.compiler.is_dynamo_compiling() else "<ragged>"
 
 
 class TracedSize(TracedNumber, torch.SymInt):  # type: ignore[misc]

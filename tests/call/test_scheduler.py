@@ -20,7 +20,7 @@ loosely = functools.partial(assert_matches_loop, fallback="allow", split="allow"
 
 def swallows_everything(x):
     try:
-        return x * len(x)
+        return x * len(range(x.shape[0]))
     except:  # noqa: E722
         return x
 
@@ -36,11 +36,10 @@ DIVERGENT = {
     "if on a value": lambda x: x if (x > 0).all() else -x,
     "range": lambda x: sum(x[i] * i for i in range(x.shape[0])),
     "iteration": lambda x: torch.stack([row * 2 for row in x]),
-    "len": lambda x: x + torch.arange(len(x)),
-    "item": lambda x: x * x.argmax().item(),
+    "len as a value": lambda x: x * sum(map(len, [x])),
+    "item as an index": lambda x: x * list(range(30))[x.argmax().item()],
     "tolist": lambda x: x * sum((x > 0).tolist()),
-    "min": lambda x: x[: min(2, x.shape[0])],
-    "math": lambda x: x * math.sqrt(x.shape[0]),
+    "min of two types": lambda x: x * min(2.5, x.shape[0]),
     "text": lambda x: x * len(f"{x.shape[0]}"),
     "index": lambda x: x * list(range(30))[x.shape[0]],
     "Size.numel": lambda x: x * x.shape.numel(),
@@ -152,7 +151,7 @@ def test_an_error_that_only_some_examples_catch():
 def test_a_split_leaves_the_grad_mode_alone():
     def f(x):
         torch.set_grad_enabled(False)
-        n = len(x)
+        n = len(range(x.shape[0]))
         torch.set_grad_enabled(True)
         return x * n
 
@@ -171,7 +170,7 @@ def test_a_size_as_a_key_under_a_handler():
 
 def test_the_same_draw_cannot_have_two_shapes_after_a_split():
     with pytest.raises(nestvmap.NestvmapError, match="ragged shape"):
-        vmap(lambda x: torch.rand(len(x)), randomness="same", split="allow")(batch(NON_EMPTY))
+        vmap(lambda x: torch.rand(len([*x])), randomness="same", split="allow")(batch(NON_EMPTY))
 
 
 @pytest.mark.parametrize("then_plain", [False, True])

@@ -1,4 +1,4 @@
-"""Where a tensor becomes a Python value: the answer if all examples agree, else a split."""
+"""Where a tensor becomes a Python value: a number per example, or the answer after a split."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.batching.arithmetic import larger, smaller
+from nestvmap.batching import sites
+from nestvmap.batching.arithmetic import LIMIT, gather, larger, smaller
 from nestvmap.batching.layout import to_fixed
-from nestvmap.batching.number import Number
+from nestvmap.batching.number import PYTHON, Number, Shown
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline, Rerun
@@ -40,7 +41,21 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
         if name == "__int__" and values.is_floating_point():
             input.run.require(values.isfinite(), "a value is not finite")
             values = values.trunc() + 0
-        return convert(input.run.decide(values, Divergence.TENSOR_AS_NUMBER))
+        run, lender = input.run, PYTHON.lender
+        if lender is not None and run.depth == 1 and not run.traced:
+            values = values.to(run.host)  # the one wait for the device
+            if name != "item":
+                lender.meet(run, values, Divergence.TENSOR_AS_NUMBER)
+            elif _fits_a_number(values) and lender.lends(run):
+                return lender.lend(gather(run, values.tolist()))
+        return convert(run.decide(values, Divergence.TENSOR_AS_NUMBER))
+
+
+def _fits_a_number(values: Tensor) -> bool:
+    """A bool stays real, as `flag is True` must work and it splits in two at most."""
+    if is_inexact(values.dtype) or values.dtype == torch.bool:
+        return values.is_floating_point()
+    return bool(values.double().abs().max() < LIMIT)
 
 
 _number("item", lambda value: value)
@@ -58,7 +73,11 @@ def tolist(input: BatchedNested) -> Any:
 
 @rule("Tensor.__format__")
 def format_(input: BatchedNested, spec: str) -> str:
-    return format(input.item(), spec) if input.ndim == 0 else format(repr(input), spec)
+    if input.ndim:
+        return format(repr(input), spec)
+    if not input.run.traced and sites.only_shows(sites.caller("torch")):
+        return format(Shown(_scalars(input)), spec)
+    return format(input.item(), spec)
 
 
 @rule("Tensor.__contains__")

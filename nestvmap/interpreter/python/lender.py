@@ -1,0 +1,160 @@
+"""Per-example numbers where Python expects real ones, for the length of one pass.
+
+Such a number is only lent. If the function keeps it, or computes more with it than a batch saves,
+the batch splits after all, and the function gets real numbers from then on.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import sys
+import types
+from typing import Any
+
+from torch import Tensor
+
+from nestvmap._compat import _symbols
+from nestvmap.batching import sites
+from nestvmap.batching.bytecode import flow_of
+from nestvmap.batching.number import PYTHON, Number, Real
+from nestvmap.batching.reasons import Divergence, LoopOnly, Reason
+from nestvmap.batching.signals import Split
+from nestvmap.batching.size import NUMBERS
+from nestvmap.batching.state import THREAD, Pass
+from nestvmap.batching.tensor import EXACT_SIZES
+from nestvmap.interpreter.python import strict
+from nestvmap.interpreter.python.plans import plan_for, shadow_for, takes_numbers
+from nestvmap.interpreter.python.shadows import Shadow
+from nestvmap.interpreter.python.twins import TWINS, broadcast_shapes
+from nestvmap.report import user_line
+
+# One step of arithmetic on per-example numbers costs about as much as this many small plain ops.
+STEP_COST = 8
+FREE_STEPS = 100
+
+
+class Lender:
+    def __init__(self, run: Any, f: Any) -> None:
+        self.run, self.plan = run, plan_for(f)
+        _symbols.patch_broadcast_shapes(broadcast_shapes)
+        self.lent = False
+        self.steps = 0
+        self._added: list[Shadow] = []
+        self._learning = False
+
+    def __enter__(self) -> Lender:
+        self._outer, PYTHON.lender = PYTHON.lender, self
+        for shadow in self.plan.shadows:
+            shadow.add()
+            self._added.append(shadow)
+        if self.plan.strict and sys.gettrace() is None:
+            sys.settrace(strict.trace)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if sys.gettrace() is strict.trace:
+            sys.settrace(None)
+        if self._learning and sys.getprofile() == self._profile:
+            sys.setprofile(None)
+        PYTHON.lender = self._outer
+        for shadow in self._added:
+            shadow.remove()
+        if self.lent:
+            stored = self.run.cause is not None and self.run.cause.reason is LoopOnly.SIZE_AS_KEY
+            self.plan.refused |= stored or (error is not None and strict.is_about_disguise(error))
+
+    def calls_at(self, frame: types.FrameType) -> str | None:
+        """The name that a frame is loading, if it should get the twin."""
+        return self.plan.sites.get((id(frame.f_code), frame.f_lasti))
+
+    def may_lend(self, run: Pass) -> bool:
+        """With `split="error"` there is no budget, and no other way to go on."""
+        refused = self.plan.refused and self.run.budget
+        return not (refused or run.plain or run.notes.get(EXACT_SIZES))
+
+    def lends(self, run: Pass) -> bool:
+        """The same, for a tensor's own method."""
+        return self.may_lend(run) and takes_numbers(sites.caller().f_globals)
+
+    def lend(self, x: Any) -> Any:
+        if not self.lent and (type(x) in NUMBERS or type(x) is tuple):
+            self.lent, self._line = True, user_line()
+        return x
+
+    def overspends(self, run: Pass) -> bool:
+        """Count a step of the user's arithmetic, and say whether real numbers would be faster."""
+        if not (self.lent and self.run.budget):
+            return False
+        self.steps += 1
+        if self.steps <= FREE_STEPS + self.run.ops * max(self.run.count / STEP_COST, 2):
+            return False
+        self.plan.refused = True
+        return True
+
+    def meet(self, run: Pass, values: Tensor, reason: Reason) -> None:
+        """Python needs one of these values. If a twin would not, learn that for the other examples.
+
+        It is too late for this call, so the first example goes on alone and shows which other code
+        the function runs.
+        """
+        frame, plan = sites.caller(), self.plan
+        code, scope = frame.f_code, frame.f_globals
+        if plan.knows(code, scope) or not (takes_numbers(scope) and self.may_lend(run)):
+            return
+        flow = flow_of(code)
+        i = flow.at(frame)
+        if not shadow_for(flow, i, scope) or (values == values[0]).all():
+            return
+        if id(flow.called(i, frame)) not in TWINS:
+            return
+        outer: Any = frame
+        while outer is not None and not sites.is_entry(outer):
+            plan.learn(outer.f_code, outer.f_globals)
+            outer = outer.f_back
+        if sys.getprofile() is None:
+            self._learning = True
+            sys.setprofile(self._profile)
+        run.leave_batch(Split(reason, range(run.count), once=True))
+
+    def _profile(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if event == "call" and THREAD.run is not None and not THREAD.run.busy:
+            self.plan.learn(frame.f_code, frame.f_globals)
+
+    def recall(self) -> bool:
+        """Call when the pass holds no more values. Returns whether the function has kept a number.
+
+        That number becomes the first example's, and the other examples have to run again.
+        """
+        run = self.run
+        if not self.lent:
+            return False
+        has_tensors = bool(run.live_tensors())  # their sizes and views hold numbers too
+        kept = [x for x in run.live_numbers() if type(x) is Real or not has_tensors]
+        if not (kept := [x for x in kept if not x.caches]):
+            return False
+        self.plan.refused = True
+        if run.count > 1:
+            signal = Split(Divergence.TENSOR_AS_NUMBER, range(run.count))
+            signal.line = self._line
+            run.answer(signal)
+        first = {id(x): x.item() for x in kept}
+        for number in kept:
+            number.stays = True
+        for holder in gc.get_referrers(*kept):
+            if holder is not run.numbers:
+                _replace(holder, first)
+        return True
+
+
+def _replace(holder: Any, real: dict[int, Any]) -> None:
+    """Put real numbers into a container. Where that cannot be done, an `Exact` remains."""
+    kind = type(holder)
+    if kind is types.CellType:
+        holder.cell_contents = real[id(holder.cell_contents)]
+    elif issubclass(kind, (list, dict, collections.deque)):
+        for key, x in list(holder.items() if issubclass(kind, dict) else enumerate(holder)):
+            if id(x) in real:
+                holder[key] = real[id(x)]
+    elif kind.__dictoffset__ and not issubclass(kind, Number):
+        _replace(vars(holder), real)
