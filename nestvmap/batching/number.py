@@ -95,7 +95,7 @@ class Number:
         if number.known is None:
             with _torch.no_torch_function():
                 if PYTHON.lender is not None and not number.run.busy:
-                    PYTHON.lender.meet(number.run, number.values, reason)
+                    PYTHON.lender.meet(number.run, number.values)
                 number.known = number.run.decide(number.values, reason)
         return number.known
 
@@ -161,8 +161,9 @@ class Number:
         if sites.package(frame) in KNOW_SYMBOLS:
             raise TypeError("unhashable type: non-nested SymInt")
         if not (run.plain or run.traced):
-            if (cache := sites.cache_called(frame)) is not None:  # no other key has this hash
-                self.key = self.key or next(_KEYS)
+            # In an inner pass, the entry would outlive its value and could be found again.
+            if run is self.run and (cache := sites.cache_called(frame)) is not None:
+                self.key = self.key or next(_KEYS)  # no other key has this hash
                 self.caches = tuple({*self.caches, cache})
                 return self.key
             if PYTHON.lender is not None and PYTHON.lender.lent and sites.only_looks_up(frame):

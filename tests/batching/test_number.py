@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 import torch
 from support import NON_EMPTY, batch, check, check_compiled
+from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
 import nestvmap
@@ -218,7 +219,7 @@ def test_a_size_is_the_key_of_an_lru_cache(maxsize):
     "f",
     [
         lambda x: torch.ones(torch.broadcast_shapes(x.shape, (3, 1, 1), x.shape[1:])),
-        lambda x: torch.distributions.MultivariateNormal(x, torch.eye(2)).log_prob(x * 2),
+        lambda x: MultivariateNormal(x, torch.eye(2), validate_args=False).log_prob(x * 2),
         lambda x: torch.ones(torch.broadcast_shapes(x.shape, (x[:1].shape[0], 1), ())),
         lambda x: torch._check(x.shape[0] > 0) or x,
     ],

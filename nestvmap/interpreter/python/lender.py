@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import Tensor
 
-from nestvmap._compat import _symbols
+from nestvmap._compat import _symbols, _torch
 from nestvmap.batching import sites
 from nestvmap.batching.bytecode import flow_of
 from nestvmap.batching.number import PYTHON, Number, Real
-from nestvmap.batching.reasons import Divergence, LoopOnly, Reason
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Split
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD, Pass
@@ -40,14 +40,12 @@ class Lender:
         _symbols.patch_broadcast_shapes(broadcast_shapes)
         self.lent = False
         self.steps = 0
-        self._added: list[Shadow] = []
+        self._added: set[Shadow] = set()
         self._learning = False
 
     def __enter__(self) -> Lender:
         self._outer, PYTHON.lender = PYTHON.lender, self
-        for shadow in self.plan.shadows:
-            shadow.add()
-            self._added.append(shadow)
+        self._add_shadows()
         if self.plan.strict and sys.gettrace() is None:
             sys.settrace(strict.trace)
         return self
@@ -64,6 +62,15 @@ class Lender:
             stored = self.run.cause is not None and self.run.cause.reason is LoopOnly.SIZE_AS_KEY
             self.plan.refused |= stored or (error is not None and strict.is_about_disguise(error))
 
+    def _add_shadows(self) -> None:
+        for shadow in self.plan.shadows - self._added:
+            shadow.add()
+            self._added.add(shadow)
+
+    def _learn(self, frame: types.FrameType) -> None:
+        self.plan.learn(frame.f_code, frame.f_globals)
+        self._add_shadows()
+
     def calls_at(self, frame: types.FrameType) -> str | None:
         """The name that a frame is loading, if it should get the twin."""
         return self.plan.sites.get((id(frame.f_code), frame.f_lasti))
@@ -71,7 +78,12 @@ class Lender:
     def may_lend(self, run: Pass) -> bool:
         """With `split="error"` there is no budget, and no other way to go on."""
         refused = self.plan.refused and self.run.budget
-        return not (refused or run.plain or run.notes.get(EXACT_SIZES))
+        return not (refused or run.plain or run.notes.get(EXACT_SIZES) or self._in_checkpoint())
+
+    def _in_checkpoint(self) -> bool:
+        """Its code runs again in the backward pass, where there is no lender."""
+        run = self.run
+        return run.checkpoints and (run.repeating or _torch.saved_tensor_hook() is not run.hook)
 
     def lends(self, run: Pass) -> bool:
         """The same, for a tensor's own method."""
@@ -84,15 +96,15 @@ class Lender:
 
     def overspends(self, run: Pass) -> bool:
         """Count a step of the user's arithmetic, and say whether real numbers would be faster."""
-        if not (self.lent and self.run.budget):
+        if not (self.lent and self.run.budget) or self._in_checkpoint():
             return False
         self.steps += 1
-        if self.steps <= FREE_STEPS + self.run.ops * max(self.run.count / STEP_COST, 2):
+        if self.steps <= FREE_STEPS + max(run.ops, self.run.ops) * max(run.count / STEP_COST, 2):
             return False
         self.plan.refused = True
         return True
 
-    def meet(self, run: Pass, values: Tensor, reason: Reason) -> None:
+    def meet(self, run: Pass, values: Tensor) -> None:
         """Python needs one of these values. If a twin would not, learn that for the other examples.
 
         It is too late for this call, so the first example goes on alone and shows which other code
@@ -106,20 +118,21 @@ class Lender:
         i = flow.at(frame)
         if not shadow_for(flow, i, scope) or (values == values[0]).all():
             return
-        if id(flow.called(i, frame)) not in TWINS:
+        if id(function := flow.called(i, frame)) not in TWINS:
             return
         outer: Any = frame
         while outer is not None and not sites.is_entry(outer):
-            plan.learn(outer.f_code, outer.f_globals)
+            self._learn(outer)
             outer = outer.f_back
         if sys.getprofile() is None:
             self._learning = True
             sys.setprofile(self._profile)
-        run.leave_batch(Split(reason, range(run.count), once=True))
+        name = f"{function.__name__}()"
+        run.leave_batch(Split(Divergence.PYTHON_RESULT, range(run.count), name, once=True))
 
     def _profile(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if event == "call" and THREAD.run is not None and not THREAD.run.busy:
-            self.plan.learn(frame.f_code, frame.f_globals)
+            self._learn(frame)
 
     def recall(self) -> bool:
         """Call when the pass holds no more values. Returns whether the function has kept a number.
@@ -135,7 +148,8 @@ class Lender:
             return False
         self.plan.refused = True
         if run.count > 1:
-            signal = Split(Divergence.TENSOR_AS_NUMBER, range(run.count))
+            name = "item() or the like, which the function stores,"
+            signal = Split(Divergence.PYTHON_RESULT, range(run.count), name)
             signal.line = self._line
             run.answer(signal)
         first = {id(x): x.item() for x in kept}

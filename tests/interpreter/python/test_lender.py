@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import LENGTHS, NON_EMPTY, batch, check
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import explain, vmap
@@ -124,6 +125,26 @@ def test_items_that_a_number_cannot_stand_for_are_real():
     check(lambda x: x * (x.sum().gt(0).item() is True), batch(NON_EMPTY), split="allow")
     check(lambda x: x.item() % 7, torch.tensor([2**63 - 1, 2**62 + 1]), split="allow")
     check(lambda x: x.item().imag, torch.tensor([1j, 2j]), split="allow")
+
+
+def test_inside_a_branch_a_loop_and_a_transform():
+    def f(x):
+        y = nestvmap.cond(x.shape[0] > 2, lambda: x * len(x), lambda: x / math.sqrt(x.shape[0]))
+        step = lambda carry, row: (carry + row * row.sum().item() * min(len(x), 3), None)
+        total = nestvmap.scan(step, torch.zeros(2), x)[0]
+        return y + total + torch.func.grad(lambda t: t.sin().sum() / len(t))(x)
+
+    check(f, batch(NON_EMPTY, 2))
+
+
+def test_a_checkpoint_is_recomputed_as_it_ran():
+    def f(x):
+        n = len(x)
+        inner = lambda t: (t * n / len(t) * t.sum().item()).sin()
+        return checkpoint(inner, x * 2, use_reentrant=False)
+
+    for _ in range(2):
+        check(f, batch(NON_EMPTY, 2), split="allow")
 
 
 def test_a_lookup_splits_by_key():

@@ -45,7 +45,7 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
         if lender is not None and run.depth == 1 and not run.traced:
             values = values.to(run.host)  # the one wait for the device
             if name != "item":
-                lender.meet(run, values, Divergence.TENSOR_AS_NUMBER)
+                lender.meet(run, values)
             elif _fits_a_number(values) and lender.lends(run):
                 return lender.lend(gather(run, values.tolist()))
         return convert(run.decide(values, Divergence.TENSOR_AS_NUMBER))
