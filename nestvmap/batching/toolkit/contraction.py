@@ -37,8 +37,9 @@ from nestvmap.batching.layout import (
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.tensor import BatchedNested, wrap
-from nestvmap.batching.toolkit.dims import is_one, shape_of
+from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.kernels.thresholds import note_calls, thresholds_for
 from nestvmap.nested import Partition
 
@@ -169,10 +170,14 @@ def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
         return None
     offsets = m.partition.offsets(device)
     if type(n) is Size:
-        if n.low == n.high or type(k) is Size:
+        if n.low == n.high:
             return None
         grid = grid_of(run, (m, n))
         grid.reserve(heads * x.itemsize)
+        if type(k) is Size:
+            work = math.prod(map(typical, (m, k, n)))
+            large = work > thresholds_for(device).matmul_multiplications
+            return separately(torch.matmul, (a, b), ragged_dims_in(dims)) if large else None
         x, y = x.reshape(x.shape[0], heads, k), y.reshape(y.shape[0], heads, k)
         total, others = grid.total, n.partition.offsets(device)
         out = kernels.pair_product(x, y, offsets, others, grid.offsets(device), total)

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import agree, reorder, to_fixed, to_ragged
@@ -36,6 +37,8 @@ OUTSIDE = -(2**48)  # a tap in the padding: it stays negative whatever is added 
 
 def per_dim(value: Any, rank: int, least: int = 1) -> list[int]:
     """An argument such as `stride`, given once or for each spatial dim."""
+    if type(value) is int and value >= least:
+        return [value] * rank
     values = list(value) if isinstance(value, (tuple, list)) else [value]
     values = values * rank if len(values) == 1 else values
     if len(values) != rank or any(type(v) is not int or v < least for v in values):
@@ -152,6 +155,8 @@ class Windows:
 
     def rows(self, taps: Sequence[Tensor], start: Tensor | None) -> Tensor:
         """Tables of coordinates as rows, counted from each image's `start`."""
+        if len(self.grid.sizes) == 1 and start is not None:
+            return taps[0] + start.index_select(0, self.grid.owners(self.device)).unsqueeze(1)
         scaled = [
             (table * self._column(product(self.sizes[dim + 1 :]), dim)).where(table >= 0, OUTSIDE)
             for dim, table in enumerate(taps[:-1])
@@ -162,16 +167,22 @@ class Windows:
         """Rows of `source` after one row of padding, which is where taps that are `OUTSIDE` go."""
         return self.rows(taps, self.starts + 1).clamp_(min=0)
 
+    def reserve(self, taps: int) -> None:
+        """Call before gathering: each tap takes its values and an index."""
+        if self.run.budget:
+            self.grid.reserve(taps * (self.source.shape[1:].numel() * self.source.itemsize + 8))
+
     def gather(self, taps: Sequence[Tensor], padded: bool = False) -> Tensor:
         """(output rows, all taps, *the fixed leading dims). With `padded`, `OUTSIDE` reads zero."""
-        if self.run.budget:  # the values, and an index for each tap
-            width = self.source.shape[1:].numel() * self.source.itemsize + 8
-            self.grid.reserve(math.prod(table.shape[1] for table in taps) * width)
+        self.reserve(math.prod(table.shape[1] for table in taps))
+        return self.read(self.padded_rows(taps) if padded else self.rows(taps, self.starts), padded)
+
+    def read(self, rows: Tensor, padded: bool) -> Tensor:
+        """`gather`, from what `rows` or `padded_rows` gives."""
         # The backward pass adds up what overlapping windows read.
         source = at_least_float(self.source) if self.source.requires_grad else self.source
         if padded:
             source = torch.cat([source.new_zeros(1, *source.shape[1:]), source])
-        rows = self.padded_rows(taps) if padded else self.rows(taps, self.starts)
         values = source.contiguous().index_select(0, rows.flatten())
         return values.view(*rows.shape, *source.shape[1:]).to(self.source.dtype)
 
@@ -278,5 +289,14 @@ def patches(x: Tensor, slides: Sequence[Slide], out: Sequence[Any]) -> tuple[Win
     windows = Windows(x, out)
     padded = any(slide.before or slide.after for slide in slides)
     read = Slide.padded_taps if padded else Slide.taps
-    taps = [read(slide, windows.axis(dim)) for dim, slide in enumerate(slides)]
-    return windows, windows.gather(taps, padded)
+    windows.reserve(math.prod(slide.width for slide in slides))
+    # A network applies the same window to the same sizes many times, so the last index is kept.
+    run, sizes = windows.run, (windows.grid, *windows.sizes)
+    key = (*map(id, sizes), type(x), x.device, torch.is_inference_mode_enabled(), *slides)
+    known, rows, _ = run.cache.get("patches", (None, None, None))
+    if known != key:
+        taps = [read(slide, windows.axis(dim)) for dim, slide in enumerate(slides)]
+        rows = windows.padded_rows(taps) if padded else windows.rows(taps, windows.starts)
+        if not run.traced and not _torch.functorch_active():
+            run.cache["patches"] = key, rows, sizes  # the sizes must live as long as their ids
+    return windows, windows.read(rows, padded)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, batched, expand, to_fixed, to_ragged
-from nestvmap.batching.registry import rule
+from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.state import current
@@ -36,7 +36,7 @@ def _require_ranks(a: Tensor, m: int, b: Tensor, n: int) -> None:
         raise Decline("an operand has the wrong number of dims")
 
 
-@rule("matmul Tensor.__matmul__ linalg.matmul", keeps_order=True)
+@rule("matmul Tensor.__matmul__ linalg.matmul", alias=Alias.NEW, keeps_order=True)
 def matmul(input: Any, other: Any) -> Tensor:
     last = input.ndim - 1
     if last < 0 or not other.ndim:
@@ -63,13 +63,13 @@ def reflected_matmul(input: Tensor, other: Tensor) -> Tensor:
     return matmul(other, input)
 
 
-@rule("mm", keeps_order=True)
+@rule("mm", alias=Alias.NEW, keeps_order=True)
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     _require_ranks(input, 2, mat2, 2)
     return matmul(input, mat2)
 
 
-@rule("bmm", keeps_order=True)
+@rule("bmm", alias=Alias.NEW, keeps_order=True)
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     _require_ranks(input, 3, mat2, 3)
     return matmul(input, with_matching_dim(input, 0, mat2, 0))

@@ -14,7 +14,7 @@ from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import batched, positions, to_fixed, to_ragged
 from nestvmap.batching.number import Flag
-from nestvmap.batching.registry import rule
+from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, same
@@ -28,7 +28,7 @@ from nestvmap.batching.toolkit.stacks import Stack
 MASK_COST, WEIGHT_COST = 1 / 4, 1 / 2
 
 
-@rule("F.scaled_dot_product_attention")
+@rule("F.scaled_dot_product_attention", alias=Alias.NEW)
 def attention(
     query: Any,
     key: Any,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import agree, as_size, batched
-from nestvmap.batching.registry import Op, family, rule
+from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
@@ -240,7 +240,7 @@ def transposed(op: Op) -> Op:
     return apply
 
 
-family(convolution, "torch.conv1d torch.conv2d torch.conv3d")
+family(convolution, "torch.conv1d torch.conv2d torch.conv3d", alias=Alias.NEW)
 family(transposed, "torch.conv_transpose1d torch.conv_transpose2d torch.conv_transpose3d")
 
 

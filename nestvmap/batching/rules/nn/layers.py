@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.reasons import LoopOnly
-from nestvmap.batching.registry import rule
+from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size
@@ -21,8 +22,10 @@ from nestvmap.batching.toolkit.contraction import reserve_for
 from nestvmap.batching.toolkit.dims import is_one, shape_of
 from nestvmap.batching.toolkit.gradients import without_gradient
 
+LARGE_TABLES = 2**18  # elements; copying fewer costs less than starting an `autograd.Function`
 
-@rule("F.linear", keeps_order=True)
+
+@rule("F.linear", alias=Alias.NEW, keeps_order=True)
 def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not input.ndim or not weight.ndim or (bias is not None and weight.ndim != 2):
         raise Decline("an operand has the wrong number of dims")
@@ -60,6 +63,28 @@ def embedding(
     return _scale_gradient(out, ids, shape_of(weight)[0], sparse) if scale_grad_by_freq else out
 
 
+class _Rows(torch.autograd.Function):
+    """`tables[owners, index]`. Under torch.func, torch's own backward makes the gradient twice."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tables: Tensor, owners: Tensor, index: Tensor) -> Tensor:
+        return tables[owners, index]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.shape = inputs[0].shape
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (owners, index), (examples, count, width) = ctx.saved_tensors, ctx.shape
+        rows, total = owners * count + index, grads[0].new_zeros(examples * count, width)
+        total.index_add_(0, rows.flatten(), grads[0].flatten(0, -2))
+        return total.view(ctx.shape), None, None
+
+
 def _look_up(ids: BatchedNested, table: BatchedNested, padding: int | None) -> BatchedNested:
     """Rows of each example's own table."""
     if ids.dtype not in (torch.int32, torch.int64):
@@ -72,7 +97,12 @@ def _look_up(ids: BatchedNested, table: BatchedNested, padding: int | None) -> B
         index = ids.packed
         ids.run.require((index >= 0) & (index < count), "an id is out of range")
         owners = ids.grid.owners(ids.device)[(..., *(None,) * (index.ndim - 1))]
-        packed = table.packed[owners, index.clamp(0, count - 1) if ids.run.traced else index]
+        if ids.run.traced:
+            packed = table.packed[owners, index.clamp(0, count - 1)]
+        elif table.packed.numel() > LARGE_TABLES and not _torch.forward_mode_active():
+            packed = _Rows.apply(table.packed, owners, index)
+        else:
+            packed = table.packed[owners, index]
         out = wrap(ids.run, packed, (*ids.dims, width), ids.axes)
     if padding is None:
         return out
