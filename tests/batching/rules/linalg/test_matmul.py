@@ -193,3 +193,21 @@ def test_grouped_mm(rows):
 
     check(f, batch(rows, 4))
     check(f, nestvmap.jagged(batch(3, 4), ragged_dims=(1,)))
+
+
+def test_a_chain_is_multiplied_in_its_cheapest_order():
+    def f(x):
+        chain = torch.linalg.multi_dot([x, x.T, x, x.T, x[:, 0]])
+        return chain, torch.linalg.multi_dot([x[:, 0], x, x.T, x])
+
+    xs = [x / 30 for x in batch((1000, 900), 2)]
+    check(f, xs)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        nestvmap.vmap(lambda x: torch.linalg.multi_dot([x, x.T, x]), split="error")(xs)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 900 * 900
+
+
+def test_bilinear_on_many_rows():
+    weight, bias = torch.randn(40, 2, 50) / 10, torch.randn(40)
+    rows = (900, 700)
+    check(lambda a, b: torch.bilinear(a, b, weight, bias), batch(rows, 2), batch(rows, 50))

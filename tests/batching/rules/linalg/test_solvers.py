@@ -183,3 +183,25 @@ def test_singular_values_have_second_derivatives(shape):
 def test_singular_values_of_any_magnitude(scale):
     xs = [x * scale for x in batch(NON_EMPTY, OTHER)]
     check(lambda x: linalg.svdvals(x) / (scale or 1), xs, gradients=bool(scale))
+
+
+def test_large_matrices_get_a_call_for_each_size():
+    def f(x):
+        a = x @ x.mT / x.shape[-2] + torch.eye(x.shape[-2])
+        b, linalg = x[0], torch.linalg
+        solved = linalg.solve(a, b), linalg.solve(a[0], b.T, left=False), linalg.solve(a, b[:, 0])
+        spectra = linalg.eigvalsh(a), linalg.svdvals(x), linalg.slogdet(a).logabsdet
+        return solved, spectra, linalg.cholesky(a), linalg.pinv(x), linalg.qr(b)
+
+    check(f, batch(2, (70, 50, 70, 64, 50), 48, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (3, OTHER), (OTHER, 2, 3, 4)])
+def test_a_shared_matrix_solves_all_examples_at_once(shape):
+    a = torch.randn(3, 3).tril() + 4 * torch.eye(3)
+
+    def f(b):
+        right = torch.linalg.solve_triangular(a, b.mT, upper=False, left=False)
+        return torch.linalg.solve(a, b), torch.cholesky_solve(b, a), right
+
+    check(f, batch(*shape))

@@ -148,3 +148,45 @@ def test_compiled():
         )
 
     check_compiled(f, batch(2, NON_EMPTY, 4), batch(2, OTHER, 4), batch(2, 3, 4))
+
+
+LONG = (150, 3, 210)
+
+
+@pytest.mark.parametrize("lengths", [NON_EMPTY, LONG])
+@pytest.mark.parametrize("hidden", [-9, 0])
+def test_masks_of_keys_and_bands(lengths, hidden):
+    def f(x):
+        place = torch.arange(x.shape[-2])
+        masks = (x[0, :1, :, 0] > hidden), x[:, :, None, :, 1], (place[:, None] - place).abs() < 3
+        return [F.scaled_dot_product_attention(x, x, x, mask) for mask in masks]
+
+    check(f, batch(1, 2, lengths, 4))
+
+
+def test_a_long_key_mask_is_not_made_square():
+    def f(x):
+        return F.scaled_dot_product_attention(x, x, x, x[0, :1, :, 0] > 0)
+
+    xs = batch(1, 1, (2000, 1500), 4)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        nestvmap.vmap(f, split="error")(xs)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 1500 * 1500
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("n", [2, LONG])
+def test_many_shared_keys(n, causal):
+    keys = torch.randn(1, 2, 700, 4)
+    check(
+        lambda q: F.scaled_dot_product_attention(q, keys, keys, is_causal=causal, enable_gqa=True),
+        batch(1, 4, n, 4),
+    )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_one_query_for_ragged_grouped_keys(causal):
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+
+    check(f, batch(2, 6, 1, 4), batch(2, 2, NON_EMPTY, 4), batch(2, 2, NON_EMPTY, 3))

@@ -145,3 +145,12 @@ def test_the_tangent_of_a_class_weight(reduction, smoothing):
         return torch.func.jvp(loss, (x[0].exp(),), (x[-1],))
 
     check(f, batch(NON_EMPTY, 3), gradients=False)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_multilabel_margin_loss_over_many_classes(reduction):
+    def f(x):
+        labels = torch.arange(x.shape[1]).expand(x.shape)
+        return F.multilabel_margin_loss(x, labels.where(labels < 3, -1), reduction=reduction)
+
+    check(f, batch((2, 3), (90, 120)))

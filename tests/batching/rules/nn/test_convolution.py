@@ -112,7 +112,7 @@ def test_too_short_an_example_raises(lengths):
 
 
 @pytest.mark.parametrize("shape", [(2, H, W), (OTHER, 2, 5, W), (OTHER, 2, 5, 6), (1, OTHER, H, 5)])
-def test_unfold_and_fold(shape):
+def test_unfold_and_fold(shape, either_way):
     def f(x):
         columns = F.unfold(x, (2, 3), padding=1, stride=2)
         image = F.fold(columns, x.shape[-2:], (2, 3), padding=1, stride=2)
@@ -122,7 +122,7 @@ def test_unfold_and_fold(shape):
 
 
 @pytest.mark.parametrize("shape", [(8, NON_EMPTY, OTHER), (OTHER, 4, 2, 3), (2, 4, 3, OTHER)])
-def test_pixel_shuffle(shape):
+def test_pixel_shuffle(shape, either_way):
     def f(x):
         large = F.pixel_shuffle(x, 2)
         return large, F.pixel_unshuffle(large.cos(), 2)
@@ -137,3 +137,15 @@ def test_compiled():
         torch.nn.Upsample(size=(3, 4), mode="bilinear"),
     )
     check_compiled(net, batch(1, 2, H, W))
+
+
+def test_the_same_window_again_and_again(monkeypatch):
+    monkeypatch.setattr(thresholds.CPU, "call_cost", 2**60)
+    weight, shared = torch.randn(2, 2, 3) / 2, torch.randn(2, 5)
+
+    def f(x):
+        y = F.conv1d(F.conv1d(x, weight, padding=1), weight, padding=1)
+        wider = F.conv1d(y, weight, padding=2, dilation=2)
+        return wider, F.conv1d(shared, weight * y.mean(), padding=1), F.conv1d(y, weight[..., :1])
+
+    check(f, batch(2, OTHER))

@@ -51,3 +51,10 @@ def test_istft_refuses_windows_that_leave_a_gap():
     f = lambda x: torch.istft(x, 8, window=torch.hann_window(8), center=False)
     with pytest.raises(RuntimeError, match="overlap"):
         nestvmap.vmap(f)(batch(5, HEIGHTS, dtype=torch.complex64))
+
+
+def test_unpooling_large_images():
+    def f(x):
+        return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape[1:])
+
+    check(f, batch(2, (40, 51), (61, 30)))

@@ -99,3 +99,33 @@ def test_embedding_options_leave_tangents_alone(options):
         return torch.func.jvp(lambda w: F.embedding(ids, w, **options), (table,), (tangent,))
 
     check(f, batch(NON_EMPTY, dtype=torch.int64), batch(5, 2), batch(5, 2), gradients=False)
+
+
+def test_gradients_of_a_large_table():
+    table = torch.randn(700, 64)
+    grad = torch.func.grad(lambda t, ids: F.embedding(ids, t, padding_idx=1).pow(3).sum())
+
+    def f(ids):
+        second = torch.func.grad(lambda t: grad(t, ids).square().sum())(table)
+        return grad(table, ids)[:6], second[:6]
+
+    check(f, batch(NON_EMPTY, 2, dtype=torch.int64))
+    check(F.embedding, batch(LENGTHS, dtype=torch.int32), batch(700, 64))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: F.linear(x, w),
+        lambda x, w: x @ w.T,
+        lambda x, w: w @ x.T,
+        lambda x, w: F.embedding((x > 0).long(), w.T),
+        lambda x, w: F.conv1d(x.T, w[..., None]),
+    ],
+)
+def test_a_pass_narrows_before_a_wide_result(layer):
+    weight, xs = torch.randn(4000, 2), batch((30, 34) * 32, 2)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = nestvmap.vmap(lambda x: layer(x, weight).amax())(xs)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 16 << 20
+    torch.testing.assert_close(out, torch.stack([layer(x, weight).amax() for x in xs]))

@@ -102,3 +102,33 @@ def test_cells(kind, shape):
 def test_an_empty_sequence_raises():
     with pytest.raises(RuntimeError, match="sequence length"):
         nestvmap.vmap(nn.GRU(3, 4))(batch(LENGTHS, 3))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_long_sequences_run_in_stages(name):
+    layer = LAYERS[name]()
+    check(layer, batch((30, 2, 11, 12, 13, 30, 3, 41), 3))
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_the_op_with_weights_of_each_example(bidirectional):
+    layer = nn.LSTM(3, 4, 2, bidirectional=bidirectional, proj_size=2)
+    weights = [torch.randn(len(STEPS), *p.shape) / 3 for p in layer.parameters()]
+
+    def f(x, *own):
+        state = [x.new_zeros(2 + 2 * bidirectional, 1, width) for width in (2, 4)]
+        return torch.lstm(x, state, own, True, 2, 0.0, True, bidirectional, False)
+
+    check(f, batch(STEPS, 1, 3), *weights)
+
+
+def test_the_backward_pass_is_linear_in_the_steps():
+    layer = nn.GRU(3, 4)
+
+    def allocated(steps):
+        out = nestvmap.vmap(lambda x: layer(x)[0].sum())(batch((steps, steps // 2, 1), 3))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            out.sum().backward()
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    assert allocated(80) < 5 * allocated(20)

@@ -67,3 +67,14 @@ def test_compiled():
 
 def test_no_dims():
     check(lambda x: torch.fft.fftn(x, dim=()), batch(2, 3), fallback="allow")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_large_images_get_a_call_for_each_shape(kind):
+    two = getattr(fft, f"{kind}2")
+
+    def f(x):
+        wanted = [None, x.shape[1:], (8, -1), (x.shape[2], 6)]
+        return [two(x, s, norm="ortho") for s in wanted] + [two(x, dim=(2, 0), norm="ortho")]
+
+    check(f, signals(kind, 2, (30, 24, 30, 30), (28, 40, 28, 17)))
