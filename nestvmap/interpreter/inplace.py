@@ -1,4 +1,4 @@
-"""Ops that write: compute the new value out of place, then hand it to the target."""
+"""Ops that write. The rule gives the target's new value, or a patch for its buffer."""
 
 from __future__ import annotations
 
@@ -12,15 +12,19 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching import autocast
 from nestvmap.batching.layout import batched, expand
-from nestvmap.batching.memory import alias, policy
+from nestvmap.batching.memory import alias, ownership, policy
+from nestvmap.batching.memory.ownership import Patch
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import RULES, Op, name_of
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, map_operands, operands, packed_of
-from nestvmap.batching.traits import RESHAPE_IN_PLACE, Traits
+from nestvmap.batching.toolkit.creation import reserve_copy
+from nestvmap.batching.traits import RESHAPE_IN_PLACE, Traits, traits_of
 from nestvmap.fallback import Call
+
+GET, SET = Tensor.__getitem__, Tensor.__setitem__
 
 
 def write_op(
@@ -49,16 +53,62 @@ def write_op(
     if op in RESHAPE_IN_PLACE:
         return _reshape_in_place(run, op, call, target)
 
-    def operand(x: Any) -> Any:
-        x = alias.latest(run, x)
-        if type(x) is BatchedNested and x.memory is not None and x.memory.is_input:
-            return x.like(x.packed.clone())  # autograd may save it, and the caller's will change
-        return x
+    args, kwargs = map_operands(lambda x: alias.latest(run, x), call) if run.has_twins else call
+    reserve_copy(target)
+    unrecorded = ownership.unrecorded(target, operands((args, kwargs), []))
+    if unrecorded and op is SET and _is_indexed(args[2], given, args[1]):
+        return None  # the last step of `x[index] += y`
 
-    args, kwargs = map_operands(operand, call)
+    def operand(x: Any) -> Any:
+        if type(x) is not BatchedNested or x.memory is None:
+            return x
+        if unrecorded:  # a view of the target would keep it from owning its buffer
+            copy = x.memory is target.memory and x is not target and target.link is None
+        else:  # autograd may save it, and the caller's will change
+            copy = x.memory.is_input
+        return x.like(x.packed.clone()) if copy else x
+
+    if target.memory is not None or not unrecorded:
+        args, kwargs = map_operands(operand, (args, kwargs))
+    if unrecorded and in_place and target.link is None:
+        run.notes["patched"] = target, run.depth + 1
     uncast = _torch.any_autocast() and (traits.in_place or "out" in kwargs)  # as in torch
-    with autocast.off(target.device.type) if uncast else contextlib.nullcontext():
-        value = _new_value(run, op, traits, args, kwargs, draws)
+    try:
+        with autocast.off(target.device.type) if uncast else contextlib.nullcontext():
+            value = _new_value(run, op, traits, args, kwargs, draws)
+    finally:
+        run.notes.pop("patched", None)
+    if type(value) is Patch:
+        alias.patch(target, value)
+    else:
+        _assign(run, target, _fitted(run, op, batched(value), target, (args, kwargs)))
+    return None if traits.name == "__setitem__" else alias.as_held(target)
+
+
+def _is_indexed(view: Any, parent: Tensor, index: Any) -> bool:
+    """Whether `view` is `parent[index]`."""
+    link = view.link if type(view) is BatchedNested else None
+    if link is None or link.call is None or link.call[0] is not GET:
+        return False
+    return link.parent is parent and link.call[1][0][1] is index
+
+
+def _assign(run: Pass, target: BatchedNested, value: BatchedNested) -> None:
+    link = target.link
+    indexed = link is not None and link.call is not None and link.call[0] is GET
+    if not indexed or run.traced or link.grad_mode != torch.is_grad_enabled():
+        return alias.write(target, value)
+    if ownership.unrecorded(target, [value]) and alias.shows_root(target):
+        return alias.write(target, value)
+    # That rule places whole rows, where a write through a view needs an index for each element.
+    call: Call = (link.parent, link.call[1][0][1], value), {}
+    write_op(run, SET, traits_of(SET), call, [link.parent], varies=True, draws=False)
+
+
+def _fitted(
+    run: Pass, op: Op, value: BatchedNested, target: BatchedNested, call: Call
+) -> BatchedNested:
+    """`value` with the target's dims and dtype, in a buffer that no operand has."""
     try:
         if value.ndim != target.ndim or not torch.can_cast(value.dtype, target.dtype):
             raise Decline("the result does not fit")
@@ -66,27 +116,30 @@ def write_op(
             require_same(have, want)
     except Decline:
         run.abort(Rerun(LoopOnly.BAD_CALL, f"the result of {name_of(op)} does not fit its target"))
-    value = expand(value, target.dims)
-    read = [packed_of(x) for x in operands((args, kwargs), [])]
+    if any(have is not want for have, want in zip(value.dims, target.dims)):
+        value = expand(value, target.dims)
+    read = [packed_of(x) for x in operands(call, [])]
     storage = _torch.storage_of(value.packed)
     copy = any(isinstance(x, Tensor) and _torch.storage_of(x) is storage for x in read)
-    alias.write(target, value.like(value.packed.to(target.dtype, copy=copy)))
-    return None if traits.name == "__setitem__" else alias.as_held(target)
+    if copy or value.dtype != target.dtype:
+        return value.like(value.packed.to(target.dtype, copy=True))
+    return value
 
 
 def _new_value(
     run: Pass, op: Op, traits: Traits, args: Any, kwargs: dict[str, Any], draws: bool
-) -> BatchedNested:
+) -> Any:
     kwargs = {key: value for key, value in kwargs.items() if key != "out"}
     if not traits.in_place:
         kwargs.update({"inplace": False} if "inplace" in kwargs else {})
-        return batched(run.batch(op, args, kwargs, draws)[0])
+        return run.batch(op, args, kwargs, draws)[0]
     twin = _out_of_place(op)
     if op not in RULES and twin in RULES:
-        return batched(run.batch(twin, args, kwargs, draws)[0])
-    return batched(run.batch(op, args, kwargs, draws, pure=_on_a_copy(op))[0])
+        return run.batch(twin, args, kwargs, draws)[0]
+    return run.batch(op, args, kwargs, draws, pure=_on_a_copy(op))[0]
 
 
+@functools.lru_cache(maxsize=1024)
 def _out_of_place(op: Op) -> Any:
     name = op.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")

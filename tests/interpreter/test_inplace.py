@@ -1,5 +1,7 @@
 """Views alias as in the loop, writes to inputs arrive once, and shared tensors are safe."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,14 @@ BATCHED = [
     "y = x * 1; order = [1, 0]; v = y.permute(order); order.reverse(); y.mul_(2); v",
     "a = b = torch.zeros(3); b += x[0]; (a, a is b, x.contiguous() is x)",
     "y = x * 1; torch.no_grad()(lambda: y.add_(x))(); y",
+    "y = x * 1; y[0] = 1; z = y * y; w = y[:, 1]; y = y.clone(); y[0] = 2; y[:, 1] = 3; (y, z, w)",
+    "y = x * 1; rows = y[:, 0], y[:, 1]; y[0] = 1; rows[1].add_(2); y[-1] = y[0]; (y, *rows)",
+    "y = x[:, None] * x[:1].expand(n + 1, 3); y[-1, 1] = x[0]; y[0, -2, 1] = n; (y, y[-1, -1])",
+    "y = (x[:, :1] * x[1:2].new_ones(n + 1)).T; y[1, -1] = 2; y[-2, 0] += 3; (y, y[1, 0])",
+    "i = torch.arange(n); i[0] = 5; i[-1] += 1; (i, torch.arange(n))",
+    "t = torch.zeros(4, 3); t.index_add_(0, torch.arange(n) % 4, x); t[1] += x[0]; t",
+    "y = x @ x.T; y.fill_diagonal_(1); y[0, -1] = 2; y.index_fill_(1, torch.tensor([0]), 3); y",
+    "y = x * 1; y.scatter_(1, (x > 0).long(), 2); y.scatter_add_(0, (x * 0).long(), x); y",
 ]
 UNCERTAIN = [
     "y = x * 1; y.T.reshape(-1).mul_(2); y",
@@ -79,6 +89,71 @@ def test_batched(source):
 @pytest.mark.parametrize("source", UNCERTAIN)
 def test_aliasing_that_needs_real_tensors(source):
     assert_matches_loop(program(source), batch(NON_EMPTY, 3), fallback="allow", split="allow")
+
+
+def buffer_address(x):
+    with torch._C.DisableTorchFunction():
+        return x.packed.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "y[0] = 1",
+        "y[:, 1] = y[:, 0]",
+        "y[1:] += 1",
+        "y[:, 1] *= 2",
+        "y.T[0].zero_()",
+        "y.view(-1)[::2].neg_()",
+        "y.index_add_(0, torch.arange(n) // 2, x)",
+        "y.scatter_(1, (x > 0).long(), 2)",
+    ],
+)
+def test_a_write_goes_into_a_buffer_that_is_owned(write):
+    kept = []
+
+    def f(x):
+        y = x * 1
+        y[0] = 0
+        before = buffer_address(y)
+        exec(write, {"torch": torch, "x": x, "y": y, "n": x.shape[0]})
+        kept.append(buffer_address(y) == before)
+        return y
+
+    vmap(f, fallback="error")(batch(NON_EMPTY, 3))
+    assert kept == [True]
+
+
+def test_a_buffer_that_autograd_saved_is_not_written():
+    w, xs = torch.randn(3, requires_grad=True), batch(NON_EMPTY, 3)
+
+    def f(x):
+        y = x * 1
+        total = (y * w).sum()
+        y[0] = 5
+        return total
+
+    assert_close(torch.autograd.grad(vmap(f)(xs).sum(), w)[0], torch.cat(xs).sum(0))
+
+
+def test_dropped_examples_get_a_draw_as_it_was_before_a_write():
+    def f(x):
+        noise = torch.rand_like(x)
+        noise[0] += 10
+        return noise * 1 if x.shape[0] > 3 else noise + 0
+
+    out = vmap(f, randomness="different", split="allow")(batch(NON_EMPTY))
+    assert all(10 <= noise[0] <= 11 for noise in out.unbind())
+
+
+def test_a_write_that_fails_can_be_caught():
+    def f(x):
+        y = x * 1
+        with contextlib.suppress(IndexError, RuntimeError):
+            y.index_add_(1, torch.tensor([0, 7]), x[:, :2])
+        return y[:, 1:]
+
+    assert_matches_loop(f, batch(NON_EMPTY, 3), fallback="allow", gradients=False)
 
 
 def bump(x):

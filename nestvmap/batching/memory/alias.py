@@ -1,8 +1,8 @@
 """Views and writes, with the loop's aliasing.
 
-A view along a ragged dim cannot be a view of the packed buffer, so no buffer is ever written to.
-A view remembers how it was taken from its parent. A write gives the root tensor a new buffer, and
-the other views are taken again when they are next used.
+A view along a ragged dim cannot be a view of the packed buffer. So a view remembers how it was
+taken from its parent, a write goes to the root tensor, and the other views are taken again when
+they are next used. The root gets a new buffer unless it owns the old one; see `ownership`.
 
 Whether `reshape` and its like alias depends on strides that are not tracked. Their result is a
 root of its own that shares the `Memory`: once one root is written to, reading another one sends
@@ -14,6 +14,7 @@ then on a per-example twin stands in for it, and for every view of it.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,11 +24,13 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import batched, expand
-from nestvmap.batching.memory import policy
+from nestvmap.batching.memory import ownership, policy
+from nestvmap.batching.memory.ownership import Patch
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, dense, map_operands
+from nestvmap.batching.toolkit.creation import reserve_copy
 
 
 class Memory:
@@ -39,6 +42,7 @@ class Memory:
         self.base: Tensor | None = None  # once it has a twin: that plain tensor
         self.twins: dict[int, tuple[Tensor, BatchedNested]] = {}
         self.is_input = False
+        self.views: list[weakref.ref[BatchedNested]] = []  # taken since the last write in place
         self.peers: list[Memory] = []  # with this one, those that may be the same memory
 
     def note_write(self) -> None:
@@ -107,6 +111,8 @@ def attach(view: BatchedNested, parent: Tensor, link: Link | None) -> None:
     """Record that `view` aliases `parent`; without a link, that it may."""
     view.memory, view.link = memory_of(view.run, parent), link
     view.seen = view.memory.version
+    if link is not None:
+        view.memory.views.append(weakref.ref(view))
 
 
 def latest(run: Pass, x: Any) -> Any:
@@ -119,6 +125,7 @@ def latest(run: Pass, x: Any) -> Any:
             with torch.set_grad_enabled(x.link.grad_mode):
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
+            x.memory.views.append(weakref.ref(x))
     elif run.has_twins and isinstance(x, Tensor) and has_twin(run, x):
         return latest(run, _twin(run, memory_of(run, x), x))
     return x
@@ -178,8 +185,8 @@ def _twin(run: Pass, memory: Memory, plain: Tensor) -> BatchedNested:
     return memory.twins[id(plain)][1]
 
 
-def write(target: BatchedNested, value: BatchedNested) -> None:
-    """Give `target` this value, which has its shape and dtype and a buffer of its own."""
+def _root_to_write(target: BatchedNested) -> tuple[BatchedNested, list[Link]]:
+    """The tensor that a write to `target` changes, and the links from `target` up to it."""
     run, root, links = target.run, target, []
     while root.link is not None:
         links.append(root.link)
@@ -190,26 +197,84 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
         run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "through `.data` or an overlapping view", True))
     if memory is not None and memory.may_be_plain():
         run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "to what may be a view of a shared tensor", True))
+    reserve_copy(root)
+    return root, links
+
+
+def shows_root(target: BatchedNested) -> bool:
+    """Whether a view's buffer is a real view of its root's, as one along fixed dims is."""
+    root = target
+    while type(root) is BatchedNested and root.link is not None:
+        root = root.link.parent
+    return (
+        type(root) is BatchedNested
+        and _torch.storage_of(root.packed) is _torch.storage_of(target.packed)
+        and ownership.is_dense(root.packed)
+    )
+
+
+def write(target: BatchedNested, value: BatchedNested) -> None:
+    """Give `target` this value, which has its shape and dtype and a buffer of its own."""
+    run, (root, links) = target.run, _root_to_write(target)
+    if links and ownership.unrecorded(root, [value]):
+        return patch(root, _patch_through(root, links, target, value))
     detached = any(link.detaches or not link.grad_mode for link in links)
     tracked = torch.is_grad_enabled() and value.packed.requires_grad
     if detached and (tracked or _torch.forward_mode_active()):
         run.abort(Rerun(LoopOnly.UNTRACKED_WRITE, "through a detached view, with gradients", True))
 
-    if links:  # the same views, taken of the element numbers, say where the values go
-        old = root.packed
-        index = root.like(torch.arange(old.numel(), device=old.device).view(old.shape))
-        for link in reversed(links):
-            index = link.take(index)
-        places, values = index.packed, expand(value, index.dims, index.axes).packed
-        new = old.reshape(-1).index_put((places.reshape(-1),), values.reshape(-1)).view(old.shape)
+    if links:
+        places, values = _places(root, links, value)
+        new = root.packed.reshape(-1).index_put((places,), values).view(root.packed.shape)
     else:
         new = expand(value, root.dims, root.axes).packed
     if (detached or not torch.is_grad_enabled()) and not torch.is_inference_mode_enabled():
         new = _with_history_of(root.packed, new)
     root.packed = new
-    if memory is not None:
-        memory.note_write()
-        root.seen = memory.version
+    _note_write(root)
+
+
+def _note_write(root: BatchedNested) -> None:
+    if root.memory is not None:
+        root.memory.note_write()
+        root.seen = root.memory.version
+
+
+def _places(root: BatchedNested, links: list[Link], value: BatchedNested) -> tuple[Tensor, Tensor]:
+    """The same views, taken of the root's element numbers, say where the values go."""
+    old = root.packed
+    index = root.like(ownership.numbered(root.run, old.numel(), old.device).view(old.shape))
+    for link in reversed(links):
+        index = link.take(index)
+    return index.packed.reshape(-1), expand(value, index.dims, index.axes).packed.reshape(-1)
+
+
+def _patch_through(
+    root: BatchedNested, links: list[Link], view: BatchedNested, value: BatchedNested
+) -> Patch:
+    if not shows_root(view):
+        places, values = _places(root, links, value)
+        return Patch(lambda buffer: buffer.view(-1).index_put_((places,), values), contiguous=True)
+    shape, strides = view.packed.shape, view.packed.stride()
+    start = view.packed.storage_offset() - root.packed.storage_offset()
+    values = expand(value, view.dims, view.axes).packed
+    return Patch(lambda t: t.as_strided(shape, strides, t.storage_offset() + start).copy_(values))
+
+
+def patch(root: BatchedNested, change: Patch) -> None:
+    """Write into the buffer of a tensor that is no view."""
+    _root_to_write(root)
+    _note_write(root)
+    if root.memory is not None:  # its views are out of date now, and must not pass for users
+        views, root.memory.views = root.memory.views, []
+        for ref in views:
+            if type(view := ref()) is BatchedNested:
+                view.packed = view.packed.new_zeros(()).expand(view.packed.shape)
+    buffer = ownership.own(root, change.contiguous)
+    try:
+        change.write(buffer)
+    except (RuntimeError, IndexError, TypeError):  # it may be half done
+        root.run.abort(Rerun(LoopOnly.BAD_CALL, "a write", spoils=True))
 
 
 def _with_history_of(old: Tensor, new: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from nestvmap.batching.tensor import BatchedNested, map_operands, operands, pack
 FRESH, NEW, VIEW, RESHAPE, MAYBE, SELF = Alias
 DETACHES = frozenset(resolve("detach Tensor.data"))
 (DATA,) = resolve("Tensor.data")
-SCALARS = frozenset((int, type(None), Size))
+CONSTANTS = frozenset((int, type(None), type(...), Size))
 OVERLAPS = frozenset(resolve("expand expand_as broadcast_to unfold"))
 
 
@@ -112,6 +112,18 @@ def _row_major(found: list[Any]) -> bool:
     return True
 
 
+def _constant(items: Any) -> bool:
+    """Whether nothing in these arguments can change later."""
+    for item in items:
+        kind = type(item)
+        if kind is slice:
+            if not CONSTANTS.issuperset((type(item.start), type(item.stop), type(item.step))):
+                return False
+        elif kind not in CONSTANTS and not (kind in (tuple, torch.Size) and _constant(item)):
+            return False
+    return True
+
+
 def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int | None) -> Any:
     def frozen(x: Any) -> Any:  # an index may be written to after it has chosen the view
         if x is parent or not isinstance(x, Tensor):
@@ -120,7 +132,7 @@ def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int |
             return wrap(run, x.packed, x.dims, x.axes)
         return x.clone() if x.numel() == 1 else x
 
-    if call[1] or not SCALARS.issuperset(map(type, call[0][1:])):
+    if call[1] or not _constant(call[0][1:]):
         call = map_operands(frozen, call)  # this copies lists too
 
     def take(source: Tensor) -> Any:

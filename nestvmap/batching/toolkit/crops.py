@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap.batching.memory.ownership import Patch, patched, unrecorded
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.dtypes import MASKS
-from nestvmap.batching.toolkit.per_example import batch_of, examples_of
+from nestvmap.batching.toolkit.per_example import batch_of, examples_of, views_of
 from nestvmap.kernels.thresholds import note_calls
 
 
@@ -71,16 +72,17 @@ def read_separately(x: BatchedNested, index: Any) -> Tensor | None:
     return batch_of(list(map(_read_one, examples_of(x), found[0])), found[1])
 
 
-def write_separately(x: BatchedNested, index: Any, value: Any) -> BatchedNested | None:
+def write_separately(x: BatchedNested, index: Any, value: Any) -> BatchedNested | Patch | None:
     if (found := _index_per_example(x, index)) is None:
         return None
     note_calls(x.run.count)
-    if torch.is_grad_enabled() and (x.requires_grad or getattr(value, "requires_grad", False)):
-        copies = [example.clone() for example in examples_of(x)]
-        for copy, key, part in zip(copies, found[0], examples_of(value)):
-            copy[key] = part
-        return batch_of(copies, ragged_dims_in(x.dims))
-    out = batch_of(examples_of(x), ragged_dims_in(x.dims))
-    for example, key, part in zip(examples_of(out), found[0], examples_of(value)):
-        example[key] = part
-    return out
+    keys, values, dims, axes = found[0], examples_of(value), x.dims, x.axes
+
+    def write(examples: Sequence[Tensor]) -> Sequence[Tensor]:
+        for example, key, part in zip(examples, keys, values):
+            example[key] = part
+        return examples
+
+    if unrecorded(x, [value]):
+        return patched(x, Patch(lambda buffer: write(views_of(buffer, dims, axes))))
+    return batch_of(write([example.clone() for example in examples_of(x)]), ragged_dims_in(dims))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, expand
+from nestvmap.batching.memory.ownership import Patch, numbered, patched, takes_patch
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.elementwise.pointwise import masked_fill
 from nestvmap.batching.rules.index.masks import coordinates, masked_select
@@ -18,14 +19,15 @@ from nestvmap.batching.rules.shape.views import squeeze
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
+from nestvmap.batching.tensor import BatchedNested, dense, packed_of, wrap
 from nestvmap.batching.toolkit.checks import common_size
+from nestvmap.batching.toolkit.creation import reserve_copy
 from nestvmap.batching.toolkit.crops import read_separately, write_separately
 from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.batching.toolkit.dtypes import MASKS, is_inexact
 from nestvmap.batching.toolkit.gathers import in_range, take, take_along
 from nestvmap.batching.toolkit.literals import as_scalar, from_lists, require_fits
-from nestvmap.batching.toolkit.per_example import has_large_examples
+from nestvmap.batching.toolkit.per_example import has_large_examples, has_many_rows
 from nestvmap.kernels.reference import as_column
 
 ALL = slice(None)
@@ -148,6 +150,19 @@ def _wrapped(x: BatchedNested, packed: Tensor, after: list[Any], moved: Any) -> 
     return wrap(x.run, packed, dims, tuple([moved[a] for a in x.axes]))
 
 
+def _one_row(x: BatchedNested, axes: Sequence[int], steps: Steps) -> Tensor | None:
+    """Each example's row, if the steps are just an int for each ragged dim, now at `axes`."""
+    at = dict(steps)
+    if x.run.traced or len(steps) != len(axes) or any(type(at.get(a)) is not int for a in axes):
+        return None
+    row: Any = 0
+    for n, a in zip(x.grid.sizes, axes):
+        n.require_at_least(at[a] + 1 if at[a] >= 0 else -at[a], "an index is out of range")
+        lengths = n.partition.on(x.device)
+        row = lengths * (row + (at[a] < 0)) + at[a] if a != axes[0] or at[a] < 0 else at[a]
+    return x.grid.offsets(x.device)[:-1] + row
+
+
 def _read(x: Tensor, items: list[Any]) -> Tensor:
     key, after, moved, steps = _plan(x, items)
     if key.count(ALL) < len(key):
@@ -155,6 +170,10 @@ def _read(x: Tensor, items: list[Any]) -> Tensor:
             x = _wrapped(x, x.packed[(ALL, *key)], after, moved)
         else:
             x = x[tuple(key)]
+    if not steps:
+        return x
+    if type(x) is BatchedNested and (rows := _one_row(x, x.axes, steps)) is not None:
+        return dense(x.run, x.packed.index_select(0, rows))
     advanced: dict[int, Tensor] = {}
     ranges: dict[int, Any] = {}
     gone = 0
@@ -213,8 +232,10 @@ def getitem(x: Any, index: Any) -> Tensor:
 
 
 @rule("Tensor.__setitem__")
-def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested:
-    if has_large_examples(x) and (out := write_separately(x, index, value)) is not None:
+def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested | Patch:
+    images = [t for t in (x, value) if type(t) is BatchedNested and len(t.axes) > 1]
+    large = has_large_examples(x) or any(has_many_rows(t.dims, t.device) for t in images)
+    if large and (out := write_separately(x, index, value)) is not None:
         return out
     items = _parse(x, index)
     if not isinstance(value, Tensor):
@@ -227,12 +248,18 @@ def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested:
     if value.dtype != x.dtype and not all(map(_is_basic, items)):
         raise Decline("the dtypes differ")
     key, after, moved, steps = _plan(x, items)
+    where = (ALL, *key)
+    rows = _one_row(x, [moved[a] for a in x.axes], steps) if steps and takes_patch(x) else None
+    if rows is not None:
+        shape = x.packed[where].shape[1:]
+        row = Frame(x.run, shape).fill(_trimmed(value, len(shape))).to(x.device, x.dtype)
+        return Patch(lambda buffer: buffer[where].index_copy_(0, rows, row))
     if steps:
         return _write(x, items, value, accumulate=False)
-    packed = x.packed.clone()
-    part = _wrapped(x, packed[(ALL, *key)], after, moved)
-    part.packed.copy_(Frame(x.run, part.dims, part.axes).place(_trimmed(value, part.ndim)))
-    return x.like(packed)
+    part = _wrapped(x, x.packed[where], after, moved)
+    values = Frame(x.run, part.dims, part.axes).place(_trimmed(value, part.ndim))
+    values = values.expand(part.packed.shape)
+    return patched(x, Patch(lambda buffer: buffer[where].copy_(values)))
 
 
 def _lone_mask(x: BatchedNested, items: list[Any]) -> Tensor | None:
@@ -262,7 +289,7 @@ def _trimmed(value: Tensor, rank: int) -> Tensor:
     return squeeze(value, extra) if type(value) is BatchedNested else value.squeeze(extra)
 
 
-def _write(x: BatchedNested, items: list[Any], value: Tensor, accumulate: bool) -> BatchedNested:
+def _write(x: BatchedNested, items: list[Any], value: Tensor, accumulate: bool) -> Any:
     used = sum(
         i.ndim if isinstance(i, Tensor) and i.dtype in MASKS else i is not None for i in items
     )
@@ -276,17 +303,18 @@ def overwrite(
     depth: int,
     accumulate: bool = False,
     exact: bool = False,
-) -> BatchedNested:
-    """A copy of `x` with `value` written at the places that `read` selects.
+) -> Any:
+    """A copy of `x`, or a patch, with `value` written at the places that `read` selects.
 
     `read` indexes only the first `depth` dims. It is applied to a tensor that numbers the places in
     those dims, so its result says where each value goes. The value broadcasts unless `exact`.
     """
+    reserve_copy(x)
     lead = max([depth, *(a + 1 for a in x.axes)])
     block = x.dims[lead:]
     shape = x.packed.shape[: x.packed.ndim - len(block)]
     count = math.prod(shape)
-    numbers = wrap(x.run, torch.arange(count, device=x.device).view(shape), x.dims[:lead], x.axes)
+    numbers = wrap(x.run, numbered(x.run, count, x.device).view(shape), x.dims[:lead], x.axes)
     places = batched(read(numbers))
     dims = (*places.dims, *block)
     for have, want in zip(shape_of(value), dims, strict=True) if exact else ():
@@ -295,8 +323,11 @@ def overwrite(
     rows = places.packed.flatten()
     values = values.reshape(rows.shape[0], *block)
     # Of repeated places `scatter` writes the last on the CPU, as one example's small call does.
-    put = torch.scatter_add if accumulate else torch.scatter
     where = as_column(rows, values.ndim).expand(values.shape)
+    if takes_patch(x):
+        put_ = Tensor.scatter_add_ if accumulate else Tensor.scatter_
+        return Patch(lambda to: put_(to.view(count, *block), 0, where, values), contiguous=True)
+    put = torch.scatter_add if accumulate else torch.scatter
     return x.like(put(x.packed.reshape(count, *block), 0, where, values).reshape(x.packed.shape))
 
 

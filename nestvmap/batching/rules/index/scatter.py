@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, agree, as_size, batched, expand, to_fixed, to_ragged
+from nestvmap.batching.memory.ownership import Patch, takes_patch
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.rules.index.indexing import overwrite
 from nestvmap.batching.rules.index.masks import flat_ragged
@@ -59,6 +60,14 @@ def _alike(x: Tensor, y: Tensor, dim: int) -> tuple[BatchedNested, BatchedNested
 def _as_before(x: BatchedNested, original: Tensor) -> BatchedNested:
     """`x` with every dim that is fixed in `original` stored as fixed again."""
     return to_fixed(x, [a for a in reversed(x.axes) if type(shape_of(original)[a]) is not Size])
+
+
+def _updated(op: Op, original: Tensor, x: BatchedNested, *args: Any, **options: Any) -> Any:
+    """`op(x.packed, ...)` as the new value of `original`, which `x` is with more dims ragged."""
+    if takes_patch(original) and (x is original or x.axes == (0,)):  # the same order in memory
+        write, shape = getattr(Tensor, f"{op.__name__}_"), x.packed.shape
+        return Patch(lambda to: write(to.view(shape), *args, **options), x is not original)
+    return _as_before(x.like(op(x.packed, *args, **options)), original)
 
 
 def _target_rows(x: BatchedNested, y: BatchedNested, dim: int, at: Tensor) -> Tensor:
@@ -138,7 +147,7 @@ def scatter(op: Op) -> Op:
             along, at = 0, _element_rows(x, picks, dim)
         if isinstance(src, Tensor):
             src = Frame(x.run, picks.dims, picks.axes).fill(src)
-        return _as_before(x.like(op(x.packed, along, at, src, *args[1:], **options)), input)
+        return _updated(op, input, x, along, at, src, *args[1:], **options)
 
     return apply
 
@@ -170,13 +179,13 @@ def index_write(op: Op) -> Op:
         dims = [common_size(a, b) for a, b in zip(wanted, shape_of(source), strict=True)]
         source = expand(source, dims, [a for a in x.axes if type(dims[a]) is Size] or None)
         if type(index) is not BatchedNested and _same_rows(x, source, dim):
-            return x.like(op(x.packed, x.physical(dim), index, source.packed, *args, **options))
+            return _updated(op, input, x, x.physical(dim), index, source.packed, *args, **options)
         x, source = _alike(x, source, dim)
         at = expand(in_range(index, x.dims[dim], negative=False), [source.dims[dim]]).packed
         if len(source.axes) > 1:
             at = at.index_select(0, source.grid.project((source.axes.index(dim),), x.device))
         rows = _target_rows(x, source, dim, at)
-        return _as_before(x.like(op(x.packed, 0, rows, source.packed, *args, **options)), input)
+        return _updated(op, input, x, 0, rows, source.packed, *args, **options)
 
     return apply
 
@@ -191,6 +200,10 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     if not input.ndim:
         return index_fill(input.unsqueeze(0), dim, index, value).squeeze(0)
     x, dim = batched(input), dim_from_left(input, dim)
+    if takes_patch(input) and not isinstance(value, Tensor):
+        places = in_range(_vector(index), x.dims[dim])
+        filler = as_scalar(value, x.dtype, x.device)
+        return overwrite(x, lambda t: take_along(t, dim, places), filler, dim + 1)
     clear = torch.zeros((), dtype=torch.bool, device=x.device)
     chosen = expand(clear, [x.dims[dim]]).index_put((_vector(index),), ~clear)
     return x.masked_fill(chosen[(..., *(None,) * (x.ndim - 1 - dim))], value)

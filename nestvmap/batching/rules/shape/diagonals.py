@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nestvmap.batching.arithmetic import larger, smaller
 from nestvmap.batching.layout import as_size, batched, positions
+from nestvmap.batching.memory.ownership import takes_patch
 from nestvmap.batching.registry import Alias, Op, decomposition, family, rule
 from nestvmap.batching.rules.index.indexing import overwrite
 from nestvmap.batching.rules.shape.slicing import at_most
@@ -109,8 +110,11 @@ def diagflat(input: Tensor, offset: Any = 0) -> Tensor:
 
 
 @rule("Tensor.fill_diagonal_")
-def fill_diagonal_(input: BatchedNested, fill_value: Any, wrap: bool = False) -> Tensor:
-    x, first = input, _place(input, 0)
+def fill_diagonal_(input: BatchedNested, fill_value: Any, wrap: bool = False) -> Any:
+    x = input
+    if x.ndim == 2 and not wrap and takes_patch(x):
+        return overwrite(x, diagonal, as_scalar(fill_value, x.dtype, x.device), 2)
+    first = _place(x, 0)
     if x.ndim == 2 and wrap:  # a tall matrix starts again after skipping a row
         first = first % (_per_element(x, x.dims[1]) + 1)
     on = first == _place(x, dim_from_left(x, 1))
