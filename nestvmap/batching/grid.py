@@ -113,6 +113,17 @@ class Grid:
             lambda: source.locate(self.owners(device), [self.coordinate(k, device) for k in kept]),
         )
 
+    def line_starts(self, kept: tuple[int, ...], device: torch.device) -> Tensor:
+        """`project` for the first row of each line along the last size, which `kept` ends with."""
+
+        def compute() -> Tensor:
+            lines = self.outer(len(self.sizes) - 1)
+            owners, source = lines.owners(device), grid_of(self.run, [self.sizes[k] for k in kept])
+            at = [lines.coordinate(k, device) for k in kept[:-1]]
+            return source.locate(owners, [*at, torch.zeros_like(owners)])
+
+        return self._cached(("line starts", kept, device), compute)
+
 
 def grid_of(run: Pass, sizes: Sequence[Any]) -> Grid:
     key = ("grid", *map(id, sizes))

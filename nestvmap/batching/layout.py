@@ -17,6 +17,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, make_size, require_same, same
 from nestvmap.batching.state import Pass, current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
+from nestvmap.kernels.segment import copy_runs
 from nestvmap.nested import Partition
 
 
@@ -69,6 +70,9 @@ def spread(packed: Tensor, kept: tuple[int, ...], grid: Grid) -> Tensor:
     if kept == (1, 0) and len(grid.sizes) == 2:
         m, n = (size.partition.offsets(device) for size in grid.sizes)
         return kernels.pair_transpose(agree(packed, grid), n, m, grid.offsets(device))
+    if depth < len(grid.sizes) and kept[-1] == len(grid.sizes) - 1 and not grid.run.traced:
+        lines = grid.segments(kept[-1], device).offsets(device)  # whole lines move together
+        return copy_runs(packed, grid.line_starts(kept, device), lines, grid.total)
     return packed.index_select(0, grid.project(kept, device))
 
 

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import ModuleType
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap.errors import NestvmapError
 from nestvmap.kernels import reference
 
@@ -25,12 +27,15 @@ BACKENDS = ("reference", "torch", "numba", "triton")
 
 # Smaller calls gain too little to pay for importing Numba and compiling a kernel.
 NUMBA_MIN_ELEMENTS = 1 << 13
+_ANY_DTYPE = frozenset(("segment_argsort", "segment_topk", "segment_select"))  # not only float32
 # The Numba kernels rely on masked vector loads, which other processors only emulate.
 _AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 forced: ContextVar[str | None] = ContextVar(
     "nestvmap_backend", default=os.environ.get("NESTVMAP_BACKEND") or None
 )
+
+_broken: set[str] = set()  # back ends that are installed but have failed
 
 # OpenMP's threads do not survive a fork. This lives here because back ends load late.
 forked = False
@@ -50,30 +55,32 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 @functools.cache
-def _load(name: str) -> ModuleType | ImportError:
+def _load(name: str) -> ModuleType | Exception:
     if name == "reference":
         return reference
     try:
         return importlib.import_module(f"nestvmap.kernels.on_{name}")
-    except ImportError as error:
+    except Exception as error:
         return error
 
 
 def _require(name: str) -> None:
     if name not in BACKENDS:
         raise NestvmapError(f"There is no back end {name!r}. Choose from {', '.join(BACKENDS)}.")
-    if isinstance(error := _load(name), ImportError):
+    if isinstance(error := _load(name), Exception):
         raise NestvmapError(f"The {name} back end cannot be imported: {error}") from error
 
 
-def _candidates(first: Tensor, elements: int) -> tuple[str, ...]:
+def _candidates(op: str, first: Tensor, elements: int) -> tuple[str, ...]:
     if (name := forced.get()) is not None:
         _require(name)
         return () if name == "reference" else (name, "torch")
     if first.is_cuda:
         return ("triton", "torch")
-    if first.is_cpu and elements >= NUMBA_MIN_ELEMENTS and first.dtype == torch.float32 and _AVX:
-        return ("numba", "torch")
+    if first.is_cpu and elements >= NUMBA_MIN_ELEMENTS and _AVX:
+        return (
+            ("numba", "torch") if first.dtype == torch.float32 or op in _ANY_DTYPE else ("torch",)
+        )
     return ("torch",)
 
 
@@ -82,8 +89,29 @@ def run(op: str, args: tuple[Any, ...], elements: int) -> Any:
 
     `elements` measures the call's size. Back ends never see an empty operand or result.
     """
-    for name in _candidates(args[0], elements) if elements else ():
-        function = getattr(_load(name), op, None)
-        if function is not None and (result := function(*args)) is not NotImplemented:
-            return result
-    return getattr(reference, op)(*args)
+    failed = None
+    for name in _candidates(op, args[0], elements) if elements else ():
+        try:
+            if (result := _try(name, op, args)) is not NotImplemented:
+                break
+        except Exception as error:
+            if name == "torch" or forced.get() or _torch.is_control_flow(error):
+                raise
+            failed = name, str(error).partition("\n")[0] or type(error).__name__
+    else:
+        result = getattr(reference, op)(*args)
+    if failed:  # another back end took the arguments, so they were not at fault
+        _broken.add(failed[0])
+        message = "nestvmap's {} kernels cannot run ({}), so slower ones take their place."
+        warnings.warn(message.format(*failed), RuntimeWarning, stacklevel=2)
+    return result
+
+
+def _try(name: str, op: str, args: tuple[Any, ...]) -> Any:
+    if name in _broken and not forced.get():
+        return NotImplemented
+    module = _load(name)
+    if isinstance(module, Exception) and not isinstance(module, ModuleNotFoundError):
+        raise module
+    function = getattr(module, op, None)
+    return NotImplemented if function is None else function(*args)

@@ -27,6 +27,7 @@ class Kernel:
     fake(*args): empty contiguous results.
     keep(needs, result, *args): what the backward pass needs.
     backward(needs, *grads, *kept): gradients of the leading arguments, from differentiable ops.
+        A kernel without one takes only operands that need no derivative.
     operands: how many leading arguments hold values; offsets and options follow them.
     heads: the operands' dim 1 is a head dim, rather than the first of any number of features.
     outputs: how many leading results are differentiable.
@@ -38,8 +39,8 @@ class Kernel:
         schema: str,
         *,
         fake: Callable[..., Any],
-        keep: Callable[..., tuple[Any, ...]],
-        backward: Callable[..., Grads],
+        keep: Any = None,
+        backward: Any = None,
         operands: int = 1,
         heads: bool = False,
         outputs: int = 1,
@@ -52,6 +53,9 @@ class Kernel:
         _library.impl(self.name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"nestvmap::{self.name}", fake, lib=_library)
         self.op = getattr(torch.ops.nestvmap, self.name).default
+        if backward is None:
+            torch.library.register_vmap(self.op, self._vmap, lib=_library)
+            return
 
         def forward(ctx: Any, *args: Any) -> Any:
             result = self.op(*args)
@@ -73,6 +77,8 @@ class Kernel:
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._reference(*args)
+        if self._backward is None:
+            return self.op(*args)
         if _torch.forward_mode_active():  # a Function's jvp cannot itself be differentiated
             return self._reference(*args)
         if _torch.functorch_active():

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from nestvmap.kernels import reference
 from nestvmap.kernels.kernel import Grads, Kernel, Needs
 from nestvmap.kernels.reference import at_least_float
 
@@ -28,6 +30,13 @@ def pair_distance(
 ) -> Tensor:
     """As `pair_product`, with Euclidean distances. A distance of zero has no gradient."""
     return _distance(x, y, x_offsets, y_offsets, pair_offsets, total)
+
+
+def pair_minkowski(
+    x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int, p: float
+) -> Tensor:
+    """As `pair_distance`, for `cdist(x, y, p)` with any p."""
+    return _minkowski(x, y, xo, yo, po, total, float(p))
 
 
 def pair_matmul(
@@ -101,6 +110,43 @@ _distance = Kernel(
     size=lambda x, *rest: rest[-1] * x.shape[1],
     keep=lambda needs, out, *args: (out, *args[:5]),
     backward=_distance_backward,
+)
+
+
+def _minkowski_backward(
+    needs: Needs, grad: Tensor, out: Tensor, x: Tensor, y: Tensor, *rest: Any
+) -> Grads:
+    xo, yo, po, _, p = rest
+    return (
+        _pull(grad, out, x, y, xo, yo, po, p, False) if needs[0] else None,
+        _pull(grad, out, y, x, yo, xo, po, p, True) if needs[1] else None,
+    )
+
+
+_minkowski = Kernel(
+    f"pair_minkowski(Tensor x, Tensor y, {_OFFSETS}, SymInt total, float p) -> Tensor",
+    operands=2,
+    heads=True,
+    fake=lambda *args: _per_pair(*args[:-1]),
+    size=lambda x, *rest: rest[-2] * x.shape[1],
+    keep=lambda needs, out, *args: (out, *args),
+    backward=_minkowski_backward,
+)
+
+
+def _pull_backward(needs: Needs, grad: Tensor, *args: Any) -> Grads:
+    pull = lambda *operands: reference.pair_minkowski_backward(*operands, *args[4:])
+    return torch.func.vjp(pull, *args[:4])[1](grad)
+
+
+_pull = Kernel(
+    f"pair_minkowski_backward(Tensor grad, Tensor distances, Tensor x, Tensor y, {_OFFSETS},"
+    " float p, bool transposed) -> Tensor",
+    operands=4,
+    heads=True,
+    fake=lambda grad, distances, x, *rest: x.new_empty(x.shape),
+    keep=lambda needs, out, *args: args,
+    backward=_pull_backward,
 )
 
 

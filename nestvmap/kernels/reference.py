@@ -26,6 +26,12 @@ def locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
     return owner, torch.arange(total, device=offsets.device) - offsets.index_select(0, owner)
 
 
+def rows_of_runs(starts: Tensor, offsets: Tensor, total: int) -> Tensor:
+    """For each row, `starts` of its segment plus its position there."""
+    shift = (starts - offsets[:-1]).index_select(0, owners(offsets, total))
+    return shift + torch.arange(total, device=offsets.device)
+
+
 def as_column(values: Tensor, ndim: int) -> Tensor:
     """(T,) -> (T, 1, ...) with `ndim` dims, to broadcast against packed rows."""
     return values if ndim == 1 else values.view(values.shape[0], *(1,) * (ndim - 1))
@@ -43,6 +49,16 @@ def one_precision_up(values: Tensor) -> Tensor:
     if values.dtype == torch.complex64:
         return values.to(torch.complex128)
     return at_least_float(values)
+
+
+def safe_sqrt(squares: Tensor) -> Tensor:
+    """`sqrt` with a gradient of zero at zero, as norms and deviations have."""
+    zero = squares == 0
+    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def squared_magnitude(values: Tensor) -> Tensor:
+    return values.real.square() + values.imag.square() if values.is_complex() else values.square()
 
 
 def _add_up(values: Tensor, owner: Tensor, count: int) -> Tensor:
@@ -66,6 +82,25 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Tensor:
         one_precision_up(values), owners(offsets, values.shape[0]), offsets.shape[0] - 1
     )
     return (total / as_column(offsets.diff(), total.ndim) if mean else total).to(values.dtype)
+
+
+def segment_variance(
+    values: Tensor,
+    offsets: Tensor,
+    correction: float,
+    root: bool,
+    widen: Callable[[Tensor], Tensor] = one_precision_up,
+    add_up: Callable[..., Tensor] = segment_sum,
+) -> tuple[Tensor, Tensor]:
+    wide, owner = widen(values), owners(offsets, values.shape[0])
+    mean = add_up(wide, offsets, True)
+    centred = wide - mean.index_select(0, owner)
+    if wide.dtype == values.dtype:  # with no spare digits, remove the mean's rounding error too
+        centred = centred - add_up(centred, offsets, True).index_select(0, owner)
+    squares = add_up(squared_magnitude(centred), offsets, False)
+    lengths = as_column(offsets.diff(), values.ndim).to(squares.dtype)
+    out = squares / (lengths - correction).clamp_min(0).where(lengths > 0, 0)
+    return (safe_sqrt(out) if root else out).to(values.dtype.to_real()), mean.to(values.dtype)
 
 
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Tensor:
@@ -104,15 +139,77 @@ def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
     return (shifted - total.log() if log else weights / total).to(values.dtype)
 
 
-def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
-    """A doubling scan. One cumsum over all rows would carry an example's error into the next."""
+def _doubling(
+    combine: Callable[..., Tensor], values: Tensor, offsets: Tensor, reverse: bool = False
+) -> Tensor:
+    """A scan by doubling. One over all rows would carry an example's error into the next."""
     owner, position = locate(offsets, values.shape[0])
     reach = as_column(offsets.diff()[owner] - 1 - position if reverse else position, values.ndim)
     out, step = one_precision_up(values).clone(), 1
     while step < values.shape[0]:
-        out = torch.where(reach >= step, out + out.roll(-step if reverse else step, 0), out)
+        out = torch.where(reach >= step, combine(out, out.roll(-step if reverse else step, 0)), out)
         step *= 2
     return out.to(values.dtype)
+
+
+def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
+    return _doubling(torch.add, values, offsets, reverse)
+
+
+def segment_scan(values: Tensor, offsets: Tensor, op: str) -> Tensor:
+    return _doubling(torch.mul if op == "cumprod" else torch.logaddexp, values, offsets)
+
+
+def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Tensor:
+    """One scan over all rows, of ranks that are lifted so that each segment beats those before."""
+    owner = owners(offsets, values.shape[0])
+    keys = values if largest else -values if values.is_floating_point() else ~values
+    ranks = _sortable(keys).argsort(dim=0, stable=True).argsort(dim=0)
+    rows = (ranks + as_column(owner, ranks.ndim) * ranks.shape[0]).cummax(0).indices
+    return rows - as_column(offsets[owner], rows.ndim)
+
+
+def _sortable(values: Tensor) -> Tensor:
+    """With one kind of NaN, as a GPU's radix sort goes by their bits."""
+    return values.masked_fill(values.isnan(), torch.nan) if values.is_floating_point() else values
+
+
+def segment_argsort(values: Tensor, offsets: Tensor, descending: bool, stable: bool) -> Tensor:
+    """By value, then by segment."""
+    owner = owners(offsets, values.shape[0])
+    rows = _sortable(values).argsort(dim=0, descending=descending, stable=True)
+    rows = rows.gather(0, owner[rows].argsort(dim=0, stable=True))
+    return rows - as_column(offsets[owner], rows.ndim)
+
+
+def segment_topk(
+    values: Tensor, offsets: Tensor, kept: Tensor, total: int, largest: bool, in_order: bool
+) -> Tensor:
+    return copy_runs(segment_argsort(values, offsets, largest, True), offsets[:-1], kept, total)
+
+
+def segment_select(values: Tensor, offsets: Tensor, op: str, k: Tensor | None) -> Tensor:
+    order, total = segment_argsort(values, offsets, False, True), values.shape[0]
+    starts, lengths = (as_column(t, values.ndim) for t in (offsets[:-1], offsets.diff()))
+    if k is not None:
+        rank = as_column(k - 1, values.ndim)
+    elif op == "mode":  # the least of the commonest values is where the count of repeats peaks
+        owner, position = (as_column(t, values.ndim) for t in locate(offsets, total))
+        ordered = values.gather(0, offsets[owner] + order)
+        repeats = (ordered == ordered.roll(1, 0)) & (position > 0)
+        rows = as_column(torch.arange(total, device=values.device), values.ndim)
+        runs = rows - rows.masked_fill(repeats, 0).cummax(0).values
+        rank = segment_arg_extreme(runs, offsets, True)[1]
+    else:
+        numbers = segment_sum((~values.isnan()).long(), offsets, False)
+        rank = (numbers - 1).clamp_min(0) // 2
+        rank = rank if op == "nanmedian" else rank.where(numbers == lengths, numbers)
+    rows = (starts + rank).where(lengths > 0, total).expand(-1, *values.shape[1:])
+    return _with_spare_row(order).gather(0, rows)
+
+
+def copy_runs(values: Tensor, starts: Tensor, offsets: Tensor, total: int) -> Tensor:
+    return values.index_select(0, rows_of_runs(starts, offsets, total))
 
 
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Tensor:
@@ -202,6 +299,51 @@ def pair_distance(
     i, j = _pair_rows(x_offsets, y_offsets, pair_offsets, total)
     square = (one_precision_up(x)[i] - one_precision_up(y)[j]).square().sum(2)
     return square.where(square != 0, 1).sqrt().where(square != 0, 0).to(x.dtype)
+
+
+def pair_minkowski(
+    x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int, p: float
+) -> Tensor:
+    i, j = _pair_rows(xo, yo, po, total)
+    gaps = at_least_float(x)[i] - at_least_float(y)[j]
+    if not x.shape[2]:
+        return gaps.sum(2).to(x.dtype)
+    if p == torch.inf:  # as in `cdist`, a NaN is passed over
+        gaps = gaps.masked_fill(gaps.isnan(), 0)
+        reach = gaps.detach().abs().amax(2, keepdim=True)
+        ties = (gaps.abs() - reach).where((gaps.abs() == reach) & reach.isfinite(), 0)
+        return (reach[..., 0] + ties.sum(2)).to(x.dtype)  # each tie gets the whole gradient
+    return torch.linalg.vector_norm(gaps, p, 2).to(x.dtype)
+
+
+def minkowski_slopes(gaps: Tensor, distances: Tensor, p: float) -> Tensor:
+    """The derivative of each distance (..., 1) by its differences (..., K)."""
+    if p in (0, 1):
+        return gaps.sign() * p
+    if p == torch.inf:
+        return gaps.sign() * (gaps.abs() == distances)
+    flat = (gaps == 0) | (distances == 0)
+    shares = (gaps.abs() / distances.masked_fill(distances == 0, 1)).masked_fill(flat, 1)
+    return (gaps.sign() * shares ** (p - 1)).masked_fill(flat, 0)
+
+
+def pair_minkowski_backward(
+    grad: Tensor,
+    distances: Tensor,
+    x: Tensor,
+    y: Tensor,
+    xo: Tensor,
+    yo: Tensor,
+    po: Tensor,
+    p: float,
+    transposed: bool,
+) -> Tensor:
+    """The gradient of x. If `transposed`, the pair buffers hold (m, n) matrices."""
+    total = grad.shape[0]
+    i, j = _pair_rows(yo, xo, po, total)[::-1] if transposed else _pair_rows(xo, yo, po, total)
+    gaps = x[i] - y[j] if p == torch.inf else at_least_float(x)[i] - at_least_float(y)[j]
+    terms = grad[..., None] * minkowski_slopes(gaps, distances[..., None], p)
+    return _add_up(one_precision_up(terms), i, x.shape[0]).to(x.dtype)
 
 
 def pair_matmul(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels.kernel import Grads, Kernel, Needs
-from nestvmap.kernels.reference import as_column, at_least_float
+from nestvmap.kernels.reference import as_column, at_least_float, rows_of_runs
 
 
 def segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
@@ -20,6 +20,13 @@ def segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
 def segment_mean(values: Tensor, offsets: Tensor) -> Tensor:
     """(T, *F) -> (B, *F); NaN for an empty segment."""
     return _sum(values, offsets, True)
+
+
+def segment_variance(
+    values: Tensor, offsets: Tensor, correction: float, root: bool
+) -> tuple[Tensor, Tensor]:
+    """(T, *F) -> (B, *F) twice: `var_mean`, or `std_mean` if `root`."""
+    return _variance(values, offsets, float(correction), root)
 
 
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Tensor:
@@ -62,6 +69,21 @@ def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool = False) -> Te
     return _cumsum(values, offsets, reverse)
 
 
+def segment_scan(values: Tensor, offsets: Tensor, op: str) -> Tensor:
+    """(T, *F) -> (T, *F), for "cumprod" or "logcumsumexp". It has no derivative."""
+    return _scan(values.detach(), offsets, op)
+
+
+def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Tensor:
+    """(T, *F) -> (T, *F): the indices that `cummax` or `cummin` gives."""
+    return _arg_scan(values.detach(), offsets, largest)
+
+
+def copy_runs(values: Tensor, starts: Tensor, offsets: Tensor, total: int) -> Tensor:
+    """(R, *F) -> (total, *F): segment i is a copy of the rows from `starts[i]` on."""
+    return _copy_runs(values, starts, offsets, total)
+
+
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Tensor:
     """(B, *F) -> (total, *F): each segment's value on every one of its rows."""
     return _broadcast(values, offsets, total)
@@ -98,6 +120,34 @@ _sum = Kernel(
     fake=_per_segment,
     keep=lambda needs, out, values, offsets, mean: (offsets, values.shape[0], mean),
     backward=_sum_backward,
+)
+
+
+def _variance_fake(values: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    mean = _per_segment(values, offsets)
+    return mean.new_empty(mean.shape, dtype=mean.dtype.to_real()), mean
+
+
+def _variance_backward(needs: Needs, *args: Any) -> Grads:
+    grad, grad_mean, out, mean, values = map(at_least_float, args[:5])
+    (offsets, correction, root), total = args[5:], values.shape[0]
+    lengths = as_column(offsets.diff(), grad.ndim)
+    if root:  # a deviation of zero has no gradient
+        flat = (out == 0) | (lengths == 0)
+        grad = (grad / (2 * out.masked_fill(flat, 1))).masked_fill(flat, 0)
+    slope = 2 * grad / (lengths.to(grad.dtype) - correction).clamp_min(0).where(lengths > 0, 1)
+    centred = values - segment_broadcast(mean, offsets, total)
+    level = segment_broadcast(grad_mean / lengths.clamp_min(1), offsets, total)
+    return (level.addcmul(centred, segment_broadcast(slope, offsets, total)),)
+
+
+_variance = Kernel(
+    "segment_variance(Tensor values, Tensor offsets, float correction, bool root)"
+    " -> (Tensor, Tensor)",
+    outputs=2,
+    fake=_variance_fake,
+    keep=lambda needs, out, *args: (*out, *args),
+    backward=_variance_backward,
 )
 
 
@@ -176,6 +226,29 @@ _cumsum = Kernel(
     fake=_like_values,
     keep=lambda needs, out, values, offsets, reverse: (offsets, not reverse),
     backward=lambda needs, grad, *kept: (segment_cumsum(grad, *kept),),
+)
+
+_scan = Kernel("segment_scan(Tensor values, Tensor offsets, str op) -> Tensor", fake=_like_values)
+
+_arg_scan = Kernel(
+    "segment_arg_scan(Tensor values, Tensor offsets, bool largest) -> Tensor",
+    fake=lambda values, offsets, largest: offsets.new_empty(values.shape),
+)
+
+
+def _copy_runs_backward(
+    needs: Needs, grad: Tensor, rows: int, starts: Tensor, offsets: Tensor
+) -> Grads:
+    grad, source = at_least_float(grad), rows_of_runs(starts, offsets, grad.shape[0])
+    return (grad.new_zeros(rows, *grad.shape[1:]).index_add(0, source, grad),)
+
+
+_copy_runs = Kernel(
+    "copy_runs(Tensor values, Tensor starts, Tensor offsets, SymInt total) -> Tensor",
+    fake=lambda values, starts, offsets, total: values.new_empty(total, *values.shape[1:]),
+    size=lambda values, starts, offsets, total: total * math.prod(values.shape[1:]),
+    keep=lambda needs, out, values, starts, offsets, total: (values.shape[0], starts, offsets),
+    backward=_copy_runs_backward,
 )
 
 _broadcast = Kernel(

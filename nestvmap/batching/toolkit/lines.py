@@ -15,12 +15,23 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.layout import Lines, axes_without
 from nestvmap.batching.size import Size
-from nestvmap.batching.state import Pass
+from nestvmap.batching.state import Pass, current
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import note_calls, thresholds_for
 from nestvmap.nested import Partition
+
+_PADDING_PASSES = 16  # what padding and unpadding cost, with their indices
+
+
+def calls_beat(passes: int, *operands: Any) -> bool:
+    """Whether a call for each example beats this many more passes over the operands' elements."""
+    buffers = [x.packed for x in operands if type(x) is BatchedNested]
+    if not buffers or (run := current()).traced:
+        return False
+    work = passes * sum([packed.numel() for packed in buffers])
+    return work > run.count * thresholds_for(buffers[0].device).call_cost
 
 
 def fixed_dims(x: BatchedNested, dims: Sequence[int]) -> tuple[Tensor, list[int]]:
@@ -58,6 +69,14 @@ def repeat_along_lines(lines: Lines, values: Tensor) -> Tensor:
 def element_at(lines: Lines, index: Tensor) -> Tensor:
     """The element at `index` of each line."""
     return lines.packed.gather(0, as_column(lines.offsets[:-1], index.ndim) + index)
+
+
+def take_along(lines: Lines, index: Tensor, partition: Partition) -> Tensor:
+    """The elements at `index`, whose rows `partition` divides among the lines."""
+    starts = lines.offsets.index_select(0, partition.owners(lines.x.device))
+    if index.ndim == 1:
+        return lines.packed.index_select(0, starts + index)
+    return lines.packed.gather(0, as_column(starts, index.ndim) + index)
 
 
 def shared_by_ties(lines: Lines, value: Tensor) -> Tensor:
@@ -111,6 +130,10 @@ def on_padded(
     dim 1, or drops it if it `reduces`, and the results are packed like the lines or one per line.
     """
     packed, partition, device = lines.packed, lines.partition, lines.x.device
+    if not lines.x.run.traced and _are_large(lines):
+        note_calls(partition.count)
+        each = zip(*(f(part[None]) for part in packed.split(partition.tolist())))
+        return [torch.cat(parts) if reduces else torch.cat(parts, 1)[0] for parts in each]
     if lines.x.run.traced or _padding_is_cheap(partition.count * partition.max, packed):
         outs = f(
             kernels.to_padded(packed, lines.offsets, padded_width(partition, lines.x.run), fill)
@@ -132,6 +155,13 @@ def on_padded(
         place = place.to(device, non_blocking=True)
         return [torch.cat(parts).index_select(0, place) for parts in results]
     return [torch.cat([p.flatten(0, 1) for p in parts]).index_select(0, rows) for parts in results]
+
+
+def _are_large(lines: Lines) -> bool:
+    """Whether a call for each line costs less than padding them. None may be empty."""
+    packed, partition = lines.packed, lines.partition
+    limit = thresholds_for(packed.device).call_cost // _PADDING_PASSES
+    return packed.numel() > limit * partition.count and partition.min > 0
 
 
 def _padding_is_cheap(padded_rows: int, packed: Tensor) -> bool:

@@ -14,16 +14,28 @@ from torch import Tensor
 
 from nestvmap.kernels.on_numba import simd
 from nestvmap.kernels.on_numba.simd import LANES, double, get, load, put, single, splat, store
-from nestvmap.kernels.on_numba.team import claim_segments, helper, kernel, launch, pending, takes
+from nestvmap.kernels.on_numba.team import (
+    claim_scratch,
+    claim_segments,
+    helper,
+    kernel,
+    launch,
+    pending,
+    takes,
+)
 
 __all__ = [
+    "copy_runs",
     "segment_arg_extreme",
+    "segment_arg_scan",
     "segment_broadcast",
     "segment_cumsum",
     "segment_extreme",
     "segment_logsumexp",
+    "segment_scan",
     "segment_softmax",
     "segment_sum",
+    "segment_variance",
 ]
 
 # Segments larger than this on average leave the cache, and torch divides each among its threads.
@@ -98,6 +110,29 @@ def _reduce(queue: Any, offsets: Any, out: int, values: int, width: int, op: int
 
 
 @kernel
+def _variance(queue: Any, offsets: Any, outs: Any, values: int, width: int, options: Any) -> None:
+    correction, root = options
+    while pending(queue):
+        for s in claim_segments(queue, offsets)[1]:
+            n = offsets[s + 1] - offsets[s]
+            count, freedom = simd.splat_double(n), max(n - correction, 0) if n else 0
+            for column in range(0, width, LANES):
+                start, stop, step, lanes = strip = _strip(offsets, s, column, width)
+                total = _total(values, strip)
+                mean = (simd.sum_across(total) if width == 1 else total) / count
+                centre, squares = single(mean), double(splat(0))
+                for i in range(start, stop, step):
+                    gap = double(load(values + i, min(lanes, stop - i), centre)) - double(centre)
+                    squares = simd.fma(gap, gap, squares)
+                error = mean - double(centre)
+                squares = simd.sum_across(squares) if width == 1 else squares
+                out = (squares - count * error * error) / simd.splat_double(freedom)
+                out = simd.sqrt(out) if root else out
+                store(outs[0] + s * width + column, width - column, single(out))
+                store(outs[1] + s * width + column, width - column, centre)
+
+
+@kernel
 def _softmax(queue: Any, offsets: Any, out: int, values: int, width: int, op: int) -> None:
     while pending(queue):
         for s in claim_segments(queue, offsets)[1]:
@@ -135,6 +170,53 @@ def _cumsum(queue: Any, offsets: Any, out: int, values: int, width: int, back: b
 
 
 @kernel
+def _cumprod(queue: Any, offsets: Any, out: int, values: int, width: int, _: int) -> None:
+    while pending(queue):
+        for s in claim_segments(queue, offsets)[1]:
+            if width == 1:
+                running = 1.0
+                for row in range(offsets[s], offsets[s + 1]):
+                    running *= get(values + row)
+                    put(out + row, running)
+                continue
+            for column in range(0, width, LANES):
+                total, count = double(splat(1)), width - column
+                for row in range(offsets[s], offsets[s + 1]):
+                    total = total * double(load(values + row * width + column, count, splat(1)))
+                    store(out + row * width + column, count, single(total))
+
+
+@kernel
+def _logcumsumexp(queue: Any, offsets: Any, out: int, values: int, width: int, _: int) -> None:
+    """Keeps the largest value so far, and the sum of `exp(value - that)`."""
+    while pending(queue):
+        for s in claim_segments(queue, offsets)[1]:
+            for column in range(width):
+                top, mass = -math.inf, 0.0
+                for row in range(offsets[s], offsets[s + 1]):
+                    value = float(get(values + row * width + column))
+                    if value > top:
+                        top, mass = value, mass * math.exp(top - value) + 1
+                    else:
+                        mass += 1 if value == top else math.exp(value - top)
+                    put(out + row * width + column, top + math.log(mass))
+
+
+@kernel
+def _arg_scan(queue: Any, offsets: Any, index: Any, values: int, width: int, sign: float) -> None:
+    """The last row so far that holds the extreme, or the last NaN."""
+    while pending(queue):
+        for s in claim_segments(queue, offsets)[1]:
+            for column in range(width):
+                best, where = -math.inf, 0
+                for row in range(offsets[s], offsets[s + 1]):
+                    value = get(values + row * width + column) * sign
+                    if value >= best or value != value:
+                        best, where = value, row - offsets[s]
+                    index[row * width + column] = where
+
+
+@kernel
 def _locate(queue: Any, offsets: Any, index: Any, best: int, values: int, width: int) -> None:
     """The first row that holds `best`, which is NaN if any row does."""
     while pending(queue):
@@ -150,11 +232,28 @@ def _locate(queue: Any, offsets: Any, index: Any, best: int, values: int, width:
 
 
 @kernel
-def _broadcast(queue: Any, offsets: Any, out: int, values: int) -> None:
+def _broadcast(queue: Any, offsets: Any, out: int, values: int, width: int) -> None:
+    """For rows that fit in a vector, which holds as many copies of one as it can."""
+    scratch, step = claim_scratch(queue), LANES // width * width
     while pending(queue):
         for s in claim_segments(queue, offsets)[1]:
-            for i in range(offsets[s], offsets[s + 1], LANES):
-                store(out + i, offsets[s + 1] - i, splat(get(values + s)))
+            copies, stop = splat(get(values + s * width)), offsets[s + 1] * width
+            if width > 1:
+                for i in range(0, step, width):
+                    store(scratch + i, LANES, load(values + s * width, width, copies))
+                copies = load(scratch, LANES, copies)
+            for i in range(offsets[s] * width, stop, step):
+                store(out + i, stop - i, copies)
+
+
+@kernel
+def _copy_runs(queue: Any, offsets: Any, starts: Any, out: int, values: int, width: int) -> None:
+    while pending(queue):
+        for s in claim_segments(queue, offsets)[1]:
+            target, source = out + offsets[s] * width, values + starts[s] * width
+            count = (offsets[s + 1] - offsets[s]) * width
+            for i in range(0, count, LANES):
+                store(target + i, count - i, load(source + i, count - i, splat(0)))
 
 
 def _run(compiled: Any, values: Tensor, offsets: Tensor, rows: int, option: int) -> Any:
@@ -170,6 +269,16 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
     if values.numel() > values.shape[0]:  # embedding_bag reads wider rows as fast as memory allows
         return NotImplemented
     return _run(_reduce, values, offsets, offsets.shape[0] - 1, _MEAN if mean else _SUM)
+
+
+def segment_variance(values: Tensor, offsets: Tensor, correction: float, root: bool) -> Any:
+    if not takes(values):
+        return NotImplemented
+    values, shape = values.contiguous(), (offsets.shape[0] - 1, *values.shape[1:])
+    out, mean = values.new_empty(shape), values.new_empty(shape)
+    addresses = (out.data_ptr() // 4, mean.data_ptr() // 4), values.data_ptr() // 4
+    launch(_variance, offsets, *addresses, values.numel() // values.shape[0], (correction, root))
+    return out, mean
 
 
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
@@ -198,9 +307,33 @@ def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
     return _run(_cumsum, values, offsets, values.shape[0], reverse)
 
 
+def segment_scan(values: Tensor, offsets: Tensor, op: str) -> Any:
+    return _run(_cumprod if op == "cumprod" else _logcumsumexp, values, offsets, values.shape[0], 0)
+
+
+def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Any:
+    if not takes(values):
+        return NotImplemented
+    values, index = values.contiguous(), offsets.new_empty(values.shape)
+    args = values.data_ptr() // 4, values.numel() // values.shape[0], 1.0 if largest else -1.0
+    launch(_arg_scan, offsets, index.view(-1).numpy(), *args)
+    return index
+
+
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Any:
-    if not takes(values) or values.numel() > values.shape[0]:  # index_select copies wider rows well
+    width = values.numel() // values.shape[0]
+    if not takes(values) or width > LANES:  # index_select copies wider rows well
         return NotImplemented
     values, out = values.contiguous(), values.new_empty(total, *values.shape[1:])
-    launch(_broadcast, offsets, out.data_ptr() // 4, values.data_ptr() // 4)
+    addresses = out.data_ptr() // 4, values.data_ptr() // 4
+    launch(_broadcast, offsets, *addresses, width, scratch=2 * LANES)
+    return out
+
+
+def copy_runs(values: Tensor, starts: Tensor, offsets: Tensor, total: int) -> Any:
+    if not takes(values):
+        return NotImplemented
+    values, out = values.contiguous(), values.new_empty(total, *values.shape[1:])
+    args = out.data_ptr() // 4, values.data_ptr() // 4, values.numel() // values.shape[0]
+    launch(_copy_runs, offsets, starts.contiguous().numpy(), *args)
     return out

@@ -22,6 +22,7 @@ _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in _FEATURES else 8
+WINDOW = 32  # the integers that `count_below` compares at once
 
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
 
@@ -125,6 +126,11 @@ def splat(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def splat_double(_: Any, value: Any) -> Any:
+    return _typed(_DOUBLE(types.float64), lambda b, x: _splat(b, x, LANES))
+
+
+@intrinsic
 def two_zeros(_: Any) -> Any:
     """Zeros that take two registers."""
     zeros = _fill(ir.VectorType(_F32, 2 * LANES), 0)
@@ -217,7 +223,25 @@ def _llvm_function(name: str) -> Any:
     return intrinsic(function)
 
 
-sqrt, log = _llvm_function("sqrt"), _llvm_function("log")
+sqrt, log, magnitude = map(_llvm_function, ("sqrt", "log", "fabs"))
+
+
+@intrinsic
+def larger_number(_: Any, a: Any, b: Any) -> Any:
+    """The maximum, or `a` if `b` is NaN."""
+    return _typed(a(a, a), lambda build, x, y: build.select(build.fcmp_ordered(">", y, x), y, x))
+
+
+@intrinsic
+def sign(_: Any, vector: Any) -> Any:
+    """1, -1, or 0 for zero and NaN."""
+
+    def emit(b: Any, x: Any) -> Any:
+        zeros = _fill(x.type, 0)
+        rest = b.select(b.fcmp_ordered("<", x, zeros), _fill(x.type, -1), zeros)
+        return b.select(b.fcmp_ordered(">", x, zeros), _fill(x.type, 1), rest)
+
+    return _typed(vector(vector), emit)
 
 
 @intrinsic
@@ -266,3 +290,17 @@ def fetch_add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", builder.gep(data, [args[1]]), args[2], "monotonic")
 
     return types.int64(counters, types.int64, types.int64), emit
+
+
+@intrinsic
+def count_below(_: Any, items: Any, start: Any, bound: Any) -> Any:
+    """How many of the `WINDOW` integers from `items[start]` on are less than `bound`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.gep(context.make_array(items)(context, builder, args[0]).data, [args[1]])
+        kind, bits = ir.VectorType(args[2].type, WINDOW), ir.IntType(WINDOW)
+        window = builder.load(builder.bitcast(first, kind.as_pointer()), align=8)
+        below = builder.icmp_signed("<", window, _splat(builder, args[2], WINDOW))
+        return builder.zext(builder.ctpop(builder.bitcast(below, bits)), args[2].type)
+
+    return types.int64(items, types.int64, types.int64), emit

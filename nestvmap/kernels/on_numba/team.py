@@ -8,6 +8,8 @@ on torch's OpenMP team, each thread claiming a share of the rows until none is l
 from __future__ import annotations
 
 import ctypes
+import itertools
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,6 +22,9 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.kernels import backend
 from nestvmap.kernels.on_numba.simd import LANES, fetch_add
+
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    raise RuntimeError("NUMBA_DISABLE_JIT is set")
 
 _Task = ctypes.CFUNCTYPE(None)
 _parallel = getattr(ctypes.CDLL(_torch.extension_path), "GOMP_parallel", None)
@@ -74,14 +79,23 @@ def launch(compiled: Any, offsets: Tensor, *args: Any, heads: int = 1, scratch: 
     shares = min(max(int(bounds[-1]) // _MIN_SHARE, 1), threads * _SHARES_PER_THREAD)
     threads, scratch = min(threads, shares * heads), -(-scratch // LANES) * LANES
     memory = torch.empty(threads * scratch, dtype=torch.float32, device="cpu")
-    queue = np.array([0, shares, heads, memory.data_ptr() // 4, scratch], dtype=np.int64)
-    if threads == 1 or _parallel is None:
-        compiled(queue, bounds, *args)
-        return
-    # ctypes swallows a callback's exceptions. So an empty queue does the compiling here, and the
-    # callback runs no Python bytecode, in which Ctrl-C could be raised.
-    compiled(np.zeros(len(queue), dtype=np.int64), bounds, *args)
-    _parallel(_Task(partial(compiled, queue, bounds, *args)), None, threads, 0)
+    fields = [0, shares, heads, memory.data_ptr() // 4, scratch]
+    if threads == 1 or not _on_team(threads, compiled, np.array(fields, np.int64), bounds, *args):
+        compiled(np.array(fields, np.int64), bounds, *args)  # a thread's error is raised here
+
+
+def _on_team(threads: int, compiled: Any, queue: Any, *args: Any) -> bool:
+    """Run a kernel on several threads, and say whether all of them finished.
+
+    ctypes swallows a callback's exceptions. So an empty queue does the compiling here, and the
+    callback runs no Python bytecode, in which Ctrl-C could be raised.
+    """
+    assert _parallel is not None
+    compiled(np.zeros_like(queue), *args)
+    waiting, finished = iter([(queue, *args)] * threads), list[None]()
+    turns = map(finished.append, itertools.starmap(compiled, waiting))
+    _parallel(_Task(partial(next, turns)), None, threads, 0)
+    return len(finished) + operator.length_hint(waiting) == threads
 
 
 @helper

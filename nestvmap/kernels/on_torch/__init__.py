@@ -2,5 +2,6 @@
 
 from nestvmap.kernels.on_torch.attend import *  # noqa: F403
 from nestvmap.kernels.on_torch.matmul import *  # noqa: F403
+from nestvmap.kernels.on_torch.order import *  # noqa: F403
 from nestvmap.kernels.on_torch.pair import *  # noqa: F403
 from nestvmap.kernels.on_torch.segment import *  # noqa: F403

@@ -45,7 +45,7 @@ def select_rows(values: Tensor, owner: Tensor) -> Tensor:
 
 def copy_rows(out: Tensor, index: Tensor, source: Tensor) -> None:
     """`out[index] = source`. torch copies element by element, so make the elements wide."""
-    large = source.numel() >= _WIDE_COPY
+    large = source.numel() >= _WIDE_COPY and source.ndim > 1
     if large and out.is_cpu and out.is_contiguous() and source.is_contiguous():
         size, width = out.element_size(), source.numel() // source.shape[0]
         if all(

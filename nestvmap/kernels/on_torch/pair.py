@@ -6,6 +6,7 @@ A line is the pairs that one row of x has with all its example's rows of y.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +20,26 @@ from nestvmap.kernels.on_torch.buckets import (
     select_rows,
 )
 from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
-from nestvmap.kernels.reference import at_least_float, locate, one_precision_up, owners
+from nestvmap.kernels.reference import (
+    at_least_float,
+    locate,
+    minkowski_slopes,
+    one_precision_up,
+    owners,
+)
 from nestvmap.kernels.thresholds import CPU, thresholds_for
 
-__all__ = ["pair_distance", "pair_matmul", "pair_product", "pair_transpose"]
+__all__ = [
+    "pair_distance",
+    "pair_matmul",
+    "pair_minkowski",
+    "pair_minkowski_backward",
+    "pair_product",
+    "pair_transpose",
+]
 
 _FEW_COLUMNS = 8
+_EXACT = "donot_use_mm_for_euclid_dist"
 
 
 def _lines(x_offsets: Tensor, y_offsets: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,13 +120,44 @@ def _distances(a: Tensor, b: Tensor) -> Tensor:
             again = wide_a[example, head, i] - wide_b[example, head, j]
             squares[example, head, i, j] = again.square().sum(1)
             return squares.sqrt_()
-    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
+    return torch.cdist(a, b, compute_mode=_EXACT)
 
 
 def pair_distance(x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int) -> Tensor:
     if _small_and_narrow(x, xo, total):
         return _by_columns(True, x, y, xo, yo, total).sqrt_().to(x.dtype)
     return _by_buckets(_distances, x, y, xo, yo, po, total)
+
+
+def pair_minkowski(
+    x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int, p: float
+) -> Tensor:
+    dense = lambda a, b: torch.cdist(at_least_float(a), at_least_float(b), p, _EXACT)
+    return _by_buckets(dense, x, y, xo, yo, po, total)
+
+
+def pair_minkowski_backward(
+    grad: Tensor,
+    found: Tensor,
+    x: Tensor,
+    y: Tensor,
+    xo: Tensor,
+    yo: Tensor,
+    po: Tensor,
+    *rest: Any,
+) -> Tensor:
+    (p, transposed), out = rest, x.new_zeros(x.shape[0] + 1, *x.shape[1:])
+    limit = thresholds_for(x.device).bucket_elements
+    for bucket in _pair_buckets(x, xo, yo):
+        rows, others, pairs = bucket.rows(0), bucket.rows(1), bucket.pairs(po, transposed)
+        a, b = rows.take(x), others.take(y)[:, None]
+        g, d = (pairs.take(t).transpose(1, 1 + transposed)[..., None] for t in (grad, found))
+        step, sums = max(limit // b.numel(), 1), []
+        for points, weights, distances in zip(*(t.split(step, 1) for t in (a, g, d))):
+            slopes = minkowski_slopes(points[:, :, None] - b, distances, p)
+            sums.append(slopes.mul_(weights).sum(2))
+        rows.put(out, torch.cat(sums, 1))
+    return out[:-1]
 
 
 def _by_lines(p: Tensor, y: Tensor, origin: Tensor | None, xo: Tensor, yo: Tensor) -> Tensor:

@@ -9,7 +9,14 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels import reference
-from nestvmap.kernels.on_torch.buckets import buckets, calls_pay, copy_rows, segments, select_rows
+from nestvmap.kernels.on_torch.buckets import (
+    buckets,
+    calls_pay,
+    copy_rows,
+    lengths_in,
+    segments,
+    select_rows,
+)
 from nestvmap.kernels.reference import as_column, at_least_float, locate, owners
 from nestvmap.kernels.thresholds import CPU
 
@@ -22,6 +29,7 @@ __all__ = [
     "segment_logsumexp",
     "segment_softmax",
     "segment_sum",
+    "segment_variance",
     "to_padded",
 ]
 
@@ -79,6 +87,16 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
         return NotImplemented
     total = _add_up(values.float(), offsets)
     return (total.div_(as_column(offsets.diff(), total.ndim)) if mean else total).to(values.dtype)
+
+
+def segment_variance(values: Tensor, offsets: Tensor, correction: float, root: bool) -> Any:
+    if not values.is_cpu:  # torch's own op adds in float32 there
+        return reference.segment_variance(values, offsets, correction, root, at_least_float)
+    if min(lengths_in(offsets)) <= max(correction, 0) or not _singly(values, offsets):
+        return NotImplemented
+    op, parts = torch.std if root else torch.var, segments(values, offsets)
+    out = torch.stack([op(part, 0, correction=correction) for part in parts])
+    return out, torch.stack([part.mean(0) for part in parts])
 
 
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:

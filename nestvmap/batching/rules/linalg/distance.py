@@ -9,20 +9,26 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
+from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import to_fixed
-from nestvmap.batching.registry import decomposition, rule
+from nestvmap.batching.registry import rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import with_matching_dim
-from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
+from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
+from nestvmap.kernels.pair import pair_minkowski
+from nestvmap.kernels.thresholds import thresholds_for
 
 AUTOMATIC = "use_mm_for_euclid_dist_if_necessary"
 BY_PRODUCT = "use_mm_for_euclid_dist"
 EXACT = "donot_use_mm_for_euclid_dist"
 FEW_ROWS = 25  # up to here torch subtracts, which unlike a matrix product is exact near zero
+WIDE = 64
 
 
 @rule("torch.cdist", keeps_order=True)
@@ -33,7 +39,11 @@ def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Te
         raise Decline("the operands are not both float32 or both float64")
     x2 = with_matching_dim(x1, -1, x2, -1)
     (n, width), (m, other_width) = shape_of(x1)[-2:], shape_of(x2)[-2:]
-    if type(width) is type(other_width) is Size:
+    ragged_width = type(width) is type(other_width) is Size
+    if x1.ndim == x2.ndim == 2 and _calls_pay(x1, n, m, width, p == 2 and compute_mode != EXACT):
+        op = lambda a, b: torch.cdist(a, b, p, compute_mode)
+        return separately(op, [x1, x2], ragged_dims_in((n, m)))
+    if ragged_width:
         if p == math.inf and (may_be_differentiated(x1) or may_be_differentiated(x2)):
             raise Decline("the gradient of a tie depends on the op")
         return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
@@ -45,18 +55,35 @@ def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Te
 
     stack, width = Stack([shape_of(x1), shape_of(x2)], x1.device), shape_of(x1)[-1]
     if type(n) is not Size and type(m) is not Size:
+        heads = math.prod(d for d in stack.dims if type(d) is not Size)
+        grid_of(stack.run, stack.sizes).reserve(heads * n * m * x1.dtype.itemsize)
         out = torch.cdist(stack.fold(x1, n, width), stack.fold(x2, m, width), p, compute_mode)
         return stack.unfold(out, (n, m), (n, m))
     rows, columns = stack.ragged(n), stack.ragged(m)
-    if p == 2:
-        x, y = stack.fold(x1, rows, width), stack.fold(x2, columns, width)
-        offsets = stack.offsets(rows), stack.offsets(columns), stack.offsets(rows, columns)
-        out = kernels.pair_distance(x, y, *offsets, stack.total(rows, columns))
-    else:  # each pair as a stack of its own
-        x = stack.fold(x1.unsqueeze(-2), rows, columns, width).unsqueeze(2)
-        y = stack.fold(x2.unsqueeze(-3), rows, columns, width).unsqueeze(2)
-        out = torch.cdist(x, y, p)
+    grid = grid_of(stack.run, [*stack.sizes, rows, columns])
+    grid.reserve(math.prod(d for d in stack.dims if type(d) is not Size) * x1.dtype.itemsize)
+    x, y = stack.fold(x1, rows, width), stack.fold(x2, columns, width)
+    args = x, y, stack.offsets(rows), stack.offsets(columns), stack.offsets(rows, columns)
+    out = (
+        kernels.pair_distance(*args, grid.total) if p == 2 else pair_minkowski(*args, grid.total, p)
+    )
     return stack.unfold(out, (rows, columns), (n, m))
+
+
+def _calls_pay(x: Tensor, n: Any, m: Any, width: Any, by_product: bool) -> bool:
+    """Whether to call torch's op for each example.
+
+    No kernel takes a ragged width, and on wide rows a matrix product beats their differences.
+    """
+    run = current()
+    if run.traced or not any_ragged((n, m, width)):
+        return False
+    if type(width) is not Size and not (by_product and width >= WIDE):
+        return False
+    sizes = [d for d in (n, m, width) if type(d) is Size]
+    work = grid_of(run, sizes).total * math.prod(d for d in (n, m, width) if type(d) is not Size)
+    call = thresholds_for(x.device).call_cost
+    return work > run.count * (call // 16 if type(width) is Size else call * 16)
 
 
 def _to_shared(x: BatchedNested, points: Tensor, p: float, mode: str) -> BatchedNested:
@@ -65,12 +92,20 @@ def _to_shared(x: BatchedNested, points: Tensor, p: float, mode: str) -> Batched
     many = n.at_least(FEW_ROWS + 1) if type(n) is Size else n > FEW_ROWS
     if mode == AUTOMATIC and not many and points.shape[0] <= FEW_ROWS:
         mode = EXACT
+    row = math.prod(x.packed.shape[1:-1]) * points.shape[0]
+    x.grid.reserve(row * x.dtype.itemsize, points.numel() * x.dtype.itemsize)
     out = torch.cdist(x.packed.flatten(0, -2), points, p, mode)
     return x.like(out.view(*x.packed.shape[:-1], points.shape[0]))
 
 
-@decomposition("torch.pdist")
-def pdist(input: Tensor, p: float = 2) -> Tensor:
-    n, _ = input.shape
-    i, j = torch.triu_indices(n, n, 1, device=input.device)
-    return torch.cdist(input[i].unsqueeze(1), input[j].unsqueeze(1), p).squeeze((1, 2))
+@rule("torch.pdist")
+def pdist(input: Any, p: float = 2) -> Tensor:
+    if input.ndim != 2 or is_batched(p):
+        raise Decline("the input is not a matrix, or p differs between examples")
+    n = input.dims[0]
+    if is_large((n, n), input.device):
+        return separately(lambda x: torch.pdist(x, p), [input], ragged_dims_in([n]))
+    square: Any = cdist(input, input, p, EXACT)
+    with input.run.mode:
+        i, j = torch.triu_indices(n, n, 1, device=input.device)
+    return square[i, j]

@@ -19,15 +19,21 @@ from nestvmap.batching.layout import (
     to_ragged,
 )
 from nestvmap.batching.number import Number
-from nestvmap.batching.registry import rule
+from nestvmap.batching.registry import Op, rule
 from nestvmap.batching.rules.reduce.sorting import can_match_ties, in_order, ranking
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, make_size, require_same
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.checks import require_nonempty, require_shared
+from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.dtypes import is_inexact
-from nestvmap.batching.toolkit.lines import doublings
+from nestvmap.batching.toolkit.lines import calls_beat, doublings
+from nestvmap.batching.toolkit.per_example import batch_of, examples_of, separately
 from nestvmap.kernels.reference import as_column
+from nestvmap.kernels.thresholds import note_calls
+
+# What the batched forms cost beyond torch's own op, in passes over the elements.
+_MERGING, _BISECTING, _BINNING = 48, 256, 32
 
 
 def _lines_of_items(x: BatchedNested, dim: int | None) -> Lines:
@@ -70,6 +76,15 @@ def _distinct(
     return out[0] if len(out) == 1 else tuple(out)
 
 
+def _distinct_separately(op: Op, x: BatchedNested, inverse: bool, counts: bool) -> Any:
+    note_calls(x.run.count)
+    found = [op(t, return_inverse=inverse, return_counts=counts) for t in examples_of(x)]
+    if not (inverse or counts):
+        return batch_of(found, [0])
+    ragged = [[0], *[ragged_dims_in(x.dims)] * inverse, *[[0]] * counts]
+    return tuple(map(batch_of, zip(*found), ragged))
+
+
 @rule("unique")
 def unique(
     input: BatchedNested,
@@ -78,6 +93,8 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
+    if dim is None and calls_beat(_MERGING, input):
+        return _distinct_separately(torch.unique, input, return_inverse, return_counts)
     lines = _lines_of_items(input, dim)
     packed, owners = lines.packed.detach(), lines.partition.owners(input.device)
     has_nan = can_match_ties(input) and input.dtype.is_floating_point and bool(packed.isnan().any())
@@ -100,6 +117,8 @@ def unique_consecutive(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
+    if dim is None and calls_beat(_MERGING, input):
+        return _distinct_separately(torch.unique_consecutive, input, return_inverse, return_counts)
     return _distinct(_lines_of_items(input, dim), None, dim, return_inverse, return_counts)
 
 
@@ -163,6 +182,13 @@ def searchsorted(
     if type(table) is not BatchedNested and table.ndim == 1:
         values = x.packed.contiguous()
         return x.like(torch.searchsorted(table.to(dtype), values, out_int32=out_int32, right=right))
+    if calls_beat(_BISECTING, x) or calls_beat(_BINNING, table):
+
+        def search(rows: Tensor, values: Tensor) -> Tensor:
+            rows, values = rows.to(dtype).contiguous(), values.contiguous()
+            return torch.searchsorted(rows, values, out_int32=out_int32, right=right)
+
+        return separately(search, [table, x], ragged_dims_in(x.dims))
     table, last = batched(table), table.ndim - 1
     if last < 0 or (last and x.ndim != table.ndim):
         raise Decline("the ranks do not fit")
@@ -204,6 +230,9 @@ def isin(
     x, dtype = _common(test_elements, elements)
     if type(test_elements) is not BatchedNested:
         return x.like(torch.isin(x.packed, test_elements.detach().to(dtype), invert=invert))
+    if calls_beat(_BISECTING, x, test_elements):
+        op = lambda values, tests: torch.isin(values, tests.detach().to(dtype), invert=invert)
+        return separately(op, [x, test_elements], ragged_dims_in(x.dims))
     lines = Lines(test_elements, range(test_elements.ndim))
     table, owners = _with_spare(in_order(lines, ranking(lines))).to(dtype), x.grid.owners(x.device)
     ends = lines.offsets[:-1] + kernels.segment_sum((~lines.packed.isnan()).long(), lines.offsets)
@@ -218,6 +247,9 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
     x, least = batched(input), as_size(minlength)
     if x.ndim != 1 or is_inexact(x.dtype) or x.dtype == torch.bool:
         raise Decline("the input is not a vector of integers")
+    if calls_beat(_BINNING, x) and (weights is None or x.grid.rows.at_least(1)):
+        out = separately(torch.bincount, [x, weights, least], [0])
+        return _fixed_at(least, out)
     lines, run, device = Lines(x, [0]), x.run, x.device
     ids, owners = lines.packed.long(), lines.partition.owners(device)
     run.require(ids >= 0, "an element is negative")
@@ -236,7 +268,13 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
         amounts = amounts if amounts.dtype == torch.float32 else amounts.double()
     bins = size.partition.offsets(device).index_select(0, owners) + ids.clamp_min(0)
     out = wrap(run, amounts.new_zeros(size.partition.total).index_add(0, bins, amounts), (size,))
-    return to_fixed(out, [0]) if type(least) is int and least and size.constant == least else out
+    return _fixed_at(least, out)
+
+
+def _fixed_at(least: Any, counts: BatchedNested) -> BatchedNested:
+    """Counts that all have the length `minlength` are not ragged."""
+    alike = type(least) is int and least and counts.dims[0].constant == least
+    return to_fixed(counts, [0]) if alike else counts
 
 
 @rule("histc")
@@ -244,6 +282,8 @@ def histc(input: BatchedNested, bins: int = 100, min: Any = 0, max: Any = 0) -> 
     require_shared(bins, min, max)
     if input.dtype not in (torch.float32, torch.float64) or bins < 1 or not min <= max:
         raise Decline("the dtype or the bins are not supported")
+    if calls_beat(_BINNING, input):
+        return separately(lambda x: x.detach().histc(bins, min, max), [input], [])
     lines, run = Lines(input, range(input.ndim)), input.run
     values, owners = lines.packed.detach(), lines.partition.owners(input.device)
     if min == max:  # each example's own range

@@ -12,7 +12,6 @@ from torch import Tensor
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.reduce.reductions import extreme_value, over_fixed, sum_
-from nestvmap.batching.rules.reduce.statistics import safe_sqrt, squared_magnitude
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_nonempty, require_shared
@@ -20,6 +19,7 @@ from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.gradients import without_gradient
 from nestvmap.batching.toolkit.lines import lines_of, on_padded
+from nestvmap.kernels.reference import safe_sqrt, squared_magnitude
 
 
 def _for_norm(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:

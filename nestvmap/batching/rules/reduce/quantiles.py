@@ -12,14 +12,13 @@ from nestvmap.batching.layout import Frame, Lines, batched
 from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Op, family
 from nestvmap.batching.rules.reduce.sorting import (
-    at_rank,
     can_match_ties,
     has_ties,
     in_order,
     ranking,
-    redo_ties,
+    require_order,
+    select,
     select_fixed,
-    values_and_indices,
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
@@ -27,6 +26,8 @@ from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.lines import by_length, lengths_of, lines_of, shared_by_ties
+from nestvmap.batching.toolkit.per_example import has_large_examples, separately
+from nestvmap.kernels.order import segment_select
 from nestvmap.kernels.reference import as_column
 
 # Whether this torch multiplies q by the length in double precision, where 0.9f * 10 is below 9.
@@ -34,45 +35,36 @@ _ELEVEN = torch.arange(11, dtype=torch.float32, device="cpu")
 RANKS_ARE_DOUBLE = bool(_ELEVEN.quantile(0.9, interpolation="lower") == 8)
 
 
-def _median_rank(lines: Lines, skips_nan: bool) -> tuple[Tensor, Tensor]:
-    """The rank of each line's median, and how many of its elements are numbers. NaN sorts last."""
-    length = lengths_of(lines)
-    numbers = kernels.segment_sum((~lines.packed.isnan()).long(), lines.offsets)
-    middle = (numbers - 1).clamp_min(0) // 2
-    return middle if skips_nan else middle.where(numbers == length, numbers), numbers
-
-
-def _median_of_all(x: BatchedNested, skips_nan: bool) -> BatchedNested:
-    dims = list(range(x.ndim))
-    if not x.dtype.is_floating_point:
+def _median_of_all(op: Op, x: BatchedNested) -> BatchedNested:
+    if has_large_examples(x):
+        return separately(op, [x], [])
+    dims, floating = list(range(x.ndim)), x.dtype.is_floating_point
+    require_order(x)
+    if not floating:
         require_nonempty(x.dims[d] for d in dims)
     lines = lines_of(x, dims)
-    values = in_order(lines, ranking(lines)).detach()
-    # An empty example reads a spare NaN.
-    spare = values.new_full((1,), torch.nan if x.dtype.is_floating_point else 0)
-    rows = lines.offsets[:-1] + _median_rank(lines, skips_nan)[0]
-    value = torch.cat([values, spare])[rows.where(lengths_of(lines) > 0, values.shape[0])]
-    return lines.reduced(shared_by_ties(lines, value) if x.dtype.is_floating_point else value)
+    values = lines.packed.detach()
+    rows = lines.offsets[:-1] + segment_select(values, lines.offsets, op.__name__)
+    if x.run.traced or not lines.partition.min:  # an empty example reads a spare NaN
+        rows = rows.where(lengths_of(lines) > 0, values.shape[0])
+        values = torch.cat([values, values.new_full((1,), torch.nan if floating else 0)])
+    value = values[rows]
+    return lines.reduced(
+        shared_by_ties(lines, value) if floating and may_be_differentiated(x.packed) else value
+    )
 
 
 def median(op: Op) -> Op:
-    skips_nan = op.__name__ == "nanmedian"
-
     def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> Any:
         if input.dtype == torch.bool:
             raise Decline("the input is boolean")
         if dim is None:
-            return _median_of_all(input, skips_nan)
+            return _median_of_all(op, input)
         dims = reduced_dims(input, dim)
         if all_fixed(input, dims):
             return select_fixed(op, input, dims, keepdim)
         require_nonempty(input.dims[d] for d in dims)
-        lines = Lines(input, dims)
-        rank, numbers = _median_rank(lines, skips_nan)
-        index = at_rank(lines, ranking(lines), rank)
-        if skips_nan and can_match_ties(input):
-            index = redo_ties(lines, numbers == 0, lambda block, _: op(block, 1, True)[1], index)
-        return values_and_indices(getattr(torch.return_types, op.__name__), lines, index, keepdim)
+        return select(op.__name__, Lines(input, dims), keepdim)
 
     return apply
 

@@ -90,6 +90,10 @@ def sum_(
     x = cast(input, dtype)
     if is_inexact(x.dtype):
         return in_stages(torch.sum, kernels.segment_sum, x, dims, keepdim)
+    if x.dtype == torch.bool and not x.run.traced and x.packed.numel() <= 2**24:
+        # float32 has the fastest kernels, and counts this far exactly.
+        count = in_stages(torch.sum, kernels.segment_sum, cast(x, torch.float32), dims, keepdim)
+        return cast(count, dtype or torch.int64)
     return cast(
         in_stages(torch.sum, kernels.segment_sum, cast(x, torch.int64), dims, keepdim), dtype
     )

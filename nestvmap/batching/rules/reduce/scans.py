@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from nestvmap import kernels
+from nestvmap._compat import _torch
 from nestvmap.batching.layout import Lines, batched
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
-from nestvmap.batching.toolkit.lines import doublings, on_padded
+from nestvmap.batching.toolkit.gradients import may_be_differentiated
+from nestvmap.batching.toolkit.lines import doublings, on_padded, take_along
 from nestvmap.kernels.reference import as_column
+from nestvmap.kernels.segment import segment_arg_scan, segment_scan
 
 
 def along_fixed(op: Op, x: BatchedNested, dim: int, **options: Any) -> Any:
@@ -81,23 +84,33 @@ def cumprod(input: BatchedNested, dim: int, *, dtype: Any = None) -> Tensor:
     dim = input.wrap_dim(dim)
     if dim not in input.axes:
         return along_fixed(torch.cumprod, input, dim, dtype=dtype)
-    if input.run.traced:  # torch's backward needs a known length
-        return _doubling_product(input, dim, dtype)
+    dtype = dtype or (input.dtype if is_inexact(input.dtype) else torch.int64)
+    if dtype == torch.bool:
+        raise Decline("booleans cannot be multiplied")
+    x = cast(input, dtype)
+    lines = Lines(x, [dim])
+    if not may_be_differentiated(x.packed):
+        return lines.along(segment_scan(lines.packed, lines.offsets, "cumprod"))
+    if x.run.traced:  # torch's backward needs a known length
+        return _doubling_product(x, dim)
+    if x.packed.is_cpu and not _torch.functorch_active():
+        (out,) = on_padded(lines, 1, lambda block: [block.cumprod(1, dtype=dtype)])
+        if out.detach().sum().isfinite():
+            return lines.along(out)
     # Reversed, so that the padding comes first: after an infinity it would spoil the gradient.
-    lines = Lines(batched(input.flip(dim)), [dim])
+    lines = Lines(batched(x.flip(dim)), [dim])
     op = lambda block: [block.flip(1).cumprod(1, dtype=dtype).flip(1)]
     return lines.along(*on_padded(lines, 1, op)).flip(dim)
 
 
-def _doubling_product(x: BatchedNested, dim: int, dtype: Any) -> BatchedNested:
-    dtype = dtype or (x.dtype if is_inexact(x.dtype) else torch.int64)
-    lines = Lines(cast(cast(x, dtype), accumulation_dtype(dtype)), [dim])
+def _doubling_product(x: BatchedNested, dim: int) -> BatchedNested:
+    lines = Lines(cast(x, accumulation_dtype(x.dtype)), [dim])
     out, at = lines.packed, lines.partition.positions(x.device)
     rows = torch.arange(out.shape[0], device=x.device)
     for step in (2**k for k in range(doublings(x.dims[dim]))):
         earlier = out.index_select(0, (rows - step).clamp_min(0))
         out = out * earlier.where(as_column(at >= step, out.ndim), 1)
-    return lines.along(out.to(dtype))
+    return lines.along(out.to(x.dtype))
 
 
 @rule("logcumsumexp", keeps_order=True)
@@ -106,6 +119,8 @@ def logcumsumexp(input: BatchedNested, dim: int) -> Tensor:
     if dim not in input.axes:
         return along_fixed(torch.logcumsumexp, input, dim)
     lines = Lines(input, [dim])
+    if input.dtype.is_floating_point and not may_be_differentiated(input.packed):
+        return lines.along(segment_scan(lines.packed, lines.offsets, "logcumsumexp"))
     return lines.along(*on_padded(lines, 0, lambda block: [block.logcumsumexp(1)]))
 
 
@@ -117,15 +132,10 @@ def running_extreme(op: Op) -> Op:
         if dim not in input.axes:
             return along_fixed(op, input, dim)
         lines = Lines(input, [dim])
-        if not input.run.traced:
-            return result([lines.along(t) for t in on_padded(lines, 0, lambda block: op(block, 1))])
-        # One scan over all rows, of ranks that are lifted so that each line beats those before it.
-        plain, owners = lines.packed.detach(), lines.partition.owners(input.device)
-        keys = plain if largest else -plain if plain.is_floating_point() else ~plain
-        ranks = keys.argsort(dim=0, stable=True).argsort(dim=0)
-        rows = (ranks + as_column(owners, ranks.ndim) * ranks.shape[0]).cummax(0).indices
-        index = rows - as_column(lines.offsets.index_select(0, owners), rows.ndim)
-        return result([lines.along(lines.packed.gather(0, rows)), lines.along(index)])
+        if input.dtype.is_complex:
+            raise Decline("complex numbers have no order")
+        index = segment_arg_scan(lines.packed, lines.offsets, largest)
+        return result([lines.along(t) for t in (take_along(lines, index, lines.partition), index)])
 
     return apply
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap import kernels
 from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import batched
 from nestvmap.batching.registry import Op, decomposition, family
@@ -16,40 +15,13 @@ from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_shared
 from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
-from nestvmap.batching.toolkit.dtypes import is_inexact, widest_float
+from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.lines import (
     fixed_dims,
-    lengths_of,
     lines_of,
-    repeat_along_lines,
     wrap_reduced,
 )
-
-
-def safe_sqrt(squares: Tensor) -> Tensor:
-    """`sqrt` with a gradient of zero at zero, as norms and deviations have."""
-    zero = squares == 0
-    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-
-
-def squared_magnitude(values: Tensor) -> Tensor:
-    return values.real.square() + values.imag.square() if values.is_complex() else values.square()
-
-
-def _moments(x: BatchedNested, dims: list[int], correction: float) -> tuple[Any, Tensor, Tensor]:
-    """The lines, and their variance and mean in double precision."""
-    lines = lines_of(x, dims)
-    wide = widest_float(x.device)
-    values = lines.packed.to(torch.promote_types(x.dtype, wide))
-    mean = kernels.segment_mean(values, lines.offsets)
-    centred = values - repeat_along_lines(lines, mean)
-    if values.dtype == x.dtype:  # with no spare digits, remove the mean's rounding error too
-        centred = centred - repeat_along_lines(lines, kernels.segment_mean(centred, lines.offsets))
-    squares = kernels.segment_sum(squared_magnitude(centred), lines.offsets)
-    count = lengths_of(lines).to(wide)
-    if correction > 1:  # there torch's gradient does not follow its values
-        x.run.require((count == 0) | (count > correction), "the correction reaches a length")
-    return lines, squares / (count - correction).clamp_min(0).where(count > 0, 0), mean
+from nestvmap.kernels.segment import segment_variance
 
 
 def variance_rule(op: Op) -> Op:
@@ -77,13 +49,19 @@ def variance_rule(op: Op) -> Op:
             return tuple(wrap_reduced(input, dims, keepdim, part) for part in out)
         if not is_inexact(input.dtype):
             raise Decline("the input is not floating point")
-        lines, variance, mean = _moments(input, dims, correction)
+        lines = lines_of(input, dims)
+        if correction > 1:  # there torch's gradient does not follow its values
+            count = lines.partition.host
+            input.run.require(
+                (count == 0) | (count > correction), "the correction reaches a length"
+            )
+        out, mean = segment_variance(lines.packed, lines.offsets, correction, name[:3] == "std")
         if name.endswith("mean") and mean.is_cpu and not input.run.traced:
             # Torch's running mean turns it into NaN or not, depending on where it stands.
             input.run.require(~mean.isinf(), "a value is infinite")
-        out = safe_sqrt(variance) if name.startswith("std") else variance
-        out = lines.reduced(out.to(input.dtype.to_real()), keepdim)
-        return (out, lines.reduced(mean.to(input.dtype), keepdim)) if name.endswith("mean") else out
+        if name.endswith("mean"):
+            return lines.reduced(out, keepdim), lines.reduced(mean, keepdim)
+        return lines.reduced(out, keepdim)
 
     return apply
 
