@@ -22,6 +22,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from nestvmap import kernels
+from nestvmap.kernels import order, segment
 from nestvmap.kernels.on_triton import grid
 from tests.kernels import cases
 from tests.kernels.cases import SHAPED, Batch, with_gradients
@@ -29,8 +30,20 @@ from tests.kernels.cases import SHAPED, Batch, with_gradients
 ARCHITECTURES = (80, 90)
 SHARED_MEMORY = 99 * 1024  # the least that a block may have on any GPU from sm_80 on
 
+
+def forward_only(kernel, *options) -> cases.Case:
+    return cases.Case(lambda b, x: kernel(x, b.x, *options), None, [("x", 256)], "x", False)
+
+
+def leaders(x, offsets):
+    return order.segment_topk(x, offsets, offsets, len(x), True, False)
+
+
 CASES = (
     SHAPED
+    | {op: forward_only(segment.segment_scan, op) for op in ("cumprod", "logcumsumexp")}
+    | {"cummin": forward_only(segment.segment_arg_scan, False), "topk": forward_only(leaders)}
+    | {"median": forward_only(order.segment_select, "median")}
     | cases.labelled(cases.segment_cases, 256)
     | cases.labelled(cases.copy_cases, 256)
     | cases.labelled(cases.matmul_cases, 1, 256, 256)
@@ -49,6 +62,8 @@ USUAL = [
     ("matmul-1x256x256", torch.bfloat16),
     ("matmul-1x256x1", torch.float16),
     ("distance-1x3", torch.float32),
+    ("minkowski-0.5", torch.float32),
+    ("topk", torch.float16),
     ("product-1x128", torch.bfloat16),
     ("attention-64-all", torch.bfloat16),
 ]

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nestvmap import kernels
+from nestvmap.kernels.pair import pair_minkowski
+from nestvmap.kernels.segment import copy_runs, segment_variance
 
 CPU_BACKENDS = ["reference", "torch", *["numba"] * bool(importlib.util.find_spec("numba"))]
 
@@ -100,6 +102,34 @@ def segment_cases(*dims: int) -> dict[str, Case]:
     }
 
 
+def variance_cases(*dims: int) -> dict[str, Case]:
+    def case(root: bool) -> Case:
+        op = torch.std_mean if root else torch.var_mean
+        return Case(
+            lambda b, x: torch.stack(segment_variance(x, b.x, 0.5, root), 1),
+            lambda b, x: torch.stack(op(x, 0, correction=0.5))[None],
+            [("x", *dims)],
+            "b",
+            allows_empty=False,
+        )
+
+    return {"variance": case(False), "deviation": case(True)}
+
+
+def minkowski_case(h: int, k: int, p: float) -> Case:
+    def one(b: Batch, x: Tensor, y: Tensor) -> Tensor:
+        if p > 1 and p != torch.inf:  # cdist has only a first derivative
+            return torch.linalg.vector_norm(x[:, None] - y, p, 3).flatten(0, 1)
+        return torch.cdist(x.transpose(0, 1), y.transpose(0, 1), p).flatten(1).T
+
+    return Case(
+        lambda b, x, y: pair_minkowski(x, y, b.x, b.y, b.p, b.tp, p),
+        one,
+        [("x", h, k), ("y", h, k)],
+        "p",
+    )
+
+
 def copy_cases(*dims: int) -> dict[str, Case]:
     def pad(length: int, x: Tensor) -> Tensor:
         return torch.cat([x, x.new_full((length, *x.shape[1:]), 1)])[None, :length]
@@ -110,6 +140,9 @@ def copy_cases(*dims: int) -> dict[str, Case]:
             lambda b, x, v: v.expand(len(x), *v.shape[1:]),
             [("x", 0), ("b", *dims)],
             "x",
+        ),
+        "copy_runs": Case(
+            lambda b, x: copy_runs(x, b.x[:-1], b.x, b.tx), lambda b, x: x, [("x", *dims)], "x"
         ),
         "to_padded": Case(
             lambda b, x: kernels.to_padded(x, b.x, b.max_x + 1, 1),
@@ -220,7 +253,9 @@ SMALL = (
     | copy_cases(3)
     | matmul_cases(2, 3, 2)
     | pair_cases(2, 3)
+    | variance_cases(3)
     | {
+        "minkowski": minkowski_case(2, 3, 3),
         "attention": attention_case(2, 2, 4, 4),
         "attention_all": attention_case(4, 2, 3, 2, causal=True, bias_heads=1),
     }
@@ -237,6 +272,9 @@ SHAPED = (
     | labelled(matmul_cases, 2, 1, 19)
     | labelled(pair_cases, 1, 3)
     | labelled(pair_cases, 2, 37)
+    | labelled(variance_cases)
+    | labelled(variance_cases, 3, 7)
+    | {f"minkowski-{p}": minkowski_case(2, 19, p) for p in (0, 0.5, 1, torch.inf)}
     | {
         "attention-plain": attention_case(2, 2, 32, 32),
         "attention-causal_grouped": attention_case(4, 2, 24, 24, causal=True),

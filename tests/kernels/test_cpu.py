@@ -120,6 +120,32 @@ def test_the_forced_backend_governs_a_later_backward_pass(monkeypatch):
     assert selection.forced.get() is None
 
 
+@pytest.mark.skipif(not selection._AVX, reason="Numba is not chosen on this processor")
+def test_a_back_end_that_cannot_run_hands_over_with_one_warning(monkeypatch):
+    segment = pytest.importorskip("nestvmap.kernels.on_numba.segment")
+    monkeypatch.setattr(selection, "_broken", set())
+    monkeypatch.setattr(segment, "launch", lambda *args: 1 / 0)
+    x, offsets = torch.randn(1 << 14), torch.tensor([0, 1 << 14])
+    with pytest.warns(RuntimeWarning, match="numba kernels cannot run .division") as caught:
+        for _ in range(2):
+            torch.testing.assert_close(kernels.segment_softmax(x, offsets), x.softmax(0))
+    assert len(caught) == 1
+    with kernels.use_backend("numba"), pytest.raises(ZeroDivisionError):
+        kernels.segment_softmax(x, offsets)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_failure_in_a_thread_reaches_the_caller(three_threads):
+    team = pytest.importorskip("nestvmap.kernels.on_numba.team")
+
+    def failing(queue, offsets):
+        if queue.any():
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        team.launch(failing, torch.arange(1000))
+
+
 def test_an_unknown_backend_is_refused():
     with pytest.raises(NestvmapError, match="reference, torch"), kernels.use_backend("cuda"):
         pass
@@ -129,8 +155,11 @@ def test_an_unknown_backend_is_refused():
 def test_every_op_has_a_kernel(name):
     pytest.importorskip(name)
     ops = {op for op in dir(torch.ops.nestvmap) if hasattr(reference, op) and op[0] != "_"}
-    left_to_torch = {"to_padded", "from_padded"} if name == "numba" else set()
-    assert len(ops) == 17
+    left_to_torch = {
+        "numba": {"to_padded", "from_padded"},
+        "triton": {"segment_argsort", "copy_runs"},
+    }[name]
+    assert len(ops) == 26
     assert {op for op in ops if not hasattr(selection._load(name), op)} == left_to_torch
 
 

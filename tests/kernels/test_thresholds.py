@@ -51,12 +51,14 @@ def test_only_large_examples_get_separate_calls(name):
 
 
 def test_ties_get_a_call_for_each_length():
-    assert kinds(torch.argsort, batch(SMALL)) == {"rule"}
-    assert kinds(torch.argsort, [torch.ones(n) for n in SMALL]) == {"separate"}
+    pytest.importorskip("numba")
+    with kernels.use_backend("numba"):
+        assert kinds(torch.argsort, batch(SMALL)) == {"rule"}
+        assert kinds(torch.argsort, [torch.ones(n) for n in SMALL]) == {"separate"}
 
 
 def test_padding_into_several_blocks_is_a_call_for_each():
-    assert kinds(lambda x: x.logcumsumexp(0), batch((1, 2, 3, 40_000))) == {"separate"}
+    assert kinds(lambda x: x.prod(0), batch((0, 1, 2, 3, 40_000))) == {"separate"}
 
 
 def test_torchs_own_rule_is_its_own_kind():

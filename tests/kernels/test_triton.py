@@ -25,12 +25,13 @@ def test_kernels_match_the_loop_in_the_interpreter():
     """Every path of every kernel. docs/kernels.md has the command for all the cases."""
     chosen = (
         "test_float32 and not (min or log_softmax-scalar or mean-3x7 or product-1x3"
-        " or distance-2x37)"
+        " or distance-2x37 or variance or deviation-3x7) or test_float32 and minkowski-0.5"
         " or half_precision and (mean or softmax or matmul or attention)"
         " or one_long and (sum-scalar or triton-max-scalar or triton-softmax-18 or outer-1x17)"
         " or infinities_and_nans and scalar or masked_rows or test_program"
+        " or zeros_keeps or special and (test_topk or test_select or running) or scans and dims0"
     )
-    files = [f"tests/kernels/test_{name}.py" for name in ("values", "through_vmap")]
+    files = [f"tests/kernels/test_{name}.py" for name in ("values", "order", "through_vmap")]
     run("pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files, interpret=True)
 
 

@@ -12,7 +12,7 @@ from tests.kernels.cases import SHAPED, SMALL, Batch, assert_near, check, with_g
 pytestmark = pytest.mark.usefixtures("backend")
 
 # Empty on either side, one row, lengths around the tile sizes, and an empty tail.
-MIXED = Batch([0, 3, 1, 70, 17, 2, 0], [2, 0, 1, 33, 66, 2, 0])
+MIXED = Batch([0, 3, 1, 70, 17, 2, 1, 2, 0], [2, 0, 1, 33, 66, 2, 3, 1, 0])
 TINY = Batch([2, 0, 5, 1], [3, 1, 2, 0])
 
 
@@ -107,7 +107,7 @@ def test_empty_feature_dim(case):
 
 @each(SMALL)
 def test_nothing_reaches_a_neighbour(case):
-    batch = Batch([3, 2, 4, 1, 2, 3, 2], [2, 3, 1, 2, 2, 4, 3])
+    batch = Batch([3, 2, 4, 1, 2, 3, 2, 1, 2], [2, 3, 1, 2, 2, 4, 3, 2, 1])
     poison = {1: torch.nan, 3: torch.inf, 5: -1e30}
     clean, dirty = (case.operands(batch, torch.float32) for _ in range(2))
     for x, (kind, *_) in zip(dirty, case.shapes):
@@ -146,6 +146,12 @@ def test_index_is_the_first_tie_or_nan(name, dims):
     expected = [getattr(part, name)(0) for part in x.split(batch.lengths["x"])]
     actual = getattr(kernels, f"segment_{name}")(x, batch.x)
     torch.testing.assert_close(actual, tuple(map(torch.stack, zip(*expected))), equal_nan=True)
+
+
+@each(SMALL, *EXTREMES)
+def test_the_extreme_of_zeros_keeps_their_sign(case):
+    x = torch.tensor([0.0, 0.0, -0.0, -0.0])
+    assert case.kernel(Batch([2, 2]), x).signbit().tolist() == [False, True]
 
 
 @each(SMALL, *EXTREMES)

@@ -17,12 +17,15 @@ from nestvmap.batching.layout import Lines, axes_without
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import Pass, current
 from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype
+from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import note_calls, thresholds_for
 from nestvmap.nested import Partition
 
 _PADDING_PASSES = 16  # what padding and unpadding cost, with their indices
+_MOVING_PASSES = 8
 
 
 def calls_beat(passes: int, *operands: Any) -> bool:
@@ -32,6 +35,22 @@ def calls_beat(passes: int, *operands: Any) -> bool:
         return False
     work = passes * sum([packed.numel() for packed in buffers])
     return work > run.count * thresholds_for(buffers[0].device).call_cost
+
+
+def along_each(
+    op: Callable[[Tensor], Any],
+    x: BatchedNested,
+    reduced: Sequence[int] = (),
+    keepdim: bool = False,
+) -> Any:
+    """`op` on each example, if that is cheaper than moving its rows into lines. Otherwise None.
+
+    That takes large examples with several ragged dims, such as images.
+    """
+    if len(x.axes) < 2 or not calls_beat(_MOVING_PASSES, x):
+        return None
+    left = [1 if d in reduced else n for d, n in enumerate(x.dims) if keepdim or d not in reduced]
+    return separately(op, [x], ragged_dims_in(left))
 
 
 def fixed_dims(x: BatchedNested, dims: Sequence[int]) -> tuple[Tensor, list[int]]:

@@ -1,4 +1,4 @@
-"""Segment reductions, softmax and cumsum.
+"""Segment reductions, softmax and scans.
 
 A reduction takes two passes, so that no program has much more to do than another. The first
 reduces every aligned chunk of rows that lies wholly inside one segment. The second gives a program
@@ -16,22 +16,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nestvmap.kernels import reference
 from nestvmap.kernels.on_triton import grid
 from nestvmap.kernels.on_triton.grid import block_at, cdiv, extent, owners, program, takes, tile
 
 __all__ = [
     "segment_arg_extreme",
+    "segment_arg_scan",
     "segment_cumsum",
     "segment_extreme",
     "segment_logsumexp",
+    "segment_scan",
     "segment_softmax",
     "segment_sum",
+    "segment_variance",
 ]
 
 _CHUNK = 256
 _SCAN_CHUNK = 1024
 _INF = tl.constexpr(float("inf"))
 _NO_ROW = tl.constexpr(1 << 62)
+NAN_KEY = tl.constexpr(0x7FFFFFFF)
 
 # A partial result is a value and an extra: the row for "argmax", and for "softmax" and "logsumexp"
 # the sum of exp(x - value).
@@ -65,7 +70,8 @@ def _merge_rows(value, extra, OP: tl.constexpr):
         merged, extra = tl.sum(value, 1), tl.sum(extra, 1)
     else:
         is_nan = value != value  # tl.max skips these, and their sum is NaN or zero
-        merged = tl.max(tl.where(is_nan, -_INF, value), 1) + tl.sum(tl.where(is_nan, value, 0.0), 1)
+        nans = tl.sum(tl.where(is_nan, value, 0.0), 1)
+        merged = tl.where(nans != nans, nans, tl.max(tl.where(is_nan, -_INF, value), 1))
         if OP == "argmax":
             extra = tl.min(tl.where(is_nan | (value == merged[:, None, :]), extra, _NO_ROW), 1)
         else:
@@ -169,6 +175,12 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
     return reduce("mean" if mean else "sum", values, offsets) if takes(values) else NotImplemented
 
 
+def segment_variance(values: Tensor, offsets: Tensor, correction: float, root: bool) -> Any:
+    if not takes(values):
+        return NotImplemented
+    return reference.segment_variance(values, offsets, correction, root, Tensor.float, segment_sum)
+
+
 def segment_logsumexp(values: Tensor, offsets: Tensor) -> Any:
     return reduce("logsumexp", values, offsets) if takes(values) else NotImplemented
 
@@ -220,12 +232,67 @@ def segment_softmax(values: Tensor, offsets: Tensor, log: bool) -> Any:
     return launch_flat(_normalise, values.new_empty(values.shape), len(rows), *args, LOG=log)
 
 
+@triton.jit
+def order_key(x):
+    """An int64 that fits 32 bits and sorts as the float32 does, with NaN last and one zero."""
+    bits = x.to(tl.int32, bitcast=True)
+    size = bits & NAN_KEY
+    return tl.where(x != x, NAN_KEY, tl.where(bits < 0, -size, size)).to(tl.int64)
+
+
+@triton.jit
+def _multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _log_add(a, b):
+    top = tl.where((a > b) | (a != a), a, b)
+    return top + tl.log(1 + tl.exp(tl.where(a == b, 0.0, -tl.abs(a - b))))
+
+
+@triton.jit
+def _join(a, b, OP: tl.constexpr):
+    if OP == "cumsum":
+        out = a + b
+    elif OP == "cumprod":
+        out = a * b
+    elif OP == "logcumsumexp":
+        out = _log_add(a, b)
+    else:
+        out = tl.maximum(a, b)
+    return out
+
+
+@triton.jit
+def _join_rows(x, OP: tl.constexpr):
+    """The running results down the rows, and the last of them."""
+    if OP == "cumsum":
+        running, last = tl.cumsum(x, 0), tl.sum(x, 0)
+    elif OP == "cumprod":
+        running, last = tl.cumprod(x, 0), tl.reduce(x, 0, _multiply)
+    elif OP == "logcumsumexp":
+        running, last = tl.associative_scan(x, 0, _log_add), tl.reduce(x, 0, _log_add)
+    else:
+        running, last = tl.associative_scan(x, 0, _larger), tl.max(x, 0)
+    return running, last[None, :]
+
+
 @grid.kernel
 def _scan(
     out, sums, values, row_stride, offsets, count, first_pass, width,
-    REVERSE: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    OP: tl.constexpr, NOTHING: tl.constexpr, REVERSE: tl.constexpr,
+    CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The first pass sums each chunk that another follows. The second starts from those sums."""
+    """The first pass joins each chunk that another follows. The second starts from those results.
+
+    "cummax" and "cummin" take the maximum of integers that hold a value's key, then its position.
+    """
     slot, part = program(tl.cdiv(width, COLUMNS))
     segment, first = block_at(offsets, count, slot, CHUNK)
     start, length = extent(offsets, segment)
@@ -233,35 +300,57 @@ def _scan(
         return
     columns, steps = part * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, ROWS)[:, None]
     earlier = tl.where(first_pass != 0, 0, first // CHUNK).to(tl.int32)
-    carry = tl.zeros((1, COLUMNS), tl.float32)
+    carry = tl.full((1, COLUMNS), NOTHING, sums.dtype.element_ty)
     for done in range(0, earlier, ROWS):
         mask = (done + steps < earlier) & (columns < width)
         at = sums + (slot - 1 - done - steps) * width + columns
-        carry += tl.sum(tl.load(at, mask, 0.0), 0, keep_dims=True)
+        carry = _join(carry, _join_rows(tl.load(at, mask, NOTHING), OP)[1], OP)
     for done in range(0, tl.minimum(length - first, CHUNK).to(tl.int32), ROWS):
         position = first + done + steps
         mask = (position < length) & (columns < width)
         row = start + (length - 1 - position if REVERSE else position)
         x = tl.load(values + row * row_stride + columns, mask, 0.0).to(tl.float32)
+        if OP == "cummax" or OP == "cummin":
+            terms = order_key(x if OP == "cummax" else -x) << 32 | position
+        else:
+            terms = x
+        running, last = _join_rows(tl.where(mask, terms, NOTHING), OP)
         if first_pass == 0:
-            tl.store(out + row * width + columns, carry + tl.cumsum(x, 0), mask)
-        carry += tl.sum(x, 0, keep_dims=True)
+            running = _join(carry, running, OP)
+            if OP == "cummax" or OP == "cummin":
+                running = running - (running >> 32 << 32)
+            tl.store(out + row * width + columns, running, mask)
+        carry = _join(carry, last, OP)
     if first_pass:
         tl.store(sums + slot * width + columns, carry, columns < width)
 
 
-def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
+_NEUTRAL = {"cumsum": 0.0, "cumprod": 1.0, "logcumsumexp": -torch.inf}
+
+
+def segment_scan(values: Tensor, offsets: Tensor, op: str, reverse: bool = False) -> Any:
     if not takes(values):
         return NotImplemented
-    rows, out = as_rows(values), values.new_empty(values.shape)
-    total, width = rows.shape
-    slots, columns = grid.slots(offsets, total, _SCAN_CHUNK), tile(width, 64)
-    sums = rows.new_empty(slots, width, dtype=torch.float32)
+    rows, indices = as_rows(values), op not in _NEUTRAL
+    out, (total, width) = (offsets if indices else values).new_empty(values.shape), rows.shape
+    slots, columns = grid.slots(offsets, total, _SCAN_CHUNK), tile(width, 32 if indices else 64)
+    sums = rows.new_empty(slots, width, dtype=torch.int64 if indices else torch.float32)
     for first_pass in (1, 0) if total > _SCAN_CHUNK else (0,):
         grid.launch(
             _scan, slots * cdiv(width, columns),
             out, sums, rows, rows.stride(0), offsets, offsets.shape[0] - 1, first_pass, width,
-            REVERSE=reverse, CHUNK=_SCAN_CHUNK, ROWS=32 if columns > 4 else 64, COLUMNS=columns,
+            OP=op, NOTHING=_NEUTRAL.get(op, 1 - 2**63), REVERSE=reverse,
+            CHUNK=_SCAN_CHUNK, ROWS=32 if columns > 4 else 64, COLUMNS=columns,
             num_warps=4 if columns > 16 else 1,
         )  # fmt: skip
     return out
+
+
+def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
+    return segment_scan(values, offsets, "cumsum", reverse)
+
+
+def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Any:
+    if values.shape[0] >= 2**32:
+        return NotImplemented
+    return segment_scan(values, offsets, "cummax" if largest else "cummin")

@@ -29,6 +29,7 @@ BY_PRODUCT = "use_mm_for_euclid_dist"
 EXACT = "donot_use_mm_for_euclid_dist"
 FEW_ROWS = 25  # up to here torch subtracts, which unlike a matrix product is exact near zero
 WIDE = 64
+_PDIST_INDICES = 8  # picking a triangle out of a square takes about this many for each pair
 
 
 @rule("torch.cdist", keeps_order=True)
@@ -103,7 +104,7 @@ def pdist(input: Any, p: float = 2) -> Tensor:
     if input.ndim != 2 or is_batched(p):
         raise Decline("the input is not a matrix, or p differs between examples")
     n = input.dims[0]
-    if is_large((n, n), input.device):
+    if is_large((n, n), input.device, _PDIST_INDICES):
         return separately(lambda x: torch.pdist(x, p), [input], ragged_dims_in([n]))
     square: Any = cdist(input, input, p, EXACT)
     with input.run.mode:

@@ -23,11 +23,19 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_nonempty
-from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.lines import calls_beat
+from nestvmap.batching.toolkit.per_example import separately
+
+_PASSES = 12  # what `standardised` and `affine` cost beyond torch's own kernel
 
 
 def _shared(*arguments: Any) -> bool:
     return not any(map(is_batched, arguments))
+
+
+def _each(op: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+    return separately(op, [x, *arguments], ragged_dims_in(shape_of(x)))
 
 
 def _wide(x: Tensor, *parameters: Tensor | None) -> BatchedNested:
@@ -97,6 +105,10 @@ def layer_norm(
         x = to_fixed(input, range(first, input.ndim))
         out = x.like(torch.layer_norm(x.packed, shape, weight, bias, eps, cudnn_enable))
         return zero_padded_tokens(out, weight)
+    if calls_beat(_PASSES, input) and not _shared(*shape):
+        op = lambda x, *rest: torch.layer_norm(x, x.shape[first:], *rest)
+        _trailing(input, shape, weight, bias)
+        return _each(op, input, weight, bias, eps)
     dims, x = _trailing(input, shape, weight, bias), _wide(input, weight, bias)
     plain = layer_norm(x, shape, eps=eps) if _shared(eps, *shape) else standardised(x, dims, eps)
     return zero_padded_tokens(batched(affine(plain, weight, bias, input.dtype)), weight)
@@ -142,6 +154,8 @@ def group_norm(
     num_groups = num_groups.__index__()
     if _shared(weight, bias, eps) and input.axes in ((), (0,)) and input.ndim > 1:
         return by_channel(input, lambda rows: torch.group_norm(rows, num_groups, weight, bias, eps))
+    if calls_beat(_PASSES, input):
+        return _each(torch.group_norm, input, num_groups, weight, bias, eps)
     x: Any = _wide(input, weight, bias)
     require_nonempty(x.dims[2:], "not every version of torch accepts an empty image")
     groups = x.unflatten(1, (num_groups, x.dims[1] // num_groups))
@@ -196,6 +210,8 @@ def batch_norm(
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     if running_mean is not None or running_var is not None or eps <= 0:
         raise Decline("the running statistics are updated, or eps is not positive")
+    if calls_beat(_PASSES, input):
+        return _each(F.batch_norm, input, None, None, weight, bias, True, momentum, eps)
     n, _, *rest = shape_of(input)
     _require_several(product([n, *rest]))
     plain = standardised(_wide(input, weight, bias), [0, *range(2, input.ndim)], eps)
@@ -217,6 +233,8 @@ def instance_norm(
         return _with_statistics(input, running_mean, running_var, weight, bias, eps)
     if running_mean is not None or running_var is not None:
         raise Decline("the running statistics are updated")
+    if calls_beat(_PASSES, input):
+        return _each(F.instance_norm, input, None, None, weight, bias, True, momentum, eps)
     _require_several(product(shape_of(input)[2:]))
     plain = standardised(_wide(input, weight, bias), range(2, input.ndim), eps)
     return _channel_affine(plain, weight, bias, input.dtype)

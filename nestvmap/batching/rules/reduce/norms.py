@@ -18,7 +18,7 @@ from nestvmap.batching.toolkit.checks import require_nonempty, require_shared
 from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.gradients import without_gradient
-from nestvmap.batching.toolkit.lines import lines_of, on_padded
+from nestvmap.batching.toolkit.lines import along_each, lines_of, on_padded
 from nestvmap.kernels.reference import safe_sqrt, squared_magnitude
 
 
@@ -38,6 +38,9 @@ def vector_norm(
     dims = reduced_dims(x, dim)
     if all_fixed(x, dims):
         return over_fixed(torch.linalg.vector_norm, x, dims, keepdim, ord=ord, dtype=dtype)
+    each = lambda t: torch.linalg.vector_norm(t, ord, dims, keepdim, dtype=dtype)
+    if (found := along_each(each, x, dims, keepdim)) is not None:
+        return found
     x = _for_norm(x, dtype)
     if ord < 0 or ord == math.inf:
         require_nonempty(x.dims[d] for d in dims)

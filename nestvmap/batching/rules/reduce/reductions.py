@@ -15,16 +15,18 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_nonempty
-from nestvmap.batching.toolkit.dims import all_fixed, as_sequence, ragged_dims_in, reduced_dims
+from nestvmap.batching.toolkit.dims import all_fixed, as_sequence, reduced_dims
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.lines import (
+    along_each,
+    calls_beat,
     fixed_dims,
     lines_of,
     on_padded,
     shared_by_ties,
     wrap_reduced,
 )
-from nestvmap.batching.toolkit.per_example import has_large_examples, separately
+from nestvmap.batching.toolkit.per_example import separately
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
@@ -62,11 +64,8 @@ def _reduce_flags(name: str, x: Tensor, dims: list[int], keepdim: bool) -> Tenso
 
 
 def _reduce_separately(op: Op, x: BatchedNested, dim: Any, keepdim: bool) -> BatchedNested | None:
-    """A call for each example, if they are large and have several ragged dims. Otherwise None.
-
-    The segment kernels would first have to reorder the rows, with an index for each.
-    """
-    if len(x.axes) < 2 or not has_large_examples(x) or (isinstance(dim, (tuple, list)) and not dim):
+    """`along_each` for a reduction that takes `dim` and `keepdim`."""
+    if len(x.axes) < 2 or (isinstance(dim, (tuple, list)) and not dim):
         return None
     dims, name = reduced_dims(x, dim), op.__name__
     if all_fixed(x, dims):
@@ -77,8 +76,7 @@ def _reduce_separately(op: Op, x: BatchedNested, dim: Any, keepdim: bool) -> Bat
             return _reduce_flags(name, t, dims, keepdim)
         return op(t, dims, keepdim)
 
-    left = [1 if d in dims else n for d, n in enumerate(x.dims) if keepdim or d not in dims]
-    return separately(call, [x], ragged_dims_in(left))
+    return along_each(call, x, dims, keepdim)
 
 
 def sum_(
@@ -177,6 +175,8 @@ def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedN
         raise Decline("no dim is named")
     if all_fixed(input, dims):
         return over_fixed(torch.logsumexp, input, dims, keepdim)
+    if (out := _reduce_separately(torch.logsumexp, input, dims, keepdim)) is not None:
+        return out
     x = input if is_inexact(input.dtype) else cast(input, torch.get_default_dtype())
     # Not in stages: a row of -inf would turn a gradient of zero into NaN.
     return over_lines(kernels.segment_logsumexp, x, dims, keepdim)
@@ -264,6 +264,10 @@ def extreme_with_index(
         if len(where) == 1:
             found = packed.max(where[0], keepdim) if largest else packed.min(where[0], keepdim)
             return [wrap_reduced(x, dims, keepdim, part) for part in found]
+    elif len(dims) == 1:
+        op = torch.max if largest else torch.min
+        if (out := along_each(lambda t: op(t, dims[0], keepdim), x, dims, keepdim)) is not None:
+            return out
     lines = Lines(x, dims)
     kernel = kernels.segment_max if largest else kernels.segment_min
     return [lines.reduced(part, keepdim) for part in kernel(lines.packed, lines.offsets)]
@@ -271,6 +275,8 @@ def extreme_with_index(
 
 def extreme_value(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
     """`amax` or `amin`, except that NaNs share the gradient as other ties do."""
+    if len(dims) == x.ndim and not keepdim and calls_beat(4 + 12 * x.packed.requires_grad, x):
+        return separately(torch.max if largest else torch.min, [x], [])
     if not x.packed.requires_grad:
         return _amax_or_amin(largest, x, dims, keepdim)
     _require_ordered(x, dims)
@@ -307,6 +313,8 @@ def arg_extreme(op: Op) -> Op:
     def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
         if input.dtype == torch.bool:
             raise Decline("the input is boolean")
+        if dim is None and not keepdim and calls_beat(8, input):
+            return separately(op, [input], [])
         return extreme_with_index(
             largest, input.like(input.packed.detach()), reduced_dims(input, dim), keepdim
         )[1]

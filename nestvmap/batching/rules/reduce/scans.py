@@ -17,7 +17,7 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
-from nestvmap.batching.toolkit.lines import doublings, on_padded, take_along
+from nestvmap.batching.toolkit.lines import along_each, doublings, on_padded, take_along
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.segment import segment_arg_scan, segment_scan
 
@@ -42,6 +42,8 @@ def softmax_rule(log: bool) -> Callable[..., BatchedNested]:
             return along_fixed(op, input, dim, dtype=dtype)
         if not (dtype or input.dtype).is_floating_point:
             raise Decline("softmax needs floats")
+        if (out := along_each(lambda t: op(t, dim, dtype=dtype), input)) is not None:
+            return out
         lines = Lines(cast(input, dtype), [dim])
         kernel = kernels.segment_log_softmax if log else kernels.segment_softmax
         return lines.along(kernel(lines.packed, lines.offsets))
@@ -74,6 +76,8 @@ def cumsum(input: BatchedNested, dim: int, *, dtype: Any = None) -> BatchedNeste
         return along_fixed(torch.cumsum, input, dim, dtype=dtype)
     if dtype == torch.bool:
         raise Decline("booleans cannot be summed")
+    if (out := along_each(lambda t: t.cumsum(dim, dtype=dtype), input)) is not None:
+        return out
     x = cast(input, dtype)
     lines = Lines(x if is_inexact(x.dtype) else cast(x, torch.int64), [dim])
     return cast(lines.along(kernels.segment_cumsum(lines.packed, lines.offsets)), dtype)
@@ -87,6 +91,8 @@ def cumprod(input: BatchedNested, dim: int, *, dtype: Any = None) -> Tensor:
     dtype = dtype or (input.dtype if is_inexact(input.dtype) else torch.int64)
     if dtype == torch.bool:
         raise Decline("booleans cannot be multiplied")
+    if (out := along_each(lambda t: t.cumprod(dim, dtype=dtype), input)) is not None:
+        return out
     x = cast(input, dtype)
     lines = Lines(x, [dim])
     if not may_be_differentiated(x.packed):
@@ -118,6 +124,8 @@ def logcumsumexp(input: BatchedNested, dim: int) -> Tensor:
     dim = input.wrap_dim(dim)
     if dim not in input.axes:
         return along_fixed(torch.logcumsumexp, input, dim)
+    if (out := along_each(lambda t: t.logcumsumexp(dim), input)) is not None:
+        return out
     lines = Lines(input, [dim])
     if input.dtype.is_floating_point and not may_be_differentiated(input.packed):
         return lines.along(segment_scan(lines.packed, lines.offsets, "logcumsumexp"))
@@ -131,6 +139,8 @@ def running_extreme(op: Op) -> Op:
         dim = input.wrap_dim(dim)
         if dim not in input.axes:
             return along_fixed(op, input, dim)
+        if (out := along_each(lambda t: op(t, dim), input)) is not None:
+            return result(out)
         lines = Lines(input, [dim])
         if input.dtype.is_complex:
             raise Decline("complex numbers have no order")

@@ -17,6 +17,7 @@ from nestvmap.batching.toolkit.checks import require_shared
 from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.lines import (
+    along_each,
     fixed_dims,
     lines_of,
     wrap_reduced,
@@ -49,6 +50,9 @@ def variance_rule(op: Op) -> Op:
             return tuple(wrap_reduced(input, dims, keepdim, part) for part in out)
         if not is_inexact(input.dtype):
             raise Decline("the input is not floating point")
+        each = lambda t: dense_op(t, dims, correction=correction, keepdim=keepdim)
+        if (out := along_each(each, input, dims, keepdim)) is not None:
+            return out
         lines = lines_of(input, dims)
         if correction > 1:  # there torch's gradient does not follow its values
             count = lines.partition.host
