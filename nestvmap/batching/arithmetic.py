@@ -164,7 +164,7 @@ def _combine(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
     if op in EXACT:  # Python keeps the first unless the second beats it, which a NaN never does
         values = torch.where(y.isnan(), x, values)
     if op is operator.pow:
-        run.require(values.isfinite(), "a power is not a real number")
+        run.require(values.isfinite() | ~(x + y).isfinite(), "a power is not a real number")
     return Real(run, values)
 
 

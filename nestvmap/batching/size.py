@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
 from typing import Any
 
@@ -50,11 +51,15 @@ class Size(Number, torch.SymInt):  # type: ignore[misc, override]
         """Whether that is known to hold for every example."""
         return self.low is not None and self.low >= k
 
+    def guard_at_least(self, k: int) -> bool:
+        """`at_least`, for which a graph may guard on the lengths of its inputs."""
+        return self.at_least(k) or bool(algebra.compare(operator.ge, self.guarded, (k, k)))
+
     def at_most(self, k: int) -> bool:
         return self.high is not None and self.high <= k
 
     def require_at_least(self, k: int, reason: str) -> None:
-        """Decline unless it holds for every example; when traced, assert it."""
+        """The loop raises for an example with less. See `Pass.require`."""
         if not self.at_least(k):
             self.run.require(self.values >= k, reason)
 

@@ -125,13 +125,31 @@ class Pass:
         return self.numbers[:]
 
     def require(self, condition: Tensor, reason: str) -> None:
-        """Decline unless `condition` holds everywhere.
+        """The loop raises unless `condition` holds everywhere. Decline, so that it gets to.
 
-        Where reading it would wait for a device, or it has no values yet, assert it instead.
+        Reading a condition on a device waits for it. A graph cannot read one, and asserts it.
         """
-        if self.traced or not condition.is_cpu:
+        if self.traced:
             _torch.assert_async(condition.all(), f"nestvmap: {reason}")
-        elif not condition.all():
+        else:
+            self.decline_unless(condition, reason)
+
+    def require_or_assert(self, condition: Tensor, reason: str) -> None:
+        """`require`, for what torch's own kernel asserts on a device. So does this, with no wait.
+
+        A failed assertion ends the CUDA context.
+        """
+        if condition.is_cpu:
+            self.require(condition, reason)
+        else:
+            _torch.assert_async(condition.all(), f"nestvmap: {reason}")
+
+    def decline_unless(self, condition: Tensor, reason: str) -> None:
+        """The call may be valid, but the rule needs `condition`. It is never asserted.
+
+        Reading it waits for its device. A graph cannot read it, so a traced call always declines.
+        """
+        if self.traced or not condition.all():
             raise Unmet(reason)
 
     def decide(

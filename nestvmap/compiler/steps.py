@@ -204,8 +204,9 @@ def call_math(run: Dispatcher, number: int, *args: Any) -> Any:
     function = _FUNCTIONS[number]
     if function not in _REAL or len(args) != 1 or not isinstance(args[0], Number):
         return function(*args)
-    values = getattr(torch, function.__name__)(args[0].values.double())
-    run.require(values.isfinite(), "math domain error")
+    given = args[0].values.double()
+    values = getattr(torch, function.__name__)(given)
+    run.require(values.isfinite() | given.isnan() | given.isposinf(), "math domain error")
     return Real(run, values)
 
 

@@ -1,4 +1,8 @@
-"""Checks that decline a call which the loop would refuse for some example."""
+"""Checks on a rule's arguments.
+
+`require_*` is for a call that the loop would refuse for some example, so a graph may assert it.
+`decline_*` is for a call that may be valid, and asserts nothing.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,13 @@ def require_nonempty(sizes: Iterable[Any], reason: str = "an input or output is 
             size.require_at_least(1, reason)
         elif size < 1:
             raise Decline(reason)
+
+
+def decline_below(k: int, sizes: Iterable[Any], reason: str) -> None:
+    """Decline unless these sizes are known to be at least `k`. A graph guards on the lengths."""
+    for size in sizes:
+        if not (size.guard_at_least(k) if type(size) is Size else size >= k):
+            raise (Unmet if type(size) is Size else Decline)(reason)
 
 
 def require_shared(*options: Any) -> None:

@@ -16,6 +16,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, packed_of, wrap
+from nestvmap.batching.toolkit.checks import require_all
 from nestvmap.batching.toolkit.creation import reserve
 from nestvmap.batching.toolkit.dims import permuted, shape_of, with_dim_replaced
 from nestvmap.batching.toolkit.per_example import has_many_rows, moved
@@ -30,19 +31,24 @@ def number_per_row(number: Any, grid: Grid, device: torch.device) -> Any:
     return values.index_select(0, grid.owners(device)) if grid.sizes else values
 
 
-def in_range(index: Tensor, n: Any, negative: bool = True) -> Tensor:
-    """An index into a dim of size `n` as int64 from 0 up. Declines if it leaves its example."""
+def in_range(index: Tensor, n: Any, negative: bool = True, reads: bool = False) -> Tensor:
+    """An index into a dim of size `n` as int64 from 0 up. Declines if it leaves its example.
+
+    On a device that is asserted, as torch does, unless torch `reads` the index on the host.
+    """
     if index.dtype not in (torch.int64, torch.int32):
         raise Decline("an index is not an integer tensor")
     x = batched(index) if type(n) is Size else index
-    values = packed_of(x).long()
+    values, run = packed_of(x).long(), current()
+    if not (values.is_cpu or run.traced or (n.at_least(1) if type(n) is Size else n)):
+        require_all((n > 0) | (index.numel() == 0), "an empty dim is indexed")
     if type(n) is Size:
         n = as_column(number_per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
-    run = current()
     if run.traced or not values.is_cpu or not _within(values, n):
         if negative:
             values = torch.where(values < 0, values + n, values)
-        run.require((values >= 0) & (values < n), "an index is out of range")
+        check = run.require if reads else run.require_or_assert
+        check((values >= 0) & (values < n), "an index is out of range")
     if run.traced:  # a compiler may read before it asserts
         values = values.clamp(max=n - 1).clamp(min=0)
     if type(x) is BatchedNested and values is x.packed:

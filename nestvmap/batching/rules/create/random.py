@@ -47,7 +47,9 @@ def _integers(frame: Frame, low: Any, high: Any, options: dict[str, Any]) -> Ten
     if type(low) is not Size and type(high) is not Size:
         return frame.wrap(torch.randint(low, high, packed_shape(frame), **options))
     span, dtype = high - low, options.pop("dtype", None) or torch.int64
-    require_all((span > 0) & (span < 2**32), "the range is empty, or too wide to draw from evenly")
+    require_all(span > 0, "the range is empty")
+    if type(span) is Size and not (span.run.traced or span.at_most(2**32 - 1)):
+        raise Decline("the range is too wide to draw from evenly")
     bits = frame.wrap(torch.randint(LIMIT, packed_shape(frame), **options))
     for end in (low, high - 1):
         as_scalar(end, dtype, bits.device)  # declines unless it fits
@@ -188,8 +190,9 @@ def multinomial(
     wide = widest_float(x.device)
     weights = x.like(x.packed.detach().to(wide))
     total: Any = weights.sum(-1, keepdim=True)
-    x.run.require(weights.packed.isfinite() & (weights.packed >= 0), "a weight is not valid")
-    x.run.require(total.packed > 0, "the weights add up to zero")
+    valid = weights.packed.isfinite() & (weights.packed >= 0)
+    x.run.require_or_assert(valid, "a weight is not valid")
+    x.run.require_or_assert(total.packed > 0, "the weights add up to zero")
     if not replacement:
         require_all(count <= n, "there are too few categories")
         waits = torch.empty_like(weights.packed).exponential_(**options)

@@ -14,7 +14,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, make_number
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.checks import decline_below, require_all
 from nestvmap.batching.toolkit.creation import frame_of, refuse_leaf, reserve
 from nestvmap.batching.toolkit.dtypes import widest_float
 from nestvmap.batching.toolkit.gathers import number_per_row, ramp
@@ -184,7 +184,7 @@ def frequencies(op: Op) -> Op:
         sample, n = _empty_with(options), as_size(n)
         if not sample.is_floating_point():
             raise Decline("the dtype is not a real floating-point one")
-        require_all(n > 0, "there are no samples")
+        decline_below(1, [n], "there are no samples")
         one_sided = "rfft" in op.__name__
         bins: Tensor = batched(ramp(0, n // 2 + 1 if one_sided else n, 1, sample.device))
         if not one_sided:

@@ -39,6 +39,7 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
         if name == "__index__" and is_inexact(values.dtype):
             raise Decline("an index is not an integer")
         if name == "__int__" and values.is_floating_point():
+            values = values.to(input.run.host)
             input.run.require(values.isfinite(), "a value is not finite")
             values = values.trunc() + 0
         run, lender = input.run, PYTHON.lender

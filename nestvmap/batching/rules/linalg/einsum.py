@@ -122,8 +122,8 @@ def _require_one_dtype(terms: list[Term], out: Labels) -> None:
         if len(sizes) == 2 and same(*sizes) and torch.bool not in dtypes:
             continue
         for n in sizes:
-            if type(n) is Size and not n.at_least(2):
-                n.run.require(n.values != 1, "the dtype depends on whether a size is 1")
+            if type(n) is Size and not n.guard_at_least(2):
+                n.run.decline_unless(n.values != 1, "the dtype depends on whether a size is 1")
 
 
 def _step(a: Term, b: Term, out: Labels) -> Tensor:

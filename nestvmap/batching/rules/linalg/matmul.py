@@ -272,11 +272,12 @@ def grouped_mm(
     run, device = x.run, x.device
     ends = to_fixed(batched(offs), [0]).packed
     counts = torch.constant_pad_nd(ends, (1, 0)).diff()
-    covered = (counts >= 0).all(1) & (ends[:, -1] == x.dims[0].partition.on(device))
-    run.require(covered, "the groups do not cover the rows")
-    starts = x.grid.offsets(device)[:-1, None]
+    lengths = x.dims[0].partition.on(device)[:, None]
+    run.require_or_assert((counts >= 0) & (ends <= lengths), "the groups do not fit the rows")
+    # Rows after an example's last group form one more, which torch's op leaves alone.
+    edges = x.grid.offsets(device)[:-1, None] + torch.cat([ends, lengths], 1)
     rows = torch.arange(x.grid.total, device=device)
-    groups = torch.searchsorted((starts + ends).flatten(), rows, right=True) % ends.shape[1]
+    groups = torch.searchsorted(edges.flatten(), rows, right=True) % edges.shape[1]
     order = groups.argsort(stable=True)
     merged = ends.sum(0, dtype=torch.int32)
     out = F.grouped_mm(x.packed.index_select(0, order), mat2, offs=merged, out_dtype=out_dtype)

@@ -27,7 +27,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
-from nestvmap.batching.toolkit.checks import require_shared
+from nestvmap.batching.toolkit.checks import decline_below, require_shared
 from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.batching.toolkit.gathers import ramp
 from nestvmap.batching.toolkit.matrices import on_core
@@ -176,7 +176,7 @@ def _nothing(like: Tensor, dtype: torch.dtype) -> BatchedNested:
 def qr(A: BatchedNested, mode: str = "reduced") -> Any:
     m, n = A.dims[-2:]
     if type(m) is Size and type(n) is not Size and mode != "complete":
-        m.require_at_least(n, "a matrix is wide")
+        decline_below(n, [m], "a matrix is wide")
     pads = "" if mode == "complete" else "m"
     if mode == "r":
         r = on_core(lambda a: torch.linalg.qr(a, mode).R, [A], "mn->nn", pads)
@@ -236,11 +236,7 @@ def lstsq(input: Tensor, b: Tensor, rcond: Any = None, *, driver: str | None = N
     m, n = a.dims[-2:]
     if a.ndim != b.ndim or not all(map(same, a.dims[:-2], b.dims[:-2])) or type(n) is Size:
         raise Decline("the batch dims differ, or the number of unknowns is ragged")
-    for size in (m, n, b.dims[-1]):
-        if type(size) is Size:
-            size.require_at_least(1, "an example is empty")
-        elif not size:
-            raise Decline("a dim is empty")
+    decline_below(1, (m, n, b.dims[-1]), "an example is empty")
     tall = driver != "gelsy" and branch(m, operator.gt, n)
     if driver != "gelsy" and type(m) is Size and not tall:
         raise Decline("a matrix is not tall")
@@ -265,7 +261,7 @@ def lstsq(input: Tensor, b: Tensor, rcond: Any = None, *, driver: str | None = N
     )
     if type(m) is Size and rcond is None and computed[2] and not a.run.traced:
         # Padding raises the default threshold, which is harmless only if nothing fell below it.
-        a.run.require((rank == smaller(m, n)).packed, "a matrix has dependent columns")
+        a.run.decline_unless((rank == smaller(m, n)).packed, "a matrix has dependent columns")
     solution = solution.squeeze(-1) if vector else solution
     return RESULTS.linalg_lstsq([solution, residuals, rank, values])
 

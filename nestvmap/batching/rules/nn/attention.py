@@ -19,7 +19,7 @@ from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.checks import require_nonempty, with_matching_dim
+from nestvmap.batching.toolkit.checks import decline_below, with_matching_dim
 from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
@@ -66,7 +66,7 @@ def attention(
     shapes = [shape_of(q), *(_shape_per_query(x, q) if enable_gqa else shape_of(x) for x in (k, v))]
     stack = Stack(shapes, q.device)
     if len(stack.dims) > q.ndim - 2 or not all(map(same, stack.dims, shapes[0])):
-        require_nonempty((*stack.dims, n, m), "torch does not broadcast the query of an empty call")
+        decline_below(1, (*stack.dims, n, m), "torch does not broadcast the query of an empty call")
     call = _Call(stack, mask, float(dropout_p), is_causal, float(scale))
 
     def each_example() -> Tensor:

@@ -35,9 +35,11 @@ def _starts(ids: BatchedNested, offsets: Tensor, closed: bool) -> BatchedNested:
     bounds = ids.grid.offsets(device)
     starts, ends = given.packed + bounds.take(owners), bounds.take(owners + 1)
     valid = torch.where(first, given.packed == 0, starts >= starts.roll(1)) & (starts <= ends)
-    if closed:
-        valid = valid & ((starts == ends) | ~first.roll(-1))
-    ids.run.require(valid, "the offsets do not divide the input into bags")
+    reason = "the offsets do not divide the input into bags"
+    if closed:  # torch's kernels disagree about any ids after the last offset
+        ids.run.decline_unless(valid & ((starts == ends) | ~first.roll(-1)), reason)
+    else:
+        ids.run.require_or_assert(valid, reason)
     out = given.like(starts.clamp(min=0).minimum(ends))
     return batched(out[:-1]) if closed else out
 

@@ -20,7 +20,12 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.blocks import Blocks
-from nestvmap.batching.toolkit.checks import require_nonempty, require_shape, require_shared
+from nestvmap.batching.toolkit.checks import (
+    decline_below,
+    require_nonempty,
+    require_shape,
+    require_shared,
+)
 from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype
 from nestvmap.batching.toolkit.per_example import is_large, separately
@@ -119,7 +124,7 @@ def cross_entropy(
     if not target.dtype.is_floating_point:
         return _of_labels(scores, target, weight, ignore_index, reduction, label_smoothing)
     require_shape(target, input.shape)
-    require_nonempty([x.dims[x.ndim - 1]])
+    decline_below(1, [x.dims[x.ndim - 1]], "there are no classes")
     if ignore_index >= 0:
         raise Decline("probabilities cannot be ignored")
     target = batched(target.movedim(1, -1) if x.ndim > 2 else target)

@@ -16,7 +16,7 @@ from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.checks import decline_below, require_nonempty
 from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.per_example import separately
@@ -300,7 +300,7 @@ def pixel_shuffle(input: BatchedNested, upscale_factor: int) -> Tensor:
 @rule("pixel_unshuffle")
 def pixel_unshuffle(input: BatchedNested, downscale_factor: int) -> Tensor:
     (r,) = per_dim(downscale_factor, 1)
-    require_nonempty(input.dims)  # torch leaves the shape of an empty tensor as it is
+    decline_below(1, input.dims, "torch leaves the shape of an empty tensor as it is")
     if not any_ragged(input.dims[-3:]) and input.ndim >= 3:
         return input.like(torch.pixel_unshuffle(input.packed, r))
     if input.ndim >= 3 and prefers_separate_calls(input, input.dims[-2:], 4):

@@ -91,11 +91,11 @@ def _look_up(ids: BatchedNested, table: BatchedNested, padding: int | None) -> B
         raise Decline("the ids are not integers")
     count, width = table.dims
     if table.axes:
-        ids.run.require(ids.packed >= 0, "an id is negative")
+        ids.run.require_or_assert(ids.packed >= 0, "an id is negative")
         out: Any = table[ids]
     else:
         index = ids.packed
-        ids.run.require((index >= 0) & (index < count), "an id is out of range")
+        ids.run.require_or_assert((index >= 0) & (index < count), "an id is out of range")
         owners = ids.grid.owners(ids.device)[(..., *(None,) * (index.ndim - 1))]
         if ids.run.traced:
             packed = table.packed[owners, index.clamp(0, count - 1)]

@@ -22,7 +22,7 @@ from nestvmap.batching.rules.nn.transformer import zero_padded_tokens
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.checks import decline_below
 from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.lines import calls_beat
 from nestvmap.batching.toolkit.per_example import separately
@@ -157,7 +157,8 @@ def group_norm(
     if calls_beat(_PASSES, input):
         return _each(torch.group_norm, input, num_groups, weight, bias, eps)
     x: Any = _wide(input, weight, bias)
-    require_nonempty(x.dims[2:], "not every version of torch accepts an empty image")
+    if not x.run.traced:
+        decline_below(1, x.dims[2:], "not every version of torch accepts an empty image")
     groups = x.unflatten(1, (num_groups, x.dims[1] // num_groups))
     plain = standardised(groups, range(2, groups.ndim), eps).reshape(x.dims)
     return _channel_affine(plain, weight, bias, input.dtype)

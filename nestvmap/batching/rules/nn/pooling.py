@@ -17,7 +17,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.checks import decline_below, require_nonempty
 from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.batching.toolkit.windows import (
@@ -105,8 +105,8 @@ def max_pool(op: Op) -> Op:
         if rank == 1:
             _require_float(input)
         for slide, n in zip(slides, input.dims[-rank:]):
-            if slide.before and slide.dilation > 1:  # or a window could step over the whole input
-                require_nonempty([n - (slide.dilation - 1)])
+            if slide.before and slide.dilation > 1:
+                decline_below(slide.dilation, [n], "a window could step over the whole input")
         windows = Windows(input, sizes)
         taps = [_inner_taps(slide, windows.axis(dim)) for dim, slide in enumerate(slides)]
         values = windows.gather(taps)

@@ -19,7 +19,7 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.checks import decline_below, require_nonempty
 from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.batching.toolkit.windows import (
@@ -62,7 +62,7 @@ def _nearest(axis: Axis, factor: float | None, exact: bool, dtype: torch.dtype) 
         # One CPU kernel works in the input's dtype, and takes half a pixel off before it rounds.
         other = (axis.place.double() + 0.5 * exact) * _input_step(axis, factor, False, dtype)
         other = (other - 0.5).to(dtype) + 0.5 if exact else other
-        run.require(taps == other.float().long().minimum(axis.n_in - 1), AMBIGUOUS)
+        run.decline_unless(taps == other.float().long().minimum(axis.n_in - 1), AMBIGUOUS)
     return taps
 
 
@@ -98,7 +98,8 @@ def _antialiased(
         reach = width * (MODES[mode][0] / 2)
         firsts.append((centre - reach + 0.5).long().clamp(min=0))
         counts.append((centre + reach + 0.5).long().minimum(axis.n_in) - firsts[-1])
-        windows.run.require(counts[-1] > 0, "an output lies beyond the input")
+        if centre.is_cpu and not windows.run.traced:  # only rounding can bring this about
+            windows.run.decline_unless(counts[-1] > 0, "an output lies beyond the input")
     spans, parts = windows.spans(firsts, counts), []
     for entry, at, centre, width in zip(spans.entries, spans.coordinates, centres, widths):
         distance = ((at - centre.take(entry) + 0.5) / width.take(entry)).abs()
@@ -129,12 +130,14 @@ def _output(dims: Sequence[Any], size: Any, scale_factor: Any) -> tuple[list[Any
     return [math.trunc(n * (factor * 1.0)) for n, factor in zip(dims, given)], given
 
 
-def _require_unambiguous(n: Any, out: Any, factor: float, nearest: bool) -> None:
+def _decline_if_ambiguous(n: Any, out: Any, factor: float, nearest: bool) -> None:
     """Some kernels ignore the factor when the size stays the same or doubles, and others do not."""
     for ratio in (1, 2) if nearest else (1,):
         if ratio < factor < ratio + 0.5:
             if type(n) is Size:
-                current().require((n.values * ratio != out.values) | (n.values == 1), AMBIGUOUS)
+                if not n.guard_at_least(math.ceil(1 / (factor - ratio)) + 1):
+                    clear = (n.values * ratio != out.values) | (n.values == 1)
+                    n.run.decline_unless(clear, AMBIGUOUS)
             elif n * ratio == out and n > 1:
                 raise Decline(AMBIGUOUS)
 
@@ -185,7 +188,7 @@ def interpolate(
     if mode == "lanczos" or (antialias and input.dtype.itemsize < 4):
         call(torch.zeros(1, 1, 1, 1, dtype=input.dtype, device=input.device), 1, 1)  # may not exist
     for n, out, factor in zip(dims[2:], sizes, factors):
-        _require_unambiguous(n, out, factor, mode == "nearest")
+        _decline_if_ambiguous(n, out, factor, mode == "nearest")
 
     windows, corners = Windows(input, sizes), bool(align_corners)
     axes, factors = [windows.axis(dim) for dim in range(rank)], factors or [None] * rank
@@ -197,7 +200,7 @@ def interpolate(
     if antialias:
         if corners:
             raise Decline("antialiasing with aligned corners")
-        require_nonempty([sizes[1] - 1])  # torch's CPU kernel misreads the rows of a single column
+        decline_below(2, [sizes[1]], "torch's CPU kernel misreads the rows of a single column")
         return windows.wrap(_antialiased(windows, axes, steps, mode).to(input.dtype))
     tables, shares = zip(*(_smooth(a, s, corners, taps == 4) for a, s in zip(axes, steps)))
     return windows.wrap(windows.blend(tables, shares))

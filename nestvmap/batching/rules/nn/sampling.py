@@ -13,7 +13,6 @@ from nestvmap.batching.layout import agree, as_size, batched, reorder, to_fixed,
 from nestvmap.batching.registry import decomposition, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
-from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
@@ -41,14 +40,14 @@ def _pixel(at: Tensor, size: Tensor, border: bool, corners: bool) -> Tensor:
     return at.where(at > 0, 0).where(at < size - 1, size - 1) if border else at
 
 
-def _require_clear_nearest(at: Tensor, size: Tensor) -> None:
-    """Decline where the nearest pixel depends on whether a kernel fuses its multiply-add."""
+def _has_clear_nearest(at: Tensor, size: Tensor) -> bool:
+    """Whether the nearest pixels are the same however a kernel rounds its multiply-add."""
     plain = (at + 1) * (size / 2) - 0.5
     if at.dtype == torch.float32 and at.is_cpu:
         clear = plain.round() == _pixel(at, size, False, False).round()
     else:
         clear = (plain % 1 - 0.5).abs() > 2 * torch.finfo(at.dtype).eps * size
-    current().require(clear, "a point lies halfway between two pixels")
+    return bool(clear.all())
 
 
 @rule("F.grid_sample")
@@ -69,8 +68,8 @@ def grid_sample(
     require_nonempty(dims[2:])
     shape = (*dims[:2], *wanted[1:3])
     reserve_output(shape, input)
+    call = lambda x, at: F.grid_sample(x, at, mode, padding_mode, align_corners)
     if prefers_separate_calls(input, shape[2:], 16) or prefers_separate_calls(input, dims[2:], 1):
-        call = lambda x, at: F.grid_sample(x, at, mode, padding_mode, align_corners)
         return separately(call, [input, grid], ragged_dims_in(shape))
     if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border"):
         raise Decline("bicubic sampling and reflection are not batched")
@@ -80,15 +79,21 @@ def grid_sample(
         raise Decline("the input is not floating-point")
 
     image, points, device = _by_place(input), _by_place(grid.permute(0, 3, 1, 2)), input.device
-    image.run.require(points.packed.isfinite(), "a coordinate is not finite")
+    eager = not image.run.traced
+    if eager and device.type == "cpu":  # where the gradients differ between torch's kernels
+        image.run.decline_unless(points.packed.isfinite(), "a coordinate is not finite")
     owners = points.grid.owners(device).unsqueeze(1)
     sizes = torch.cat([image.dims[d].partition.on(device).take(owners) for d in (3, 2)], 1)
     at = at_least_float(agree(points.packed, points.grid))
-    if mode == "nearest" and not align_corners and not image.run.traced:
-        _require_clear_nearest(at.detach(), sizes.to(at.dtype))
+    rounds = mode == "nearest" and not align_corners and eager
+    if rounds and not _has_clear_nearest(at.detach(), sizes.to(at.dtype)):
+        return separately(call, [input, grid], ragged_dims_in(shape))
     at = _pixel(at, sizes.to(at.dtype), padding_mode == "border", bool(align_corners))
+    if mode == "nearest" or at.is_cuda:  # there a point that is not finite lies outside
+        at = at.where(at.isfinite(), -2)
     # The neighbours of each point: (points, 1 or 4, x and y).
-    steps = torch.tensor([[0, 0], [1, 0], [0, 1], [1, 1]], device=device)
+    steps = torch.arange(4, device=device)
+    steps = torch.stack([steps % 2, steps // 2], 1)
     if mode == "nearest":
         at, steps = at.round(), steps[:1]
     low, share = at.detach().floor().unsqueeze(1), (at - at.detach().floor()).unsqueeze(1)

@@ -11,7 +11,7 @@ from nestvmap.batching.layout import batched
 from nestvmap.batching.registry import decomposition
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
-from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.checks import decline_below
 from nestvmap.batching.toolkit.dtypes import is_inexact
 
 
@@ -39,7 +39,7 @@ def _from_right(y: Tensor, x: Tensor | None, dim: int) -> int:
 def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: Any = 1, dim: int = -1) -> Tensor:
     dim = _from_right(y, x, dim)
     if not is_inexact(y.dtype) or (x is not None and x.dtype != y.dtype):
-        require_nonempty([batched(y).dims[dim + y.ndim]])  # an empty example keeps its dtype
+        decline_below(1, [batched(y).dims[dim + y.ndim]], "an empty example keeps its dtype")
     if x is None and y.dtype != torch.bool:  # torch's formula: neighbours may overflow if added
         y = y.movedim(dim, -1)
         return (y.sum(-1) - (y[..., :1] + y[..., -1:]).sum(-1, dtype=y.dtype) * 0.5) * dx

@@ -24,7 +24,7 @@ from nestvmap.batching.rules.reduce.sorting import can_match_ties, in_order, ran
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, make_size, require_same
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
-from nestvmap.batching.toolkit.checks import require_nonempty, require_shared
+from nestvmap.batching.toolkit.checks import decline_below, require_nonempty, require_shared
 from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.lines import calls_beat, doublings
@@ -261,7 +261,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
     size = larger(make_size(run, needed, (0, None)), least)
     amounts = torch.ones_like(ids)
     if weights is not None:
-        require_nonempty([x.dims[0]])  # an empty example gives integers
+        decline_below(1, [x.dims[0]], "an empty example gives integers")
         if weights.ndim != 1 or weights.dtype.is_complex:
             raise Decline("the weights are not a real vector")
         amounts = to_ragged(batched(weights), 0, lines.x.dims[0]).packed
@@ -288,15 +288,19 @@ def histc(input: BatchedNested, bins: int = 100, min: Any = 0, max: Any = 0) -> 
     values, owners = lines.packed.detach(), lines.partition.owners(input.device)
     if min == max:  # each example's own range
         low, high = (
-            f(values, lines.offsets).index_select(0, owners).double()
+            f(values, lines.offsets).index_select(0, owners)
             for f in (kernels.segment_amin, kernels.segment_amax)
         )
-        low, high = low - (low == high).double(), high + (low == high).double()
+        run.require(low.isfinite() & high.isfinite(), "the range is not finite")
+        low, high = low - (low == high).to(low.dtype), high + (low == high).to(low.dtype)
     else:
-        low, high = (values.new_full((), edge, dtype=torch.float64) for edge in (min, max))
-    low, high = low.to(input.dtype), high.to(input.dtype)
-    run.require(low.isfinite() & high.isfinite() & (low < high), "the range is not finite")
+        largest = torch.finfo(input.dtype).max
+        if not -largest <= min < max <= largest or max - min <= abs(min) * 2**-23:
+            raise Decline("the range is not finite, or too narrow for float32")
+        low, high = (values.new_full((), edge) for edge in (min, max))
     inside = (values >= low) & (values <= high)
-    slot = ((values - low) * bins / (high - low)).where(inside, 0).long().clamp(0, bins - 1)
+    # Equal values that are too large to be widened by 1 go to the middle.
+    slot = ((values - low) * bins / (high - low)).where(low < high, bins // 2)
+    slot = slot.where(inside, 0).long().clamp(0, bins - 1)
     counts = owners.new_zeros(run.count * bins).index_add(0, owners * bins + slot, inside.long())
     return dense(run, counts.view(run.count, bins).to(input.dtype))

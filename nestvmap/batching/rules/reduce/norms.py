@@ -14,7 +14,7 @@ from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.reduce.reductions import extreme_value, over_fixed, sum_
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.checks import require_nonempty, require_shared
+from nestvmap.batching.toolkit.checks import decline_below, require_nonempty, require_shared
 from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.gradients import without_gradient
@@ -78,7 +78,7 @@ def matrix_norm(
         return over_fixed(op, input, dims, keepdim)
     if ord == "fro":
         return vector_norm(input, 2, dims, keepdim, dtype=dtype)
-    require_nonempty(input.dims[d] for d in dims)
+    decline_below(1, (input.dims[d] for d in dims), "a matrix is empty")
     x: Tensor = _for_norm(input, dtype).movedim((rows, columns), (-2, -1))
     if ord in ("nuc", 2, -2):
         parts = torch.linalg.svdvals(x)

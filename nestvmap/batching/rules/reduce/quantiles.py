@@ -22,7 +22,7 @@ from nestvmap.batching.rules.reduce.sorting import (
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.checks import require_nonempty
+from nestvmap.batching.toolkit.checks import decline_below, require_nonempty
 from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.lines import by_length, lengths_of, lines_of, shared_by_ties
@@ -41,7 +41,7 @@ def _median_of_all(op: Op, x: BatchedNested) -> BatchedNested:
     dims, floating = list(range(x.ndim)), x.dtype.is_floating_point
     require_order(x)
     if not floating:
-        require_nonempty(x.dims[d] for d in dims)
+        decline_below(1, x.dims, "an empty example of integers has no NaN to give")
     lines = lines_of(x, dims)
     values = lines.packed.detach()
     rows = lines.offsets[:-1] + segment_select(values, lines.offsets, op.__name__)
@@ -89,7 +89,7 @@ def _levels(q: Any, lines: Lines) -> Tensor:
         if q.axes:
             raise Decline("the number of quantiles differs between examples")
         levels = frame.fill(q).to(x.dtype)
-    x.run.require((levels >= 0) & (levels <= 1), "q is outside [0, 1]")
+    x.run.require_or_assert((levels >= 0) & (levels <= 1), "q is outside [0, 1]")
     return levels
 
 

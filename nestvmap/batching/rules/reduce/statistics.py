@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nestvmap.batching.arithmetic import larger
+from nestvmap.batching.arithmetic import larger, product
 from nestvmap.batching.layout import batched
 from nestvmap.batching.registry import Op, decomposition, family
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.batching.toolkit.checks import require_shared
+from nestvmap.batching.toolkit.checks import decline_below, require_shared
 from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.lines import (
@@ -53,16 +54,15 @@ def variance_rule(op: Op) -> Op:
         each = lambda t: dense_op(t, dims, correction=correction, keepdim=keepdim)
         if (out := along_each(each, input, dims, keepdim)) is not None:
             return out
-        lines = lines_of(input, dims)
-        if correction > 1:  # there torch's gradient does not follow its values
-            count = lines.partition.host
-            input.run.require(
-                (count == 0) | (count > correction), "the correction reaches a length"
-            )
+        lines, count = lines_of(input, dims), product(input.dims[d] for d in dims)
+        if correction > 1 and not count.guard_at_least(math.floor(correction) + 1):
+            # There torch's gradient does not follow its values.
+            spare = (count.values == 0) | (count.values > correction)
+            input.run.decline_unless(spare, "the correction reaches a length")
         out, mean = segment_variance(lines.packed, lines.offsets, correction, name[:3] == "std")
         if name.endswith("mean") and mean.is_cpu and not input.run.traced:
             # Torch's running mean turns it into NaN or not, depending on where it stands.
-            input.run.require(~mean.isinf(), "a value is infinite")
+            input.run.decline_unless(~mean.isinf(), "a value is infinite")
         if name.endswith("mean"):
             return lines.reduced(out, keepdim), lines.reduced(mean, keepdim)
         return lines.reduced(out, keepdim)
@@ -110,8 +110,7 @@ def cov(
         centred = x - (x * w).sum(1, keepdim=True) / total
         scale = 1 if aweights is None else (w * aweights).sum() / total
         freedom = (total - correction * scale).clamp_min(0)
-        # With one observation torch has special cases.
-        _require(torch.ones_like(total) * x.shape[1] > 1, "there is one weighted observation")
+        decline_below(2, [x.shape[1]], "torch has special cases for one weighted observation")
         weighted = centred * w
     return ((centred @ weighted.T.conj()) / freedom).squeeze()
 

@@ -17,7 +17,7 @@ from nestvmap.batching.rules.shape.slicing import section
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched
-from nestvmap.batching.toolkit.checks import require_all
+from nestvmap.batching.toolkit.checks import decline_below, require_all
 from nestvmap.batching.toolkit.creation import reserve
 from nestvmap.batching.toolkit.gathers import map_index, number_per_row, take_along
 from nestvmap.batching.toolkit.literals import as_scalar
@@ -124,10 +124,10 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = 
         n, size = x.dims[d], _padded(x.dims[d], before, after)
         require_all(size > 0, "nothing is left")
         for k in (before, after):
+            if mode == "circular":
+                decline_below(0, [k], "circular padding crops")
             if mode != "replicate":
-                require_all(
-                    k < n if mode == "reflect" else (k >= 0) & (k <= n), "an amount is too large"
-                )
+                require_all(k < n if mode == "reflect" else k <= n, "an amount is too large")
         if not (_is_zero(before) and _is_zero(after)):
             x = take_along(x, d, map_index(SOURCES[mode], size, x.device, before, n))
     return x

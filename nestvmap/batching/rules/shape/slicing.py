@@ -142,16 +142,25 @@ def _bound(k: Any) -> Any:
     return k if type(k) is Size else max(-LIMIT // 4, min(k, LIMIT // 4))
 
 
+def _place(index: Any, n: Any, device: torch.device) -> Tensor:
+    """A number as an index from 0 up. It is checked where the sizes are, not on the device."""
+    run = current()
+    given = (
+        batched(index, run.host) if type(index) is Size else torch.full((), index, device=run.host)
+    )
+    return dense(run, batched(in_range(given, n)).packed.to(device, non_blocking=True))
+
+
 @rule("select", alias=Alias.VIEW)
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     x, dim = input, dim_from_left(input, dim)
     n = shape_of(x)[dim]
     if type(index) is BatchedNested:
         index = dense(index.run, index.packed.view(index.run.count).long())
-        return take_along(x, dim, in_range(index, n))
+        return take_along(x, dim, in_range(index, n, reads=True))
     index = as_size(index)
     if type(index) is Size:
-        return take_along(x, dim, in_range(batched(index, x.device), n))
+        return take_along(x, dim, _place(index, n, x.device))
     if type(x) is not BatchedNested:
         return x.select(dim, index)
     if type(n) is not Size:
@@ -160,7 +169,7 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
             x.run, packed, with_dim_replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes)
         )
     if len(x.axes) > 1 or x.run.traced:
-        return take_along(x, dim, in_range(torch.full((), index, device=x.device), n))
+        return take_along(x, dim, _place(index, n, x.device))
     n.require_at_least(index + 1 if index >= 0 else -index, "an index is out of range")
     offsets = n.partition.offsets(x.device)
     rows = offsets[:-1] if index >= 0 else offsets[1:]
