@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from nestvmap._compat import _torch
 from nestvmap.call import trees
 from nestvmap.interpreter import hooks
 from nestvmap.nested import Jagged
-from nestvmap.transform import stock_vmap
+from nestvmap.transform import code_key, stock_vmap
 
 
 class _Process:
@@ -28,6 +31,9 @@ class _Thread(threading.local):
 
 
 _PROCESS, _THIS = _Process(), _Thread()
+_TRACKER = ModuleTracker()
+# The functions that were last mapped inside a `with install()`, and its `lists`.
+_IN_BLOCKS: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def _take_over(
@@ -35,11 +41,24 @@ def _take_over(
 ) -> Callable[..., Any] | None:
     """Our vmap in place of torch's, if it is installed and these arguments are ragged."""
     lists = _PROCESS.lists if _THIS.lists is None else _THIS.lists
+    if not torch.compiler.is_dynamo_compiling() and _ragged(args, in_dims, True):
+        lists = _as_in_forward(code_key(func), lists)
     if lists is None or not _ragged(
         args, in_dims, lists and not _torch.is_torchs_own_mapping(func)
     ):
         return None
     return stock_vmap(func, in_dims, out_dims, randomness, chunk_size, lists)
+
+
+def _as_in_forward(key: Any, lists: bool | None) -> bool | None:
+    """A checkpoint repeats a call during backward, after the block or on autograd's thread."""
+    if _TRACKER.is_bw:
+        return _IN_BLOCKS.get(key, lists)
+    if _THIS.lists is None:
+        _IN_BLOCKS.pop(key, None)
+    else:
+        _IN_BLOCKS[key] = _THIS.lists
+    return lists
 
 
 def _ragged(value: Any, dims: Any, lists: bool) -> bool:
@@ -100,3 +119,4 @@ def uninstall() -> None:
     """Give `torch.func.vmap` its own behaviour back."""
     _set_installs(lambda installs: ())
     _THIS.lists = None
+    _IN_BLOCKS.clear()

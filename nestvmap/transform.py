@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import types
 import weakref
@@ -13,7 +14,7 @@ import torch
 from nestvmap._compat import _torch
 from nestvmap.batching import randomness as draws
 from nestvmap.batching.state import THREAD
-from nestvmap.call import methods, trees
+from nestvmap.call import methods, parallel, trees
 from nestvmap.call.inputs import Mapped, batch_size, find_mapped, is_method_of, parameter_names
 from nestvmap.call.scheduler import Call
 from nestvmap.errors import MultiLevelError
@@ -140,12 +141,17 @@ class Batched:
             self.refuse_nesting(mapped, THREAD.call, levels)
             options = in_dims, self.out_dims, self.randomness
             return torch.func.vmap(self.f, *options, chunk_size=self.chunk_size)(*args, **kwargs)
-        batch_size(mapped)
+        count = batch_size(mapped)
+        if torch.compiler.is_exporting() and _torch.is_traced(torch.empty(0)):
+            from nestvmap.compiler import export  # it imports Dynamo
+
+            return export.trace(self, mapped, build, kwargs, count)
         recorder = recorder or Recorder(self.fallback, self.split)
         f = hooks.refusing_batches(self.f) if hooks.SHARED.loop_only else self.f
         call = Call(f, mapped, build, kwargs, self.out_dims, self.randomness, recorder)
         call.batch_norm = self.batch_norm  # type: ignore[attr-defined]
-        out = call.run(self.chunk_size, self.progress)
+        work = functools.partial(call.run, self.chunk_size, self.progress)
+        out = parallel.Wrappers(recorder.fail).around(work) if parallel.has_ranks() else work()
         recorder.warn(self.warned)
         return out
 

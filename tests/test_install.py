@@ -8,6 +8,7 @@ from support import NON_EMPTY, batch
 from torch.func import jacfwd, jacrev
 from torch.func import vmap as imported_early
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import MultiLevelError
@@ -99,3 +100,17 @@ def test_ragged_inside_dense():
     xs = batch(NON_EMPTY)
     with pytest.raises(MultiLevelError, match="a dense vmap"):
         torch.vmap(lambda w: nestvmap.vmap(lambda x: (x * w).sum())(xs))(torch.ones(3))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_as_in_the_block(reentrant):
+    def f(values):
+        return torch.vmap(lambda x: x.sin().sum(0))(list(values.split([2, 3])))
+
+    values = torch.randn(5, 2, requires_grad=True)
+    with nestvmap.install(lists=True):
+        out = checkpoint(f, values, use_reentrant=reentrant)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(out.sum().backward).result()
+    assert_close(values.grad, values.detach().cos())
+    assert not lists_are_batches()

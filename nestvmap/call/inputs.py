@@ -23,7 +23,7 @@ from nestvmap.nested import Jagged, Partition, from_nested, pack
 from nestvmap.nested.packing import differing_axes
 
 NUMBERS = {int: torch.int64, float: torch.float64}  # no bool, as `flag is True` must work
-PACKABLE = {Tensor, torch.nn.Parameter}  # packing would lose any other subclass
+PACKABLE = set(_torch.ORDINARY)  # packing would lose any other subclass
 
 
 class Mapped:
@@ -38,7 +38,7 @@ class Mapped:
         if isinstance(value, Jagged):
             value._check()
         self.ragged = self.nested or not isinstance(value, Tensor)
-        self.count = value.size(0) if isinstance(value, Tensor) else len(value)
+        self.count = len(value) if isinstance(value, list) else value.size(0)
 
     @functools.cached_property
     def examples(self) -> Sequence[Any]:
@@ -354,7 +354,7 @@ def _transpose(
     if BatchedNested in kinds:
         raise outlived("tensor")
     if kinds <= PACKABLE and _form(first) is Tensor:
-        large = not compiling and first.numel() * len(items) > 2**19
+        large = not torch.compiler.is_compiling() and first.numel() * len(items) > 2**19
         batch = Unpacked(list(items), name) if large else pack(items, name)
         return trees.take(columns, Column(batch, _by_number(items, indices)))
     if around and (back := trees.refer_back(items, around)) is not None:

@@ -193,6 +193,30 @@ def _active(run: Dispatcher) -> Iterator[None]:
         THREAD.run = outer
 
 
+class _OwnPass(Dispatcher):
+    def apply(self, function: Op, *args: Any) -> Any:
+        if _torch.functorch_active():  # torch would keep the transform's tensors as constants
+            raise NestvmapError(
+                "vmap could not be exported: torch.export cannot follow a torch.func transform."
+            )
+        with _torch.no_torch_function():
+            return function(self, *args)
+
+
+@contextlib.contextmanager
+def own_pass(first: Tensor, count: int, randomness: str) -> Iterator[Dispatcher]:
+    """A traced pass for a caller that runs the function itself."""
+    recorder = Recorder("error", "error")
+    run = _OwnPass(count, first.device, randomness, recorder, Rewind(randomness), traced=True)
+    _THIS.session = Session(run)
+    try:
+        with _active(run):
+            yield run
+    finally:
+        _THIS.session = None
+        run.close()
+
+
 # The functions that `step` runs for the tracer.
 
 

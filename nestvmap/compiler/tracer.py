@@ -141,10 +141,13 @@ class Tracer(TorchFunctionMode):
         for known, size in self.inputs:
             if known is partition:
                 return size
-        bounds = partition.guarded_bounds()
+        bounds = self.bounds(partition)
         size = self.apply(steps.enter_size, partition.lengths, total, bounds, specialise=False)
         self.inputs.append((partition, size))
         return size
+
+    def bounds(self, partition: Partition) -> Any:
+        return partition.guarded_bounds()
 
     def leave(self, leaf: outputs.Leaf, count: int) -> Any:
         if isinstance(leaf.value, outputs.Objects):

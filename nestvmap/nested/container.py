@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, overload
@@ -10,7 +11,7 @@ from typing import Any, SupportsIndex, overload
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _parallel, _torch
 from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import arrow, batchwise, building, checks, interop, layout, storage, views
 from nestvmap.nested import padded as padding_
@@ -44,6 +45,8 @@ class Jagged:
         self._packed = _torch.mark_dynamic(_packed)
         self._dims, self._axes, self._rows = _dims, _axes, _rows
         self._shape: Any = _packed.shape
+        if not torch.compiler.is_dynamo_compiling():
+            _introduce()
 
     @property
     def _damage(self) -> str | None:
@@ -150,6 +153,8 @@ class Jagged:
         return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
+        if dim == 0:
+            return self._rows.count
         return self.shape if dim is None else self.shape[self._wrap_dim(dim)]
 
     def numel(self) -> int:
@@ -327,6 +332,13 @@ class Jagged:
 
     def __copy__(self) -> Jagged:
         return Jagged(*self._parts)
+
+
+@functools.cache
+def _introduce() -> None:
+    """With the first batch and not on import, which patches nothing."""
+    if torch.distributed.is_available():
+        _parallel.move_with_inputs(Jagged)
 
 
 def _clamp(bound: Any, default: int, count: int) -> int:

@@ -41,7 +41,7 @@ def pack(
     _check_tensor(items[0], 0, name)
     axes = None if ragged_dims is None else declared_axes(ragged_dims, items[0].ndim, name)
     default = default if items[0].ndim else ()
-    if not torch.compiler.is_dynamo_compiling():
+    if not torch.compiler.is_compiling():
         try:
             guess = (_sample_axes(items) or default) if axes is None else axes
             batch = _pack_unread(items, guess) if len(guess) < 2 else None
@@ -131,7 +131,7 @@ def _concatenate(items: list[Tensor], axes: Axes) -> Tensor:
     first, last, shape = axes[0], axes[-1], items[0].shape
     if first == last:
         return torch.cat(items, first).movedim(first, 0)
-    if last == len(axes) - 1 and len(items) > 1 and not torch.compiler.is_dynamo_compiling():
+    if last == len(axes) - 1 and len(items) > 1 and not torch.compiler.is_compiling():
         fixed = shape[last + 1 :]
         if fixed.numel():  # each example's own order is the packed one
             return _torch.flatten_dense_tensors(items).view(-1, *fixed)
@@ -142,7 +142,7 @@ def _concatenate(items: list[Tensor], axes: Axes) -> Tensor:
 
 
 def _differ(sizes: tuple[int, ...]) -> bool:
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_compiling():
         return any(n != sizes[0] for n in sizes)
     return sizes.count(sizes[0]) != len(sizes)
 

@@ -116,7 +116,7 @@ def _widths(parts: Parts, size: Size) -> tuple[list[int], list[Partition]]:
     widths, partitions = [], []
     for d, width in zip(axes, asked):
         partition = layout.ragged(dims, d)
-        if torch.compiler.is_dynamo_compiling():
+        if _torch.is_traced(packed):
             lengths = partition.lengths if width == -1 else checks.fits(partition.lengths, width)
             partition = Partition(lengths, packed.shape[0] if len(axes) == 1 else None)
         elif width != -1 and width < partition.max:

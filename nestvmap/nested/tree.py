@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap._compat._torch import pytree
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import layout
+from nestvmap.nested import checks, layout
 from nestvmap.nested.container import Jagged
+from nestvmap.nested.partition import Partition
 
 
 class Structure:
@@ -38,15 +41,37 @@ class Structure:
         return ", ".join(f"j{d + 1}={layout.ragged(self.dims, d).preview()}" for d in self.axes)
 
 
-def _flatten(batch: Jagged) -> tuple[list[Any], Structure]:
+def _is_exported(batch: Jagged) -> bool:
+    """A program cannot keep lengths that it computes in its structure, so they become leaves."""
+    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return exporting and _torch.is_traced(batch._rows.lengths)
+
+
+def _flatten(batch: Jagged) -> tuple[list[Any], Structure | list[int]]:
+    if _is_exported(batch):
+        packed, dims, axes, _ = batch._parts
+        return [packed, *(layout.ragged(dims, d).lengths for d in axes)], list(axes)
     return [batch._packed], Structure(batch)
 
 
-def _flatten_with_keys(batch: Jagged) -> tuple[list[tuple[Any, Any]], Structure]:
-    return [(pytree.GetAttrKey("_packed"), batch._packed)], Structure(batch)
+def _flatten_with_keys(batch: Jagged) -> tuple[list[tuple[Any, Any]], Any]:
+    (packed, *lengths), context = _flatten(batch)
+    keys = [pytree.GetAttrKey("_packed"), *map(pytree.SequenceKey, range(len(lengths)))]
+    return list(zip(keys, [packed, *lengths])), context
 
 
-def _unflatten(leaves: Any, structure: Structure) -> Jagged:
+def _from_leaves(axes: list[int], packed: Any, *lengths: Any) -> Jagged:
+    if not all(isinstance(x, Tensor) for x in (packed, *lengths)):
+        raise RaggedShapeError("Under torch.export, the leaves of a Jagged must stay tensors.")
+    own = [checks.fits(checks.integers(n, "lengths"), 2**62) for n in lengths]
+    parts = layout.assemble(packed[:], list(map(Partition, own)), tuple(axes))
+    checks.lengths(parts[3].lengths, packed.shape[0])
+    return Jagged(*parts)
+
+
+def _unflatten(leaves: Any, structure: Structure | list[int]) -> Jagged:
+    if isinstance(structure, list):
+        return _from_leaves(structure, *leaves)
     (leaf,) = leaves
     dims, axes = structure.dims, structure.axes
     if isinstance(leaf, Tensor):

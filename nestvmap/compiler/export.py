@@ -1,0 +1,64 @@
+"""`torch.export` without Dynamo: the function runs as Python, in one pass on fake tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nestvmap._compat import _dynamo, _torch
+from nestvmap._compat._registry import Feature, why_lost
+from nestvmap.batching.signals import Signal, Stop
+from nestvmap.batching.state import THREAD
+from nestvmap.call import outputs, trees
+from nestvmap.call.inputs import Mapped, Unlike, make_group
+from nestvmap.compiler import steps
+from nestvmap.compiler.tracer import Tracer
+from nestvmap.errors import NestvmapError
+from nestvmap.nested import Partition
+
+
+class Direct(Tracer):
+    """Brings batches in and out as the tracer does, with no graph node in between."""
+
+    def __init__(self, run: Any) -> None:
+        self.run, self.inputs = run, []
+
+    def apply(self, function: Any, *args: Any, specialise: bool = True) -> Any:
+        return function(self.run, *args)
+
+    def bounds(self, partition: Partition) -> Any:
+        return None if _torch.is_traced(partition.lengths) else partition.guarded_bounds()
+
+
+def trace(
+    batched: Any, mapped: list[Mapped], build: trees.Build, kwargs: dict[str, Any], count: int
+) -> Any:
+    if reason := why_lost(Feature.BATCHING, Feature.COMPILE):
+        raise _refusal(reason)
+    if batched.batch_norm == "batch":
+        raise _refusal('batch_norm is "batch"')
+    try:
+        group = make_group(mapped)
+    except Unlike as unlike:
+        raise _refusal(f"`{unlike.name}` differs in structure between examples") from None
+    first = next(column.sample for column in group.columns if not column.numbers)
+    with steps.own_pass(first, count, batched.randomness) as run, _dynamo.sizes_from_values():
+        tracer, THREAD.call = Direct(run), batched.f
+        try:
+            values = [tracer.enter(column) for column in group.columns]
+            with run.mode:
+                out = batched.f(*build(group.build(values)), **kwargs)
+            if run.signal is not None:  # the function has swallowed it
+                raise run.signal
+            results = outputs.flatten(out, batched.out_dims, ())
+            for leaf in results.leaves:
+                leaf.value = tracer.leave(leaf, count)
+            steps.end(run)
+        except Signal as signal:
+            raise signal.error if isinstance(signal, Stop) else _refusal(str(signal)) from signal
+        finally:
+            THREAD.call = None
+    return outputs.finish(results, mapped)
+
+
+def _refusal(reason: str) -> NestvmapError:
+    return NestvmapError(f"vmap could not be exported: {reason}")

@@ -1,0 +1,61 @@
+"""torch.export in its default mode, which runs no Dynamo."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+from nestvmap import Jagged, NestvmapError, jagged, vmap
+
+
+class Net(nn.Module):
+    def __init__(self, f):
+        super().__init__()
+        self.f, self.layer = f, nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
+
+    def forward(self, values, offsets):
+        out = vmap(lambda x: self.f(self.layer, x))(Jagged.from_offsets(values, offsets))
+        return out.to_padded(size=9) if self.f is written else out
+
+
+def inputs(*lengths):
+    return torch.randn(sum(lengths), 4), torch.tensor([0, *lengths]).cumsum(0)
+
+
+def written(layer, x):
+    y = x.clone()
+    y[0] = 1
+    with torch.no_grad():
+        y += x.amax(0)
+    return y
+
+
+FUNCTIONS = {
+    "pool": lambda layer, x: layer.linear1(x).relu().mean(0),
+    "transformer": lambda layer, x: layer(x),
+    "sizes": lambda layer, x: torch.cat([x[1:], x]).cumsum(0) / x.shape[0] ** 0.5,
+    "pairs": lambda layer, x: (x @ x.T).softmax(-1),
+    "mask": lambda layer, x: x[x[:, 0] > -1].sum(0),
+    "written": written,
+}
+
+
+@pytest.mark.parametrize("f", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_one_saved_program_takes_any_lengths(f):
+    net, free, file = Net(f).eval(), {0: Dim.DYNAMIC}, io.BytesIO()
+    torch.export.save(torch.export.export(net, inputs(5, 2, 4), dynamic_shapes=(free, free)), file)
+    file.seek(0)
+    program = torch.export.load(file).module()
+    for given in (inputs(5, 2, 4), inputs(1, 9, 3, 6, 2)):
+        assert_close(program(*given).unbind(), net(*given).unbind())
+
+
+def test_what_no_graph_can_hold_is_refused():
+    with pytest.raises(NestvmapError, match=r"could not be exported.*condition"):
+        torch.export.export(Net(lambda layer, x: x if x.sum() > 0 else -x), inputs(5, 2, 4))
+    with pytest.raises(NestvmapError, match=r"could not be exported.*torch\.func"):
+        torch.export.export(Net(lambda layer, x: torch.func.grad(torch.sum)(x)), inputs(5, 2, 4))
+    assert vmap(torch.sum)(jagged([[1], [2, 3]])).tolist() == [1, 5]
