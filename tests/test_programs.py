@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import nestvmap
 from nestvmap.testing import assert_matches_loop, strategies
+from nestvmap.testing.oracle import assert_same_as_loop
 
 LONG = bool(os.environ.get("NESTVMAP_LONG"))
 DTYPES = [torch.float64] * 6 + [
@@ -54,14 +55,79 @@ def steps(*groups):
     return st.lists(step, min_size=3, max_size=12)
 
 
-def run(program, *inputs):
+# Python around the ops. `s` is a module that keeps state.
+PYTHON = """
+a * 2 if n > 3 + k else a - 1; a + 1 if a.flatten()[:1].ne(0).any() else a * 3; countdown(a, d)
+handled(lambda: a.select(d, 2 + k).unsqueeze(d), a); a * min(len(a), 3); a * {0: 2}.get(n, 1)
+a * a.stride(d) * 0 + a; torch.from_numpy(a.detach().double().numpy().copy()); a * len(str(n))
+s.cached(a, n); s.counted(a); s.recorded(a); s.previous(a); s.set_up(a); s.hooked(a, n > 3)
+nestvmap.cond(n > 3 + k, lambda: a * 2, lambda: a + 1); nestvmap.cond(n % 2 == 0, lambda: a, a.neg)
+nestvmap.while_loop(lambda t: t.shape[d] > 3, lambda t: (t.narrow(d, 2, t.shape[d] - 2),), (a,))[0]
+nestvmap.scan(lambda c, row: (c + row, None), a.sum(0), a)[0]
+"""
+
+
+class State(torch.nn.Module):
+    longest, calls, scale, last, before = 0, 0, None, torch.zeros(()), torch.zeros(())
+
+    def forward(self, a):
+        return a
+
+    def cached(self, a, n):
+        if n > self.longest:
+            self.longest, self.table = n, torch.arange(n) * n
+        return a * self.table[:n].sum() if n else a
+
+    def counted(self, a):
+        self.calls += 1
+        return a * self.calls
+
+    def recorded(self, a):
+        self.last = a.detach().ne(0).sum()
+        return a
+
+    def previous(self, a):
+        out, self.before = a * self.before.long(), a.detach().ne(0).sum()
+        return out
+
+    def set_up(self, a):
+        if self.scale is None:
+            self.scale = a.numel() + 1
+        return a * self.scale
+
+    def hooked(self, a, twice):
+        handle = self.register_forward_hook(lambda module, args, out: out * 2)
+        out = self(self(a)) if twice else self(a)
+        handle.remove()
+        return out
+
+    def summary(self):
+        kept = [self.longest, self.calls, self.scale, self.last.item(), self.before.item()]
+        return [(type(x), x) for x in kept], len(self._forward_hooks)
+
+
+def countdown(a, d):
+    while a.shape[d] > 2:
+        a = a.narrow(d, 0, a.shape[d] // 2) * 2
+    return a
+
+
+def handled(f, otherwise):
+    try:
+        return f()
+    except IndexError:
+        return otherwise
+
+
+def run(program, *inputs, state=None):
     values = list(inputs)
+    known = {"torch": torch, "F": F, "nestvmap": nestvmap, "s": state or State()}
+    known |= {"countdown": countdown, "handled": handled}
     for text, i, j, d, e, k in program:
         a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
         d, e = d % max(a.ndim, 1), e % max(a.ndim, 1)
         n = a.shape[d] if a.ndim else 1
-        names = {"a": a, "b": b, "d": d, "e": e, "k": k, "n": n, "torch": torch, "F": F}
-        values.append(eval(text, names))
+        values.append(eval(text, known | {"a": a, "b": b, "d": d, "e": e, "k": k, "n": n}))
     return values[len(inputs) :]
 
 
@@ -86,8 +152,8 @@ def loop_runs(program, arguments, in_dims):
 
 
 @st.composite
-def cases(draw):
-    dtype = draw(st.sampled_from(DTYPES))
+def cases(draw, python=False):
+    dtype = torch.float64 if python else draw(st.sampled_from(DTYPES))
     low = draw(st.sampled_from([1, 2, 0]))
     n = draw(strategies.lengths(min_length=low, max_length=40))
     m = draw(strategies.lengths(len(n), min_length=low))
@@ -96,27 +162,57 @@ def cases(draw):
     arguments.append(draw(strategies.tensors(draw(st.sampled_from([(2,), (2, 2), ()])), dtype)))
     rounds = dtype in (torch.float16, torch.bfloat16, torch.float32)
     program = []
-    for step in draw(steps(MOVES, WRITES, "" if rounds else SUMS)):
+    for step in draw(steps(MOVES, WRITES, "" if rounds else SUMS, *[PYTHON] * 4 * python)):
         exact = step[0] in SUMS or not any(text in SUMS for text, *_ in program)
-        branches = any(word in step[0] for word in (">", "max", "min", "sort", "abs", "any"))
+        branches = step[0].startswith(("s.rec", "s.pre")) or any(
+            word in step[0] for word in (">", "max", "min", "sort", "abs", "any", "ne(0)")
+        )
         if (exact or not branches) and loop_runs([*program, step], arguments, (0, 0, None)):
             program.append(step)
     return program, arguments
 
 
-@settings(
-    max_examples=8000 if LONG else 250,
-    derandomize=not LONG,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(cases())
-def test_generated_programs_match_the_loop(case):
+def generated(count):
+    return settings(
+        max_examples=count * (30 if LONG else 1),
+        derandomize=not LONG,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def test_generated_programs_match_the_loop_and_mostly_run_batched():
+    batched = []
+
+    @generated(250)
+    @given(cases())
+    def check(case):
+        program, (x, y, shared) = case
+        if shared.is_floating_point():
+            shared = shared.clone().requires_grad_()
+        f = lambda x, y: run(program, x, y, shared)
+        try:
+            assert_matches_loop(f, x, y, fallback="error", split="error")
+            batched.append(True)
+        except (nestvmap.FallbackError, nestvmap.SplitError):
+            assert_matches_loop(f, x, y, fallback="allow", split="allow")
+            batched.append(False)
+        if x[0].ndim == 1:  # the same with the dim declared ragged, whatever the lengths
+            assert_matches_loop(f, nestvmap.jagged(x), y, fallback="allow", split="allow")
+
+    check()
+    assert sum(batched) > 0.85 * len(batched), sum(batched) / len(batched)
+
+
+@generated(120)
+@given(cases(python=True))
+def test_generated_python_leaves_the_loops_results_and_state(case):
     program, (x, y, shared) = case
-    if shared.is_floating_point():
-        shared = shared.clone().requires_grad_()
-    f = lambda x, y: run(program, x, y, shared)
-    assert_matches_loop(f, x, y, fallback="allow", split="allow")
-    if x[0].ndim == 1:  # the same with the dim declared ragged, whatever the lengths
-        assert_matches_loop(f, nestvmap.jagged(x), y, fallback="allow", split="allow")
+    shared, ours, theirs = shared.clone().requires_grad_(), State(), State()
+    for _ in range(2):  # the second call starts from the state that the first has left
+        mapped = nestvmap.vmap(
+            lambda x, y: run(program, x, y, shared, state=ours), fallback="allow", split="allow"
+        )
+        assert_same_as_loop(mapped, lambda x, y: run(program, x, y, shared, state=theirs), (x, y))
+        assert ours.summary() == theirs.summary()

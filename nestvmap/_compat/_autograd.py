@@ -122,4 +122,6 @@ def is_higher_order(op: Any) -> bool:
 def call_higher_order(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call it through Dynamo, as torch's public forms do. Only Dynamo sees what closures hold."""
     call = private("torch._higher_order_ops.utils._maybe_compile_and_run_fn", Feature.NONE)
+    if op.name() == "flex_attention" and not any(args[7:]):  # Dynamo fills in those two itself
+        args = args[:7]
     return call(lambda *given: op(*given, **kwargs), *args)

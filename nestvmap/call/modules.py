@@ -30,6 +30,7 @@ from nestvmap.interpreter.reach import reachable
 _MISSING: Any = object()
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict)]
 _HOOKS = frozenset(name for name in _TABLES if "hook" in name)
+_SWAPPED = "_parameters", "_buffers"  # `functional_call` writes to these directly, and back
 _NOT_STATE = (nn.Module, types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -40,46 +41,78 @@ class Change(NamedTuple):
     new: Any
 
 
+class Journal:
+    """How one module stood before it was first assigned to."""
+
+    def __init__(self, module: nn.Module) -> None:
+        own, self.module = vars(module), weakref.ref(module)
+        tables = {"": own} | {name: own[name] for name in _TABLES if name in own}
+        self.tables = {kind: (t, dict(t)) for kind, t in tables.items() if kind not in _SWAPPED}
+        self.swapped = [(tables[kind], dict[str, Any]()) for kind in _SWAPPED if kind in tables]
+        self.assigned: dict[str, Any] = {}
+
+    def note(self, name: str, value: Any) -> None:
+        for table, before in self.swapped:
+            before.setdefault(name, table.get(name, _MISSING))
+        self.assigned[name] = value
+
+    def changes(self) -> list[Change]:
+        found = [
+            Change(table, name, before.get(name, _MISSING), table.get(name, _MISSING))
+            for kind, (table, before) in self.tables.items()
+            if kind not in _HOOKS
+            for name in table.keys() | before.keys()
+        ] + [
+            Change(table, name, old, table.get(name, _MISSING))
+            for table, before in self.swapped
+            for name, old in before.items()
+            if name not in table or table[name] is self.assigned[name]  # or else swapped back
+        ]
+        return [change for change in found if change.old is not change.new]
+
+    def restore(self) -> None:
+        for table, name, old, _ in self.changes():
+            if old is _MISSING:
+                del table[name]
+            else:
+                table[name] = old
+        for table, before in (self.tables[kind] for kind in _HOOKS & self.tables.keys()):
+            for key in table.keys() - before.keys():  # a hook that is gone was meant to go
+                del table[key]
+
+
 class Modules:
     """Follows the modules of one call, one pass or example at a time."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
-        # For each module that was assigned to: its dicts, each with a copy from before.
-        self.touched: dict[int, tuple[weakref.ref[nn.Module], dict[str, tuple[Any, Any]]]] = {}
+        self.touched: dict[int, Journal] = {}  # by the id of each module that was assigned to
         self._attached: list[Any] = []  # what the call has given to modules so far
         self._outside: Storages | None = None
 
-    def note(self, module: nn.Module) -> None:
+    def note(self, module: nn.Module, name: str, value: Any) -> None:
         """Call before one of the module's attributes is set."""
-        known = self.touched.get(id(module))
-        if known is None or known[0]() is not module:
-            own = vars(module)
-            tables = {"": own} | {name: own[name] for name in _TABLES if name in own}
-            self.touched[id(module)] = (
-                weakref.ref(module),
-                {name: (table, dict(table)) for name, table in tables.items()},
-            )
+        journal = self.touched.get(id(module))
+        if journal is None or journal.module() is not module:
+            journal = self.touched[id(module)] = Journal(module)
+        journal.note(name, value)
 
     def _changes(self) -> list[Change]:
-        return [
-            Change(table, name, old, new)
-            for module, tables in self.touched.values()
-            if module() is not None
-            for kind, (table, before) in tables.items()
-            if kind not in _HOOKS
-            for name in table.keys() | before.keys()
-            if (old := before.get(name, _MISSING)) is not (new := table.get(name, _MISSING))
-        ]
+        return [c for j in self.touched.values() if j.module() is not None for c in j.changes()]
 
     def changed(self) -> bool:
         """Whether a module now differs from what it was before this pass or example."""
         return any(not _equal(change.old, change.new) for change in self._changes())
 
     def was_set_up(self) -> bool:
-        """Whether a module changed as it does once, on first use, and not with every example."""
+        """Whether a module has set a flag or gained an object, as it does on first use.
+
+        Tensors and numbers do not count: they are caches or state, and can be taken back.
+        """
         return any(
-            c.old is _MISSING or c.old is None or type(c.old) is bool for c in self._changes()
+            (old is _MISSING or old is None or type(old) is bool)
+            and not all(map(_is_data, _leaves(new)))
+            for _, _, old, new in self._changes()
         )
 
     def accept(self) -> None:
@@ -90,10 +123,8 @@ class Modules:
 
     def restore(self) -> None:
         """Take the changes back, and start afresh."""
-        for _, tables in self.touched.values():
-            for table, before in tables.values():
-                table.clear()
-                table.update(before)
+        for journal in self.touched.values():
+            journal.restore()
         self.touched = {}
 
     def outside(self) -> Storages:
@@ -124,14 +155,18 @@ class Modules:
                 and all((id(holder), key) in assigned for holder, key in stores)
                 and all(_is_record(change, run.shared) for change in changes)
             )
+            varies = any(_varies(run, x) for holder, key in stores for x in _leaves(holder[key]))
             place = run.count - 1 if only_records else 0
             for holder, key in stores:
-                holder[key] = _mapped(lambda x: _of_example(run, x, place), holder[key])
-            return not only_records and (bool(stores) or self.changed())
+                holder[key] = _mapped(lambda x: _of_example(run, x, place), held := holder[key])
+                for journal in self.touched.values():
+                    if journal.assigned.get(key) is held:
+                        journal.assigned[key] = holder[key]
+            return not only_records and (varies or self.changed())
 
     def _stores(self, run: Pass) -> Iterator[tuple[Any, Any]]:
         """Each container that belongs to a module, and key, at which there is a value of `run`."""
-        touched = [module() for module, _ in self.touched.values()]
+        touched = [journal.module() for journal in self.touched.values()]
         modules = [x for x in reachable([*self._roots, *touched]) if issubclass(type(x), nn.Module)]
         state = [x for m in modules for name, x in vars(m).items() if name not in _HOOKS]
         holders: dict[int, Any] = {}
@@ -164,6 +199,17 @@ def _belongs(run: Pass, x: Any) -> bool:
     return run.has_twins and issubclass(type(x), Tensor) and alias.has_twin(run, x)
 
 
+def _is_data(x: Any) -> bool:
+    return issubclass(type(x), (Tensor, Number, int, float)) and type(x) is not bool
+
+
+def _varies(run: Pass, x: Any) -> bool:
+    """Whether this may differ between examples. `torch.func`'s copies of a weight do not."""
+    if type(x) is BatchedNested and not x.axes and not (x.memory and x.memory.version):
+        return x.run is run and _torch.unwrapped(x.packed).stride(0) != 0
+    return _belongs(run, x)
+
+
 def _of_example(run: Pass, x: Any, place: int) -> Any:
     if not _belongs(run, x):
         return x
@@ -187,8 +233,10 @@ def _is_record(change: Change, read: Storages) -> bool:
 
 
 def _equal(old: Any, new: Any) -> bool:
-    if old is new or type(old) is not type(new) or is_batched(new):
+    if old is new or is_batched(new) or is_batched(old):
         return old is new
+    if type(old) is not type(new) and not {type(old), type(new)} <= _torch.ORDINARY:
+        return False
     if isinstance(old, (tuple, list)):
         return len(old) == len(new) and all(map(_equal, old, new))
     if isinstance(old, weakref.ref):  # what it refers to is compared where that is kept

@@ -97,12 +97,11 @@ def refusing_batches(f: Callable[..., Any]) -> Callable[..., Any]:
 
 def _noting(stock: Callable[..., None]) -> Callable[..., None]:
     @wraps(stock)
-    def __setattr__(
-        self: torch.nn.Module, *args: Any, **kwargs: Any
-    ) -> None:  # Dynamo skips this name
+    def __setattr__(self: torch.nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        """Dynamo skips a function of this name."""
         if not torch.compiler.is_dynamo_compiling() and THREAD.modules is not None:
-            THREAD.modules.note(self)
-        stock(self, *args, **kwargs)
+            THREAD.modules.note(self, name, args[0] if args else kwargs.get("tensor"))
+        stock(self, name, *args, **kwargs)
 
     return __setattr__
 

@@ -35,7 +35,9 @@ LOSSES = {
         .sum()
     ),
     "inner grad": lambda w, ids: (
-        torch.func.grad(lambda v: embed(v, ids).sin().sum())(w)["table"].square().sum()
+        torch.func.grad(lambda m: F.linear(embed(w, ids), m).sin().sum())(w["square"])
+        .square()
+        .sum()
     ),
 }
 

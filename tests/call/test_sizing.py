@@ -1,0 +1,69 @@
+"""Passes size themselves, with no option, no warning and the same results."""
+
+import pytest
+import torch
+from layouts import each
+from support import batch, check
+from torch.testing import assert_close
+
+import nestvmap
+from nestvmap import explain, vmap
+from nestvmap.batching import budget
+
+pytestmark = pytest.mark.filterwarnings("error::nestvmap.PerformanceWarning")
+MANY = (3, 9, 1, 0, 7, 5) * 10
+WIDE = torch.randn(2, 100, requires_grad=True)
+GROWING = {
+    "wider": lambda x: (x @ WIDE).sin().sum(0),
+    "pairs": lambda x: (x[:, None] - x).repeat(1, 1, 8).square().sum(0),
+    "fixed": lambda x: (x.sum() * WIDE[:, :25]).cos().sum(1),
+    "gradients": lambda x: torch.func.grad(lambda w: (x @ w).sin().sum())(WIDE).norm(),
+    "written": lambda x: (x.mul_(2) @ WIDE).sum(1),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_budget(monkeypatch):
+    monkeypatch.setattr(budget, "bytes_for", lambda device: 2000)
+
+
+@each(GROWING)
+def test_a_large_result_drops_examples(f):
+    check(f, batch(MANY, 2), split="warn")
+    with torch.no_grad():
+        reports = [explain(f)(batch(MANY, 2)) for _ in range(2)]
+    assert reports[0].passes == reports[1].passes > 1 and not reports[0].splits
+    assert "memory budget" in str(reports[0])
+
+
+def test_the_largest_buffer_does_not_grow_with_the_batch():
+    def largest(copies):
+        sizes = []
+        vmap(lambda x: (sizes.append((y := x.sin()).packed.numel()), y.sum())[1])(
+            batch(MANY * copies, 4)
+        )
+        return max(sizes)
+
+    assert largest(8) <= 1.25 * 2000 / 4
+
+
+@pytest.mark.parametrize("container", [list, nestvmap.jagged])
+def test_large_examples_run_alone_and_keep_their_ragged_dims(container):
+    xs, kinds = batch((2**18, 2**18 + 1, 2**18 + 2), 2), []
+    out = vmap(lambda x: (kinds.append(type(x)), x[:5])[1], fallback="error")(container(xs))
+    assert kinds[1:] == [torch.Tensor] * 2 and isinstance(out, nestvmap.Jagged)
+    assert_close(list(out), [x[:5] for x in xs])
+
+
+def test_a_large_list_that_is_no_batch():
+    with pytest.raises(nestvmap.RaggedShapeError, match="example 1"):
+        vmap(torch.sin)([torch.ones(2**19), torch.ones(2, 2)])
+
+
+def test_split_error_means_one_pass():
+    assert explain(GROWING["wider"], split="error")(batch(MANY, 2)).passes == 1
+
+
+def test_progress(capsys):
+    vmap(GROWING["wider"], progress=True)(batch(MANY, 2))
+    assert "60/60" in capsys.readouterr().err
