@@ -113,10 +113,9 @@ class Recorder:
         """Some examples wait for another pass. That is no split, so no policy applies."""
         return self.record("pass", "the later examples", line or user_line(), cause)
 
-    def alone(self) -> Event:
-        return self.record(
-            "pass", "one example", user_line(), "it is too large to gain from a batch"
-        )
+    def alone(self, count: int) -> None:
+        cause = "it is too large to gain from a batch"
+        self.record("pass", "one example", user_line(), cause).count += count - 1
 
     def drew_unseen(self, drawer: str) -> None:
         line = user_line()

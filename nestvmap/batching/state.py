@@ -54,6 +54,7 @@ class Pass:
         self.indices: Sequence[int] = ()  # the number of each example in the call
         self.budget = 0  # the bytes that one buffer should stay within; 0 for no limit
         self.ops = 0  # how many of the user's ops have run batched
+        self.weights = 0  # the bytes of shared weights that its products have read
         self.inner: Pass | None = None  # the pass of a branch or loop body that is running in it
         self.alive = True
         self.plain = False  # it is down to one example, and its wrappers have become plain tensors

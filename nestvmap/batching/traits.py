@@ -145,15 +145,10 @@ class Traits:
         self.custom = any(not s.name.startswith(OWN_OPS) for s in schemas)
         self.loops_in_torch = _torch.vmap_would_loop(op)
         self.higher_order = _autograd.is_higher_order(op)
-        self.simple = not (
-            self.higher_order
-            or self.in_place
-            or self.autograd
-            or self.exposes
-            or self._draws
-            or self._writes
-            or self._schemas
-        )
+        special = any((self.higher_order, self.autograd, self.exposes))
+        special = special or bool(self._draws or self._writes or self._schemas)
+        self.simple = not (special or self.in_place)
+        self.only_writes_first = self.in_place and not (special or self.needs_real)
 
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call draws random numbers."""

@@ -251,13 +251,18 @@ class Column:
     def example_bytes(self) -> list[int]:
         batch, sample = self.batch, self.sample
         if type(batch) is Unpacked:
-            return [x.numel() * sample.element_size() for x in batch.items]
+            itemsize = sample.element_size()
+            return [n * itemsize for n in map(Tensor.numel, batch.items)]
         row = sample.shape[1:].numel() * sample.element_size()
         return (
             [n * row for n in batch._rows.tolist()]
             if isinstance(batch, Jagged)
             else [row] * len(batch)
         )
+
+    @property
+    def ragged_dims(self) -> int:
+        return len(self.batch.axes if type(self.batch) is Unpacked else self.ragged_sizes())
 
     def ragged_sizes(self) -> list[list[Any]]:
         """Each ragged dim, or the mapped number, by example."""
@@ -313,7 +318,7 @@ class Group:
     @functools.cached_property
     def ragged_dims(self) -> int:
         """The most that one argument has."""
-        return max((len(column.ragged_sizes()) for column in self.columns), default=0)
+        return max((column.ragged_dims for column in self.columns), default=0)
 
 
 class Unlike(Exception):

@@ -21,6 +21,7 @@ from nestvmap.call import fields, objects, trees
 from nestvmap.call.inputs import Mapped, nested_under_transform
 from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import Jagged, Partition, pack
+from nestvmap.nested.packing import differing_axes
 from nestvmap.nested.partition import from_array
 
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -55,6 +56,22 @@ class Objects:
         return Objects(self.items[index], self.static)
 
 
+class Loose:
+    """Tensors of one rank and dtype, one for each example, that `merge` has yet to pack."""
+
+    def __init__(self, items: list[Tensor]) -> None:
+        self.items, first = items, items[0]
+        self.ndim, self.dtype, self.device = first.ndim + 1, first.dtype, first.device
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.items[index]
+
+    def unbind(self) -> list[Tensor]:
+        return self.items
+
+
+LARGE_RESULTS = 1 << 20  # bytes
+CALL_BYTES = 1 << 13  # copying this much takes as long as handling one more tensor does
 _ONE_TENSOR = {"result": "a tensor"}
 _first = operator.itemgetter(0)
 
@@ -164,8 +181,11 @@ def _not_shared(name: str) -> ValueError:
     return ValueError(f"vmap: out_dim is None for `{name}`, but it differs between examples.")
 
 
-def stack(examples: Sequence[Results], device: torch.device) -> Results:
-    """The results of single examples on plain tensors, as one group's."""
+def stack(examples: Sequence[Results], device: torch.device, packed: bool) -> Results:
+    """The results of single examples on plain tensors, as one group's.
+
+    Unless `packed`, large ones stay apart, so that `merge` copies them only once.
+    """
     leaves = []
     for column in _columns(examples):
         first, values = column[0], [leaf.value for leaf in column]
@@ -177,18 +197,20 @@ def stack(examples: Sequence[Results], device: torch.device) -> Results:
             whole = Objects([x.items[0] for x in values], values[0].static)
         else:
             tensors = values if kinds == {Tensor} else [_as_tensor(x, device) for x in values]
-            whole = _packed(tensors, first.name, examples)
+            whole = _packed(tensors, first.name, examples, packed)
         leaves.append(Leaf(whole, first.dim, first.name))
     indices = [example.indices[0] for example in examples]
     return Results(indices, leaves, examples[0].forms, examples[0].build)
 
 
-def _packed(tensors: list[Tensor], name: str, examples: Sequence[Results]) -> Any:
+def _packed(tensors: list[Tensor], name: str, examples: Sequence[Results], now: bool) -> Any:
     forms = list(map(_rank_and_dtype, tensors))
     if forms.count(forms[0]) < len(forms):
         _check_alike(name, examples, forms, tensors.__getitem__)
     if set(map(_layout, tensors)) != {torch.strided}:
         return torch.stack(tensors)
+    if not now and sum(map(Tensor.numel, tensors)) * tensors[0].itemsize > LARGE_RESULTS:
+        return Loose(tensors)
     with _recording(tensors):
         return pack(tensors, name)
 
@@ -220,22 +242,34 @@ def merge(groups: list[Results]) -> Results:
         ]
         kinds = [(batch.ndim - 1, batch.dtype) for batch in batches]
         _check_alike(first.name, groups, kinds, lambda i: batches[i][0])  # noqa: B023
-        buffers = [b.values() if isinstance(b, Jagged) else b for b in batches]
+        buffers = [x for batch in batches for x in _buffers(batch)]
         with _recording(buffers), _torch.no_autocast():
-            leaves.append(Leaf(_in_order(batches, buffers, order), first.dim, first.name))
+            whole = _in_order(batches, buffers, order, first.name, len(indices))
+        leaves.append(Leaf(whole, first.dim, first.name))
     return Results(range(len(indices)), leaves, groups[0].forms, groups[0].build)
 
 
-def _in_order(batches: list[Any], buffers: list[Tensor], order: Tensor | None) -> Any:
+def _buffers(batch: Any) -> list[Tensor]:
+    if type(batch) is Loose:
+        return batch.items
+    return [batch.values() if isinstance(batch, Jagged) else batch]
+
+
+def _in_order(
+    batches: list[Any], buffers: list[Tensor], order: Tensor | None, name: str, count: int
+) -> Any:
     """The examples of all the batches. Large ones are copied once, and small ones row by row."""
-    if order is None:
+    loose = sum(len(batch.items) for batch in batches if type(batch) is Loose)
+    if order is None and not loose:
         return _cat(batches)
-    axes = {b._axes if isinstance(b, Jagged) else None for b in batches}
-    if len(axes) > 1 or None in axes or sum(x.nbytes for x in buffers) < len(order) * 2**13:
-        return _cat(batches)[order]
-    examples, ragged = [x for b in batches for x in b.unbind()], set(batches[0].ragged_dims)
-    ragged |= {d for d, n in enumerate(zip(*[b.shape for b in batches])) if d and len(set(n)) > 1}
-    return pack([examples[i] for i in order.tolist()], "result", sorted(ragged))
+    if sum(x.numel() for x in buffers) * buffers[0].itemsize < (count - loose) * CALL_BYTES:
+        whole = _cat([pack(b.items, name) if type(b) is Loose else b for b in batches])
+        return whole if order is None else whole[order]
+    examples = [x for batch in batches for x in batch.unbind()]
+    ragged = {d for batch in batches if isinstance(batch, Jagged) for d in batch.ragged_dims}
+    ragged |= {axis + 1 for axis in differing_axes(examples, name)}
+    examples = examples if order is None else [examples[i] for i in order.tolist()]
+    return pack(examples, name, sorted(ragged))
 
 
 def _recording(tensors: list[Tensor]) -> Any:

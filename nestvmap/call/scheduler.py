@@ -33,6 +33,8 @@ from nestvmap.call.sizing import Sizer
 from nestvmap.interpreter.guard import Guard
 from nestvmap.interpreter.run import Dropped, Run, classes
 from nestvmap.interpreter.tape import Draw, Tape
+from nestvmap.kernels.thresholds import TALLY
+from nestvmap.nested import heap
 from nestvmap.report import Recorder
 
 # The budget for splitting, in ops so that a call always goes the same way.
@@ -128,6 +130,7 @@ class Call:
         buffers = [c.sample for task in self.pending for c in task.group.columns if not c.numbers]
         if buffers:
             self.guard.device = buffers[0].device
+        heap.keep_freed_memory()
         self.guard.together = self.batch_norm == "batch"
         if self.recorder.split != "error" and not self.guard.together:
             self.sizer = Sizer(budget.bytes_for(self.guard.device))
@@ -165,17 +168,20 @@ class Call:
     def _sized(self, task: Task, chunk_size: int | None) -> Task:
         """The part of a task that runs next. The rest waits."""
         indices = task.indices[:chunk_size]
-        count = len(indices) if self.sizer is None else self.sizer.fit(task.group, indices)
+        count, plain = len(indices), False
+        if self.sizer is not None:
+            count, plain = self.sizer.fit(task.group, indices)
         # One pass always runs, as only rules can tell which dims of the results are ragged.
-        plain = not count and self.recorder.passes > 0
+        if plain and not self.recorder.passes:
+            count, plain = 1, False
         if plain:
-            self.recorder.alone()
+            self.recorder.alone(count)
         elif count < len(indices):
             self.recorder.postponed(Shrink.CAUSE)
-        if count == len(task.indices):
+        if count == len(task.indices) and not plain:
             return task
-        self._add(replace(task, indices=task.indices[count or 1 :]))
-        return replace(task, indices=task.indices[: count or 1], plain=plain)
+        self._add(replace(task, indices=task.indices[count:]))
+        return replace(task, indices=task.indices[:count], plain=plain)
 
     def _show_progress(self) -> None:
         if self.bar is not None:
@@ -207,7 +213,7 @@ class Call:
         self.guard.rewind()
         group, writes = task.group.take(task.indices), len(self.guard.overwritten)
         hidden, tape, finished = HiddenDraws(), Tape(task.draws), None
-        most = 0 if self.sizer is None else self.sizer.base
+        most, calls = 0 if self.sizer is None else self.sizer.base, TALLY.calls
         THREAD.run = run = Run(task.indices, self.guard, tape, self._inputs, most)
         try:
             try:
@@ -229,6 +235,8 @@ class Call:
                 changed = False
         self.modules.accept()
         self.loop_ops += max(run.ops - task.reached, 0) * run.count
+        if self.sizer is not None:
+            self.sizer.review(task.group, run, TALLY.calls - calls)
         if drawer := hidden.drawer(run.drew or run.plain):
             self._hidden_draw(drawer)
         if self.guard.statistics is not None and not self._whole(run, task, changed):
@@ -364,7 +372,7 @@ class Call:
     def _results(self) -> Any:
         parts = [finished.results for _, finished in self.finished]
         if self.examples:
-            parts.append(outputs.stack(self.examples, self.guard.device))
+            parts.append(outputs.stack(self.examples, self.guard.device, packed=not parts))
         merged = outputs.merge(parts)
         if self.examples:
             outputs.infer_ragged_results(merged, self.mapped)

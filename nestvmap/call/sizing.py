@@ -8,9 +8,14 @@ from collections.abc import Sequence
 
 from nestvmap.batching import budget
 from nestvmap.batching.signals import Shrink
+from nestvmap.batching.state import Pass
 from nestvmap.call.inputs import Group
 
-FEWEST = 4  # an example so large that fewer than this fill a pass gains nothing from batching
+FEWEST = 16  # examples so large that fewer than this fill a pass gain nothing from batching
+FEWEST_WITH_WEIGHTS = 4  # unless they can share the reading of weights that exceed the cache
+WEIGHTS_SHARE = 4  # which weights do from this fraction of the budget on
+AHEAD = 8  # this many passes' worth of like examples are sent to run one by one at a time
+OPS_PER_CALL = 3  # a rule's call for one example costs what batching saves in this many ops
 
 
 class Sizer:
@@ -21,27 +26,44 @@ class Sizer:
     """
 
     def __init__(self, base: int) -> None:
-        self.base = base
+        self.base, self.fewest = base, FEWEST
         self.room: dict[float, float] = {}  # by power: the sum that fills a pass
+        self.futile = 0.0  # from this mean size of an example on, rules call their ops on each
 
-    def fit(self, group: Group, indices: Sequence[int]) -> int:
-        """How many of these examples to run next. 0: the first is best run on its own."""
+    def fit(self, group: Group, indices: Sequence[int]) -> tuple[int, bool]:
+        """How many of these examples to run next, and whether they are best run one by one."""
         if not self.room:
             if group.nbytes <= self.base * budget.SLACK:
-                return len(indices)
+                return len(indices), False
             self.room[1] = self.base
-        count, sizes = len(indices), group.example_bytes
+        count, sizes, alone = len(indices), group.example_bytes, False
         for power, room in self.room.items():
-            if sizes[indices[0]] ** power * FEWEST > room:
-                return 0
             sums = itertools.accumulate(sizes[i] ** power for i in itertools.islice(indices, count))
-            sums_within = list(itertools.takewhile(lambda s, most=room * 1.25: s <= most, sums))  # type: ignore[misc]
-            if len(sums_within) < count:  # a little more is better than a pass for the last few
-                count = bisect.bisect_right(sums_within, room)
-        return count
+            within = list(itertools.takewhile(lambda s, most=room * 1.25: s <= most, sums))  # type: ignore[misc]
+            if len(within) < count:  # a little more is better than a pass for the last few
+                count = bisect.bisect_right(within, room)
+            if not count:
+                return 1, True
+            alone = alone or within[count - 1] * self.fewest > room * count
+        mean = _mean_bytes(group, indices[:count])
+        if not (alone or 0 < self.futile <= mean):
+            return count, False
+        more = indices[: count * AHEAD]  # asking again after every few would cost too much
+        return len(more) if _mean_bytes(group, more) > mean * 0.75 else count, True
 
     def learn(self, group: Group, indices: Sequence[int], signal: Shrink) -> None:
         """These examples together needed `signal.excess` times the budget."""
         power = min(signal.ragged_dims / max(group.ragged_dims, 1), 3)
         room = sum(group.example_bytes[i] ** power for i in indices) / signal.excess
         self.room[power] = min(room, self.room.get(power, room))
+
+    def review(self, group: Group, run: Pass, calls: int) -> None:
+        """A pass has ended, whose rules made this many calls for single examples or groups."""
+        if run.weights * WEIGHTS_SHARE > self.base:
+            self.fewest = FEWEST_WITH_WEIGHTS
+        elif calls * OPS_PER_CALL >= run.ops * run.count > 0 and self.room:
+            self.futile = _mean_bytes(group, run.indices) / 2
+
+
+def _mean_bytes(group: Group, indices: Sequence[int]) -> float:
+    return sum(map(group.example_bytes.__getitem__, indices)) / len(indices)

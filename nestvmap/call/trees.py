@@ -116,7 +116,7 @@ def holds_values(x: Any) -> bool:
 
 def copied(tree: Any) -> Any:
     """New pytree containers around the same leaves."""
-    node = open_node(tree)
+    node = None if type(tree) is Tensor else open_node(tree)
     if node is None or type(tree) is torch.Size:
         return tree
     return node.make([copied(part) for part in node.children])

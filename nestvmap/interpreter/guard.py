@@ -61,10 +61,14 @@ class Guard(TorchFunctionMode):
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits = TRAITS.get(op) or traits_of(op)
         try:
-            if not traits.simple or (kwargs and ("out" in kwargs or "inplace" in kwargs)):
-                out = self._with_effects(op, traits, args, kwargs or {})
+            if not kwargs and traits.simple:
+                out = op(*args)
+            elif traits.simple and "out" not in kwargs and "inplace" not in kwargs:
+                out = op(*args, **kwargs)
+            elif not kwargs and traits.only_writes_first and self._made(args[0]):
+                return op(*args)
             else:
-                out = op(*args, **kwargs) if kwargs else op(*args)
+                out = self._with_effects(op, traits, args, kwargs or {})
         except Exception as error:
             tensors = [t for t in operands((args, kwargs), []) if not torch.nn.parameter.is_lazy(t)]
             self.failure = id(error), op, [tuple(t.shape) for t in tensors if not t.is_nested]
@@ -95,6 +99,12 @@ class Guard(TorchFunctionMode):
         if draws and self.randomness == "same" and not self.rewind.repeats(op, out):
             self.recorder.fail(randomness.ragged_draw(op))
         return out
+
+    def _made(self, target: Any) -> bool:
+        """Whether an op of the loop made this tensor, which makes a write to it harmless."""
+        made = type(target) is Tensor and policy.is_new(self._tokens[0], target)
+        self._writes |= made
+        return made
 
     def _may_write(self, target: Tensor) -> bool:
         self._writes = self._marks = True

@@ -122,7 +122,8 @@ class Run(Dispatcher):
             self.paused = before
 
     def records(self) -> bool:
-        return self.level == self.first_level and self._first_node < _autograd.next_node_number()
+        outermost = self.grad_mode and self.level == self.first_level
+        return outermost and self._first_node < _autograd.next_node_number()
 
     def user_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in self.rewrites and not self.plain:

@@ -26,7 +26,7 @@ from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, pack
 from nestvmap.nested import Partition
 
 pytree = _torch.pytree
-GRADIENT_BUFFERS = 8  # all gradients together may take as much as this many buffers
+GRADIENT_BUFFERS = 4  # all gradients together may take as much as this many buffers
 
 
 def _as_example(run: Any, x: Any) -> Any:
@@ -103,6 +103,7 @@ def _reserve(run: Any, primals: list[Tensor]) -> None:
     """Each example will get a gradient of its own for every shared tensor."""
     if run.budget and not run.plain:
         shared = [x.numel() * x.element_size() for x in primals if not is_batched(x)]
+        run.weights += sum(shared)
         grid_of(run, ()).reserve(sum(shared), GRADIENT_BUFFERS * run.budget)
 
 

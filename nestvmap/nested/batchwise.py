@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import checks, layout
+from nestvmap.nested import checks, heap, layout
 from nestvmap.nested.layout import Parts
 from nestvmap.nested.partition import Partition, as_count, to_host
 
@@ -106,4 +106,4 @@ def cat(batches: Sequence[Parts]) -> Parts:
             Partition(torch.cat([layout.ragged(dims, d).host for _, dims, _, _ in batches]))
             for d in axes
         ]
-    return layout.assemble(torch.cat([parts[0] for parts in batches]), partitions, axes)
+    return layout.assemble(heap.cat([parts[0] for parts in batches]), partitions, axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from array import array
@@ -13,14 +14,14 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
-from nestvmap.nested import checks, layout
+from nestvmap.nested import checks, heap, layout
 from nestvmap.nested.container import Jagged
 from nestvmap.nested.layout import Axes
 from nestvmap.nested.partition import Partition, from_array
 
 RaggedDims = int | Sequence[int] | None
 
-_dtype_of = operator.attrgetter("dtype")
+_dtype_of, _device_of, _shape_of = map(operator.attrgetter, ("dtype", "device", "shape"))
 
 
 def pack(
@@ -95,7 +96,7 @@ def _pack_unread(items: list[Tensor], axes: Axes) -> Tensor | Jagged | None:
     numels = list(map(Tensor.numel, items))
     if not all(numels) and any(x.ndim != len(first) for x, n in zip(items, numels) if not n):
         return None  # torch.cat accepts the shape (0,) among tensors of any rank
-    packed = torch.cat(items, axis)
+    packed = heap.cat(items, axis)
     with _torch.lasting():
         lengths = from_array(array("q", numels))
         rows = Partition(lengths if row == 1 else lengths.floor_divide_(row), packed.shape[axis])
@@ -130,15 +131,15 @@ def _pack_by_shapes(
 def _concatenate(items: list[Tensor], axes: Axes) -> Tensor:
     first, last, shape = axes[0], axes[-1], items[0].shape
     if first == last:
-        return torch.cat(items, first).movedim(first, 0)
+        return heap.cat(items, first).movedim(first, 0)
     if last == len(axes) - 1 and len(items) > 1 and not torch.compiler.is_compiling():
         fixed = shape[last + 1 :]
         if fixed.numel():  # each example's own order is the packed one
             return _torch.flatten_dense_tensors(items).view(-1, *fixed)
     if last - first == len(axes) - 1:
-        return torch.cat([x.flatten(first, last) for x in items], first).movedim(first, 0)
+        return heap.cat([x.flatten(first, last) for x in items], first).movedim(first, 0)
     order = [*axes, *layout.fixed_axes(len(shape), axes)]
-    return torch.cat([x.permute(order).flatten(0, len(axes) - 1) for x in items])
+    return heap.cat([x.permute(order).flatten(0, len(axes) - 1) for x in items])
 
 
 def _differ(sizes: tuple[int, ...]) -> bool:
@@ -155,8 +156,14 @@ def _lengths(sizes: tuple[int, ...]) -> Tensor:
 
 def _shapes(items: list[Tensor], name: str) -> list[torch.Size]:
     """The shapes of `items`, which must be tensors of one rank, dtype and device."""
+    if not torch.compiler.is_compiling() and set(map(type, items)) == {Tensor}:
+        with contextlib.suppress(RuntimeError):  # a nested tensor has no shape
+            shapes = list(map(_shape_of, items))
+            kinds = map(len, shapes), map(_dtype_of, items), map(_device_of, items)
+            if all(len(set(kind)) == 1 for kind in kinds):
+                return shapes
     dtype, device, rank = items[0].dtype, items[0].device, items[0].ndim
-    shapes: list[torch.Size] = []
+    shapes = []
     for x in items:
         if not isinstance(x, Tensor) or x.is_nested:
             _check_tensor(x, len(shapes), name)

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import nestvmap
 from nestvmap import explain, vmap
 from nestvmap.batching import budget
+from nestvmap.call import outputs
+from nestvmap.nested import heap
 
 pytestmark = pytest.mark.filterwarnings("error::nestvmap.PerformanceWarning")
 MANY = (3, 9, 1, 0, 7, 5) * 10
@@ -16,7 +18,7 @@ WIDE = torch.randn(2, 100, requires_grad=True)
 GROWING = {
     "wider": lambda x: (x @ WIDE).sin().sum(0),
     "pairs": lambda x: (x[:, None] - x).repeat(1, 1, 8).square().sum(0),
-    "fixed": lambda x: (x.sum() * WIDE[:, :25]).cos().sum(1),
+    "fixed": lambda x: (x.sum() * WIDE[:, :12]).cos().sum(1),
     "gradients": lambda x: torch.func.grad(lambda w: (x @ w).sin().sum())(WIDE).norm(),
     "written": lambda x: (x.mul_(2) @ WIDE).sum(1),
 }
@@ -67,3 +69,35 @@ def test_split_error_means_one_pass():
 def test_progress(capsys):
     vmap(GROWING["wider"], progress=True)(batch(MANY, 2))
     assert "60/60" in capsys.readouterr().err
+
+
+def kinds_seen(f, xs):
+    kinds = []
+    with torch.no_grad():
+        out = vmap(lambda x: (kinds.append(type(x) is torch.Tensor), f(x))[1])(xs)
+        assert_close(list(out), [f(x) for x in xs])
+    return kinds
+
+
+def test_shared_weights_keep_larger_examples_batched():
+    xs, weight = batch((7, 8, 9) * 8, 8), torch.randn(8, 8)
+    assert any(kinds_seen(torch.sin, xs))
+    assert not any(kinds_seen(lambda x: x @ weight @ weight @ weight, xs)[1:])
+
+
+def test_examples_run_alone_once_rules_call_their_ops_on_each(monkeypatch):
+    monkeypatch.setattr(budget, "bytes_for", lambda device: 2**18)
+    xs = [torch.randn(3, 20 + i % 7, 30 + i % 5) for i in range(100)]
+    first, *rest = kinds_seen(lambda x: x.flip(2), xs)
+    assert not first and all(rest)
+    assert not any(kinds_seen(torch.sin, xs))
+
+
+@pytest.mark.parametrize("f", [torch.sin, lambda x: x[:2, :3] * 2, lambda x: x.mT.sum(1)])
+def test_large_results_of_passes_and_of_single_examples_are_joined(f, monkeypatch):
+    monkeypatch.setattr(outputs, "LARGE_RESULTS", 0)
+    monkeypatch.setattr(heap, "ALWAYS_FRESH", 2**21)
+    shapes = [(2, 3)] * 40 + [(600, 500), (500, 600)] + [(3, 4)] * 40
+    xs = [torch.randn(shape) for shape in shapes]
+    assert any(kinds_seen(f, xs))
+    check(f, xs[38:44], split="warn")

@@ -197,10 +197,12 @@ def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
 
 def reserve_for(x: BatchedNested, outputs: int, inputs: int, weight: Tensor) -> None:
     """Call before a shared `weight` makes `outputs` elements of each `inputs` elements of `x`."""
-    budget = x.run.budget
-    if budget and outputs > inputs > 0 and x.packed.numel() * outputs * 8 > budget * inputs:
+    if not (budget := x.run.budget):
+        return
+    x.run.weights += (shared := weight.numel() * weight.itemsize)
+    if outputs > inputs > 0 and x.packed.numel() * outputs * 8 > budget * inputs:
         row = x.packed.shape[1:].numel() * outputs // inputs
-        x.grid.reserve(row * weight.itemsize, weight.numel() * weight.itemsize)
+        x.grid.reserve(row * weight.itemsize, shared)
 
 
 def typical(size: Any) -> float:
