@@ -241,9 +241,9 @@ def protect(build: trees.Build, name: str) -> trees.Build:
 
 def check_unchanged(run: Any) -> None:
     """In the loop a change to a mapped object reaches the caller, so only the loop will do."""
-    for name, made, before in run.notes.get("objects", ()):
+    for name, made, before in run.notes.pop("objects", ()):
         if not _unchanged(made, before):
-            run.spoil(Rerun(Written.FIELD, name))
+            (run.abort if run.traced else run.spoil)(Rerun(Written.FIELD, name))
 
 
 def _stored(x: Any) -> dict[Any, Any] | None:

@@ -75,6 +75,14 @@ def state(x: Any) -> tuple[tuple[Any, ...], list[Any]]:
     return keys, values
 
 
+def dicts_of(items: Sequence[Any]) -> list[dict[str, Any]] | None:
+    """The attributes of objects of one class, if they store nothing else."""
+    kind: Any = type(items[0])
+    if issubclass(kind, dict) or _slots(kind) or not kind.__dictoffset__:
+        return None
+    return [object.__getattribute__(x, "__dict__") for x in items]
+
+
 _attribute = functools.lru_cache(4096)(Attribute)
 
 

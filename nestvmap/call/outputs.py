@@ -14,8 +14,9 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import alias
+from nestvmap.batching.narrowing import concatenate
 from nestvmap.batching.number import Number, Real
-from nestvmap.batching.state import THREAD, Pass, outlived
+from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.call import fields, objects, trees
 from nestvmap.call.inputs import Mapped, nested_under_transform
@@ -77,11 +78,12 @@ _first = operator.itemgetter(0)
 
 
 def flatten(out: Any, out_dims: Any, indices: Sequence[int]) -> Results:
-    if not torch.compiler.is_dynamo_compiling():
-        if THREAD.run is not None:
-            fields.check_unchanged(THREAD.run)
-        if type(out_dims) is int and isinstance(out, Tensor):
-            return Results(indices, [Leaf(out, out_dims, "result")], _ONE_TENSOR, _first)
+    if (
+        not torch.compiler.is_dynamo_compiling()
+        and type(out_dims) is int
+        and isinstance(out, Tensor)
+    ):
+        return Results(indices, [Leaf(out, out_dims, "result")], _ONE_TENSOR, _first)
     if isinstance(out_dims, tuple) and len(out_dims) == 1 and isinstance(out, _NUMERIC):
         out_dims = out_dims[0]  # as torch allows
     results = Results(indices, [], {}, _first)
@@ -261,9 +263,9 @@ def _in_order(
     """The examples of all the batches. Large ones are copied once, and small ones row by row."""
     loose = sum(len(batch.items) for batch in batches if type(batch) is Loose)
     if order is None and not loose:
-        return _cat(batches)
+        return concatenate(batches)
     if sum(x.numel() for x in buffers) * buffers[0].itemsize < (count - loose) * CALL_BYTES:
-        whole = _cat([pack(b.items, name) if type(b) is Loose else b for b in batches])
+        whole = concatenate([pack(b.items, name) if type(b) is Loose else b for b in batches])
         return whole if order is None else whole[order]
     examples = [x for batch in batches for x in batch.unbind()]
     ragged = {d for batch in batches if isinstance(batch, Jagged) for d in batch.ragged_dims}
@@ -300,21 +302,6 @@ def infer_ragged_results(results: Results, mapped: Sequence[Mapped]) -> None:
             if ragged:
                 with _recording([leaf.value]):
                     leaf.value = pack(leaf.value.unbind(), leaf.name, ragged)
-
-
-def _cat(batches: list[Any]) -> Any:
-    ragged = [batch.ragged_dims[0] for batch in batches if isinstance(batch, Jagged)] or [
-        d for d in range(1, batches[0].ndim) if len({batch.shape[d] for batch in batches}) > 1
-    ]
-    if not ragged:
-        return torch.cat(batches)
-    return Jagged.cat([b if isinstance(b, Jagged) else _as_jagged(b, ragged[0]) for b in batches])
-
-
-def _as_jagged(batch: Tensor, dim: int) -> Jagged:
-    rows = Partition(torch.full((len(batch),), batch.shape[dim], device="cpu"))
-    dims = (*batch.shape[1:dim], rows, *batch.shape[dim + 1 :])
-    return Jagged(batch.movedim(dim, 1).flatten(0, 1), dims, (dim - 1,), rows)
 
 
 def _columns(groups: Sequence[Results]) -> list[list[Leaf]]:

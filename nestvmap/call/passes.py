@@ -17,8 +17,9 @@ from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
-from nestvmap.call import outputs, writeback
-from nestvmap.call.inputs import Column, Group, Mapped
+from nestvmap.call import fields, outputs, writeback
+from nestvmap.call.groups import Column, Group
+from nestvmap.call.inputs import Mapped
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter.ladder import describe
 from nestvmap.interpreter.python.lender import Lender
@@ -107,6 +108,7 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
 
 
 def _leave(run: Run, group: Group, values: list[Any], out: Any, out_dims: Any) -> Finished:
+    fields.check_unchanged(run)
     results = outputs.flatten(out, out_dims, run.indices)
     for leaf in results.leaves:
         if run.plain:

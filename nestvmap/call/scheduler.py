@@ -24,7 +24,8 @@ from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD
 from nestvmap.call import outputs, trees, writeback
-from nestvmap.call.inputs import Group, Mapped, Unlike, find_mapped, make_group
+from nestvmap.call.groups import Group, Unlike, make_group
+from nestvmap.call.inputs import Mapped, find_mapped
 from nestvmap.call.loop import run_example
 from nestvmap.call.modules import Modules
 from nestvmap.call.passes import Finished, run_pass

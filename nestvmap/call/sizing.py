@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from nestvmap.batching import budget
 from nestvmap.batching.signals import Shrink
 from nestvmap.batching.state import Pass
-from nestvmap.call.inputs import Group
+from nestvmap.call.groups import Group
 
 FEWEST = 16  # examples so large that fewer than this fill a pass gain nothing from batching
 FEWEST_WITH_WEIGHTS = 4  # unless they can share the reading of weights that exceed the cache

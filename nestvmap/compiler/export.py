@@ -8,8 +8,9 @@ from nestvmap._compat import _dynamo, _torch
 from nestvmap._compat._registry import Feature, why_lost
 from nestvmap.batching.signals import Signal, Stop
 from nestvmap.batching.state import THREAD
-from nestvmap.call import outputs, trees
-from nestvmap.call.inputs import Mapped, Unlike, make_group
+from nestvmap.call import fields, outputs, trees
+from nestvmap.call.groups import Unlike, make_group
+from nestvmap.call.inputs import Mapped
 from nestvmap.compiler import steps
 from nestvmap.compiler.tracer import Tracer
 from nestvmap.errors import NestvmapError
@@ -49,6 +50,7 @@ def trace(
                 out = batched.f(*build(group.build(values)), **kwargs)
             if run.signal is not None:  # the function has swallowed it
                 raise run.signal
+            fields.check_unchanged(run)
             results = outputs.flatten(out, batched.out_dims, ())
             for leaf in results.leaves:
                 leaf.value = tracer.leave(leaf, count)

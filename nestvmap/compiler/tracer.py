@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from nestvmap._compat import _dynamo, _dynamo_patches, _torch
 from nestvmap._compat._registry import Feature, why_lost
 from nestvmap.call import inputs, outputs
-from nestvmap.call.inputs import Column, Mapped, batch_size, find_mapped, make_group
+from nestvmap.call.groups import Column, make_group
+from nestvmap.call.inputs import Mapped, batch_size, find_mapped
 from nestvmap.compiler import steps
 from nestvmap.compiler.values import NUMBERS, TracedNumber, TracedTensor
 from nestvmap.interpreter import hooks

@@ -66,7 +66,7 @@ def write_op(
             copy = x.memory is target.memory and x is not target and target.link is None
         else:  # autograd may save it, and the caller's will change
             copy = x.memory.is_input
-        return x.like(x.packed.clone()) if copy else x
+        return x.like(_copied(x.packed)) if copy else x
 
     if target.memory is not None or not unrecorded:
         args, kwargs = map_operands(operand, (args, kwargs))
@@ -83,6 +83,15 @@ def write_op(
     else:
         _assign(run, target, _fitted(run, op, batched(value), target, (args, kwargs)))
     return None if traits.name == "__setitem__" else alias.as_held(target)
+
+
+def _copied(packed: Tensor) -> Tensor:
+    """A copy in which what was expanded, as an index often is, stays expanded."""
+    steps = packed.stride()
+    if packed.requires_grad or not any(type(step) is int and step == 0 for step in steps):
+        return packed.clone()
+    once = [slice(1 if type(step) is int and step == 0 else None) for step in steps]
+    return packed[tuple(once)].clone().expand(packed.shape)
 
 
 def _is_indexed(view: Any, parent: Tensor, index: Any) -> bool:

@@ -22,6 +22,8 @@ from nestvmap.batching.toolkit.dims import permuted, shape_of, with_dim_replaced
 from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 from nestvmap.kernels.reference import as_column
 
+NARROW = 16  # rows up to this width are read faster column by column, if stored that way
+
 
 def number_per_row(number: Any, grid: Grid, device: torch.device) -> Any:
     """A per-example number for each row of `grid`. A shared one stays as it is."""
@@ -109,13 +111,22 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
         and (x.axes, index.axes, index.ndim, index.device) == ((dim,), (0,), 1, x.device)
     ):
         starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
-        packed = x.packed.index_select(0, index.packed + starts)
-        return wrap(x.run, packed, dims, x.axes)
+        return wrap(x.run, _rows_at(x, index.packed + starts), dims, x.axes)
     if type(x) is not BatchedNested and type(index) is BatchedNested and not dim:
         packed = x.index_select(0, index.packed.flatten().to(x.device))
         packed = packed.view(*index.packed.shape, *x.shape[1:])
         return wrap(index.run, packed, dims, index.axes)
     return take(x, {dim: index}, dim)
+
+
+def _rows_at(x: BatchedNested, rows: Tensor) -> Tensor:
+    """On the CPU `index_select` calls a copy for each row that is not contiguous, as in (2, E*)."""
+    packed = x.packed
+    if not x.run.traced and packed.is_cpu and packed.ndim == 2 and packed.stride(1) > 1:
+        width = packed.shape[1]
+        if width <= NARROW:
+            return packed.T.gather(1, rows.expand(width, -1)).T
+    return packed.index_select(0, rows)
 
 
 def take(x: Tensor, indices: dict[int, Tensor], place: int) -> Any:
