@@ -113,6 +113,15 @@ class Grid:
             lambda: source.locate(self.owners(device), [self.coordinate(k, device) for k in kept]),
         )
 
+    def among_all_pairs(self, device: torch.device) -> Tensor:
+        """(total,): for two sizes, each row's place in a matrix of all examples by all examples."""
+
+        def compute() -> Tensor:
+            m, n = (size.partition.owners(device) for size in self.sizes)
+            return (m.unsqueeze(1) == n).view(-1).nonzero().view(-1)
+
+        return self._cached(("among all pairs", device), compute)
+
     def line_starts(self, kept: tuple[int, ...], device: torch.device) -> Tensor:
         """`project` for the first row of each line along the last size, which `kept` ends with."""
 

@@ -20,6 +20,8 @@ from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.kernels.segment import copy_runs
 from nestvmap.nested import Partition
 
+FEW_ROWS = 512  # up to here, starting a kernel takes longer than following an index
+
 
 def batched(x: Any, device: torch.device | None = None) -> BatchedNested:
     """Any tensor or per-example number as a per-example tensor. A shared one is not copied."""
@@ -65,8 +67,12 @@ def spread(packed: Tensor, kept: tuple[int, ...], grid: Grid) -> Tensor:
     if kept == tuple(range(depth)):
         if depth == len(grid.sizes):
             return agree(packed, grid)
-        offsets = grid.segments(depth, device).offsets(device)
-        return kernels.segment_broadcast(agree(packed, grid.outer(depth)), offsets, grid.total)
+        segments = grid.segments(depth, device)
+        few = not grid.run.traced and packed.is_cpu and grid.total <= FEW_ROWS
+        if few and packed.itemsize > 2:  # in half precision the gradient would add up badly
+            return packed.index_select(0, segments.owners(device))
+        packed = agree(packed, grid.outer(depth))
+        return kernels.segment_broadcast(packed, segments.offsets(device), grid.total)
     if kept == (1, 0) and len(grid.sizes) == 2:
         m, n = (size.partition.offsets(device) for size in grid.sizes)
         return kernels.pair_transpose(agree(packed, grid), n, m, grid.offsets(device))

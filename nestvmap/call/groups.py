@@ -94,7 +94,7 @@ class Group:
 
     def take(self, indices: Sequence[int]) -> Group:
         """The examples with these rising numbers."""
-        if len(indices) == len(self.indices) and not self._unpacked:
+        if len(indices) == len(self.indices) and not self.unpacked:
             return self
         index = as_index(places_in(self.indices, indices))
         columns = [Column(c.batch[index], c.items, c.numbers) for c in self.columns]
@@ -106,12 +106,12 @@ class Group:
         return dict(zip(self.indices, zip(*[n for c in self.columns for n in c.ragged_sizes()])))
 
     @property
-    def _unpacked(self) -> bool:
+    def unpacked(self) -> bool:
         return any(type(column.batch) is Unpacked for column in self.columns)
 
     @property
     def nbytes(self) -> int:
-        if self._unpacked:
+        if self.unpacked:
             return sum(self.example_bytes.values())
         return sum(c.sample.numel() * c.sample.element_size() for c in self.columns)
 

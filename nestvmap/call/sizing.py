@@ -11,9 +11,12 @@ from nestvmap.batching.signals import Shrink
 from nestvmap.batching.state import Pass
 from nestvmap.call.groups import Group
 
-FEWEST = 16  # examples so large that fewer than this fill a pass gain nothing from batching
-FEWEST_WITH_WEIGHTS = 4  # unless they can share the reading of weights that exceed the cache
-WEIGHTS_SHARE = 4  # which weights do from this fraction of the budget on
+# Examples so large that fewer than this many fill a pass gain nothing from batching.
+FEWEST = 16
+FEWEST_GRIDS = 64  # of a buffer with several ragged dims, on which rules are slower
+FEWEST_WITH_WEIGHTS = 4  # in a pass that shares the reading of weights beyond the cache
+WEIGHTS_SHARE = 4  # weights are that large from this fraction of the budget on
+PACKED_ROOM = 4  # an input that is packed already costs no copy, so a pass may take more of it
 AHEAD = 8  # this many passes' worth of like examples are sent to run one by one at a time
 OPS_PER_CALL = 3  # a rule's call for one example costs what batching saves in this many ops
 
@@ -26,16 +29,20 @@ class Sizer:
     """
 
     def __init__(self, base: int) -> None:
-        self.base, self.fewest = base, FEWEST
+        self.base = base
         self.room: dict[float, float] = {}  # by power: the sum that fills a pass
+        self.grids: set[float] = set()  # the powers of buffers with several ragged dims
+        self.has_weights = False
         self.futile = 0.0  # from this mean size of an example on, rules call their ops on each
 
     def fit(self, group: Group, indices: Sequence[int]) -> tuple[int, bool]:
         """How many of these examples to run next, and whether they are best run one by one."""
         if not self.room:
-            if group.nbytes <= self.base * budget.SLACK:
+            room = self.base * (1 if group.unpacked else PACKED_ROOM)
+            if group.nbytes <= room * budget.SLACK:
                 return len(indices), False
-            self.room[1] = self.base
+            self.room[1] = room
+            self.grids |= {1} if group.ragged_dims > 1 else set()
         count, sizes, alone = len(indices), group.example_bytes, False
         for power, room in self.room.items():
             sums = itertools.accumulate(sizes[i] ** power for i in itertools.islice(indices, count))
@@ -44,7 +51,9 @@ class Sizer:
                 count = bisect.bisect_right(within, room)
             if not count:
                 return 1, True
-            alone = alone or within[count - 1] * self.fewest > room * count
+            fewest = FEWEST_GRIDS if power in self.grids else FEWEST
+            fewest = FEWEST_WITH_WEIGHTS if self.has_weights else fewest
+            alone = alone or within[count - 1] * fewest > room * count
         mean = _mean_bytes(group, indices[:count])
         if not (alone or 0 < self.futile <= mean):
             return count, False
@@ -56,11 +65,13 @@ class Sizer:
         power = min(signal.ragged_dims / max(group.ragged_dims, 1), 3)
         room = sum(group.example_bytes[i] ** power for i in indices) / signal.excess
         self.room[power] = min(room, self.room.get(power, room))
+        if signal.ragged_dims > 1:
+            self.grids.add(power)
 
     def review(self, group: Group, run: Pass, calls: int) -> None:
         """A pass has ended, whose rules made this many calls for single examples or groups."""
         if run.weights * WEIGHTS_SHARE > self.base:
-            self.fewest = FEWEST_WITH_WEIGHTS
+            self.has_weights = True
         elif calls * OPS_PER_CALL >= run.ops * run.count > 0 and self.room:
             self.futile = _mean_bytes(group, run.indices) / 2
 

@@ -49,10 +49,11 @@ class Thresholds:
 
 CPU = Thresholds()
 ACCELERATOR = Thresholds(call_cost=2**22, redo_ties=False)
+_HOST = torch.device("cpu")  # comparing with it is faster than reading a device's type
 
 
 def thresholds_for(device: torch.device) -> Thresholds:
-    return CPU if device.type == "cpu" else ACCELERATOR
+    return CPU if device == _HOST or device.type == "cpu" else ACCELERATOR
 
 
 class _Tally(threading.local):

@@ -86,8 +86,8 @@ def test_shared_weights_keep_larger_examples_batched():
 
 
 def test_examples_run_alone_once_rules_call_their_ops_on_each(monkeypatch):
-    monkeypatch.setattr(budget, "bytes_for", lambda device: 2**18)
-    xs = [torch.randn(3, 20 + i % 7, 30 + i % 5) for i in range(100)]
+    monkeypatch.setattr(budget, "bytes_for", lambda device: 2**20)
+    xs = [torch.randn(3, 20 + i % 7, 30 + i % 5) for i in range(400)]
     first, *rest = kinds_seen(lambda x: x.flip(2), xs)
     assert not first and all(rest)
     assert not any(kinds_seen(torch.sin, xs))

@@ -21,6 +21,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap import kernels
@@ -39,8 +40,9 @@ from nestvmap.batching.size import Size, same
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.per_example import separately
-from nestvmap.kernels.thresholds import note_calls, thresholds_for
+from nestvmap.kernels.thresholds import CPU, note_calls, thresholds_for
 from nestvmap.nested import Partition
 
 Labels = Sequence[Hashable]
@@ -178,6 +180,8 @@ def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
             work = math.prod(map(typical, (m, k, n)))
             large = work > thresholds_for(device).matmul_multiplications
             return separately(torch.matmul, (a, b), ragged_dims_in(dims)) if large else None
+        if not lead and _is_tiny(x, y):
+            return wrap(run, F.linear(x, y).take(grid.among_all_pairs(device)), dims, (0, 1))
         x, y = x.reshape(x.shape[0], heads, k), y.reshape(y.shape[0], heads, k)
         total, others = grid.total, n.partition.offsets(device)
         out = kernels.pair_product(x, y, offsets, others, grid.offsets(device), total)
@@ -193,6 +197,16 @@ def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
         x, y = x.reshape(total, heads, k), y.reshape(run.count, heads, k, n)
         out = kernels.segment_matmul(x, y, offsets)
     return wrap(run, out.view(total, *lead, *columns), dims, (len(lead),))
+
+
+def _is_tiny(x: Tensor, y: Tensor) -> bool:
+    """Whether to multiply all rows by all, and pick out each example's pairs.
+
+    A gradient would pass through the other pairs too, and bring in a neighbour's NaN.
+    """
+    pairs = x.shape[0] * y.shape[0]
+    small = pairs * (x.shape[1] + CPU.index_cost) <= CPU.call_cost * 2
+    return small and x.is_cpu and not (y.requires_grad or may_be_differentiated(x))
 
 
 def reserve_for(x: BatchedNested, outputs: int, inputs: int, weight: Tensor) -> None:

@@ -16,4 +16,4 @@ def without_gradient(x: Tensor) -> Tensor:
 
 def may_be_differentiated(x: Tensor) -> bool:
     """Whether a derivative may be taken. `requires_grad` shows no tangent and no outer level."""
-    return x.requires_grad or _torch.forward_mode_active() or bool(_torch.open_transforms())
+    return x.requires_grad or _torch.forward_mode_active() or _torch.functorch_active()

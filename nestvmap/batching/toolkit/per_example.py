@@ -47,7 +47,8 @@ def has_many_rows(dims: Sequence[Any], device: torch.device) -> bool:
         return False
     limits = thresholds_for(device)
     indices = 2 * len(ragged) ** 2  # each coordinate is worked out through the others
-    return grid_of(run, ragged).total * indices * limits.index_cost > run.count * limits.call_cost
+    rows = ragged[0].partition if len(ragged) == 1 else grid_of(run, ragged)
+    return rows.total * indices * limits.index_cost > run.count * limits.call_cost
 
 
 def examples_of(x: Any) -> Sequence[Any]:

@@ -14,6 +14,7 @@ Matrix = tuple[int, int, int]
 
 # Terms per pass: a strip of b this deep stays in the L1 cache, and long sums lose fewer digits.
 _DEPTH = 128
+_LINE = 16  # elements in a cache line
 _AHEAD = 1024  # elements; the processor's own prefetcher stops at the end of each page
 
 
@@ -60,6 +61,14 @@ def copy(out: Matrix, a: Matrix, rows: int, columns: int, factor: float) -> None
 
 
 @helper
+def fetch(a: Matrix, rows: int, columns: int) -> None:
+    """Start on the first rows' cache lines. `gemm` walks down columns and would wait for each."""
+    for i in range(min(rows, _DEPTH)):
+        for j in range(0, min(columns, _DEPTH), _LINE):
+            simd.prefetch(a[0] + i * a[1] + j * a[2])
+
+
+@helper
 def clear(out: Matrix, rows: int, columns: int) -> None:
     for i in range(rows):
         for j in range(0, columns, LANES):
@@ -77,8 +86,10 @@ def _step(total: Any, a: int, b: Any, origin: Any, shifted: Any, squared: Any) -
 
 
 @helper
-def _strip(zero: Any, matrices: Any, size: Any, add: bool, shifted: Any, squared: Any) -> None:
-    """Columns that fit in a vector like `zero`, four rows at a time."""
+def _strip(
+    zero: Any, whole: Any, matrices: Any, size: Any, add: bool, shifted: Any, squared: Any
+) -> None:
+    """Columns that fit in a vector like `zero`, or fill it if `whole`, four rows at a time."""
     (out, a, b, origin), (rows, width, depth) = matrices, size
     for i in range(0, rows, 4):
         # Past the last row the tile repeats it.
@@ -90,7 +101,8 @@ def _strip(zero: Any, matrices: Any, size: Any, add: bool, shifted: Any, squared
             o2 = load(origin[0] + i2 * origin[1], width, zero)
             o3 = load(origin[0] + i3 * origin[1], width, zero)
         for k in range(depth):
-            row, column = load(b[0] + k * b[1], width, zero), a[0] + k * a[2]
+            at, column = b[0] + k * b[1], a[0] + k * a[2]
+            row = load(at, width, zero) if whole is None else simd.load_whole(at, zero)
             c0 = _step(c0, column + i * a[1], row, o0, shifted, squared)
             c1 = _step(c1, column + i1 * a[1], row, o1, shifted, squared)
             c2 = _step(c2, column + i2 * a[1], row, o2, shifted, squared)
@@ -124,10 +136,12 @@ def contract(matrices: Any, size: Any, add: bool, shifted: Any, squared: Any) ->
         for j in range(0, columns, 2 * LANES):
             parts = _right(out, j), _right(a, k), _right(below(b, k), j), _right(origin, j)
             part = rows, columns - j, min(depth - k, _DEPTH)
-            if columns - j > LANES:
-                _strip(simd.two_zeros(), parts, part, add or k > 0, shifted, squared)
+            if columns - j >= 2 * LANES:
+                _strip(simd.two_zeros(), True, parts, part, add or k > 0, shifted, squared)
+            elif columns - j > LANES:
+                _strip(simd.two_zeros(), None, parts, part, add or k > 0, shifted, squared)
             else:
-                _strip(splat(0), parts, part, add or k > 0, shifted, squared)
+                _strip(splat(0), None, parts, part, add or k > 0, shifted, squared)
 
 
 @helper

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nestvmap.kernels.on_numba.gemm import copy, dense, dots, flipped, gemm, rows_of
+from nestvmap.kernels.on_numba.gemm import copy, dense, dots, fetch, flipped, gemm, rows_of
 from nestvmap.kernels.on_numba.team import (
     claim_rows,
     claim_scratch,
@@ -62,6 +62,8 @@ def _outer(queue: Any, offsets: Any, out: int, x: Any, y: Any, size: Any) -> Non
             row, rows = offsets[s], offsets[s + 1] - offsets[s]
             for h in range(heads):
                 target = dense(out + (s * heads + h) * k * n, n)
+                fetch(rows_of(x, row, h), rows, k)
+                fetch(rows_of(y, row, h), rows, n)
                 gemm(target, flipped(rows_of(x, row, h)), rows_of(y, row, h), (k, n, rows), False)
 
 

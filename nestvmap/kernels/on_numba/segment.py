@@ -106,7 +106,10 @@ def _reduce(queue: Any, offsets: Any, out: int, values: int, width: int, op: int
                 if op == _LOGSUMEXP:  # an infinite or NaN maximum is the result already
                     mass = _mass(values, strip, result, width, 0)
                     result = result + simd.finite_or_zero(_log(mass, width))
-                store(out + s * width + column, width - column, result)
+                if width == 1:  # the lines are often short, and a masked store is slow
+                    put(out + s, simd.first_lane(result))
+                else:
+                    store(out + s * width + column, width - column, result)
 
 
 @kernel

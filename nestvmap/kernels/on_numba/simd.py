@@ -159,6 +159,13 @@ def load(_: Any, address: Any, count: Any, rest: Any) -> Any:
 
 
 @intrinsic
+def load_whole(_: Any, address: Any, like: Any) -> Any:
+    """As many elements as `like` has. A mask would take a turn on the units that multiply."""
+    emit = lambda b, at, other: b.load(_pointer(b, at, other.type), align=4)
+    return _typed(like(types.int64, like), emit)
+
+
+@intrinsic
 def store(_: Any, address: Any, count: Any, vector: Any) -> Any:
     """At most `count` elements. A masked store is slow on AMD, so a whole vector takes none."""
 

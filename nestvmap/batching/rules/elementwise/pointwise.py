@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.batching.layout import Frame, batched
+from nestvmap.batching.layout import Frame, batched, spread
 from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Alias, Op, family, resolve, rule
 from nestvmap.batching.signals import Decline
@@ -27,6 +27,9 @@ SCALING = frozenset(
     mul multiply div divide true_divide floor_divide Tensor.__mul__ Tensor.__rmul__
     Tensor.__truediv__ Tensor.__rtruediv__ Tensor.__floordiv__
     """)
+)
+ARITHMETIC = frozenset(
+    resolve("add sub mul div Tensor.__add__ Tensor.__sub__ Tensor.__mul__ Tensor.__truediv__")
 )
 POWERS = frozenset(resolve("pow Tensor.__pow__"))
 EXACT_SCALAR = (SCALING | POWERS).union(
@@ -68,6 +71,8 @@ def pointwise(op: Op) -> Op:
             return _broadcast(op, args, kwargs)
         if other is not None and x.run.budget:
             _reserve_if_wider(x, other, args)
+        if x.memory is not None and 0 < x.run.budget < x.packed.numel() * 8 and x.memory.is_input:
+            x.grid.reserve(x.packed.nbytes // len(x.packed))  # an input may exceed the budget
         plain = dict(zip(kwargs, buffers[len(args) :])) if kwargs else kwargs
         try:
             out = op(*buffers[: len(args)], **plain)
@@ -98,7 +103,28 @@ def _aligned(x: BatchedNested, y: BatchedNested) -> bool:
     return True
 
 
+def _with_repeated(op: Op, a: Any, b: Any) -> Any:
+    """`op(a, b)` if one has a ragged dim along which the other repeats, as in `x - x.mean(0)`."""
+    if type(a) is not BatchedNested or type(b) is not BatchedNested or a.dtype != b.dtype:
+        return None
+    if a.device != b.device or a.dtype in HALF:  # a scalar is then treated apart
+        return None
+    x, y = (a, b) if a.axes else (b, a)
+    if len(x.axes) != 1 or y.axes or y.ndim > x.ndim or x.run.traced:
+        return None
+    (axis,), dims = x.axes, (1,) * (x.ndim - y.ndim) + y.dims
+    shape = dims[:axis] + dims[axis + 1 :]
+    if dims[axis] != 1 or any(m != 1 and m != n for m, n in zip(shape, x.packed.shape[1:])):
+        return None
+    values = y.packed if shape == y.dims else y.packed.reshape(x.run.count, *shape)
+    rows = spread(values, (), x.grid)
+    return x.like(op(x.packed, rows) if x is a else op(rows, x.packed))
+
+
 def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op in ARITHMETIC and len(args) == 2 and not kwargs:  # noqa: SIM102
+        if (out := _with_repeated(op, *args)) is not None:
+            return out
     keys = [*range(len(args)), *kwargs]
     given = dict(zip(keys, [*args, *kwargs.values()]))
     operands: dict[Any, Any] = {

@@ -47,7 +47,10 @@ def swapaxes(input: BatchedNested, axis0: int, axis1: int) -> BatchedNested:
 
 @rule("Tensor.T", alias=Alias.VIEW)
 def reverse_dims(input: BatchedNested) -> BatchedNested:
-    return permute(input, list(reversed(range(input.ndim))))
+    packed, last = input.packed, input.ndim - 1
+    if packed.ndim > 2:
+        packed = packed.permute(0, *range(packed.ndim - 1, 0, -1))
+    return wrap(input.run, packed, input.dims[::-1], tuple([last - a for a in input.axes]))
 
 
 @rule("t", alias=Alias.VIEW)
