@@ -55,7 +55,8 @@ class Grid:
         if (excess := self.total * row_bytes / allowed) > budget.SLACK:
             with _torch.lasting():
                 fit = int((self.offsets(run.host)[1:] <= int(allowed // row_bytes)).sum())
-            run.leave_batch(Shrink(max(fit, 1), excess, len(self.sizes)))
+            spread = self.rows.partition.max / max(self.rows.partition.min, 1)
+            run.leave_batch(Shrink(max(fit, 1), excess, len(self.sizes), spread))
 
     def offsets(self, device: torch.device) -> Tensor:
         """(batch + 1,): the first row of each example, then the total."""

@@ -37,13 +37,16 @@ class Split(Signal):
 
 
 class Shrink(Signal):
-    """A buffer with this many ragged dims needs `excess` times the budget. `keep` examples fit."""
+    """A buffer with this many ragged dims needs `excess` times the budget. `keep` examples fit.
+
+    The largest example has `spread` times the smallest one's share of it.
+    """
 
     CAUSE = "they do not fit the memory budget together"
 
-    def __init__(self, keep: int, excess: float, ragged_dims: int) -> None:
+    def __init__(self, keep: int, excess: float, ragged_dims: int, spread: float) -> None:
         super().__init__(self.CAUSE)
-        self.keep, self.excess, self.ragged_dims = keep, excess, ragged_dims
+        self.keep, self.excess, self.ragged_dims, self.spread = keep, excess, ragged_dims, spread
 
 
 class Rerun(Signal):

@@ -37,12 +37,15 @@ def run_example(
 ) -> Any:
     """`call` on example `i` of the mapped arguments, which has already made these draws."""
     own = [argument.examples[i] for argument in mapped]
-    tensors = [t for x in own for t in trees.tensors(x)]
+    tensors = own
+    if not _torch.ORDINARY.issuperset(map(type, own)):
+        tensors = [t for x in own for t in trees.tensors(x)]
+        own = list(map(trees.copied, own))  # containers of its own, as in a pass
     guard.begin(i, tensors, Tape(draws) if draws else None)
     guard.rewind()
     try:
-        with guard:  # the function gets containers of its own, as in a pass
-            return call([trees.copied(x) for x in own])
+        with guard:
+            return call(own)
     except Exception as error:
         guard.recorder.raise_failure()
         _explain(error, guard, _describe(mapped, i), advice(mapped))

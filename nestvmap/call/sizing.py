@@ -63,7 +63,10 @@ class Sizer:
     def learn(self, group: Group, indices: Sequence[int], signal: Shrink) -> None:
         """These examples together needed `signal.excess` times the budget."""
         power = min(signal.ragged_dims / max(group.ragged_dims, 1), 3)
-        room = sum(group.example_bytes[i] ** power for i in indices) / signal.excess
+        sizes = [group.example_bytes[i] for i in indices]
+        if signal.spread**4 < max(sizes) / min(sizes):  # mostly a fixed part, like a shared prefix
+            power = 0
+        room = sum(size**power for size in sizes) / signal.excess
         self.room[power] = min(room, self.room.get(power, room))
         if signal.ragged_dims > 1:
             self.grids.add(power)

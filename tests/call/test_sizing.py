@@ -88,7 +88,7 @@ def test_shared_weights_keep_larger_examples_batched():
 def test_examples_run_alone_once_rules_call_their_ops_on_each(monkeypatch):
     monkeypatch.setattr(budget, "bytes_for", lambda device: 2**20)
     xs = [torch.randn(3, 20 + i % 7, 30 + i % 5) for i in range(400)]
-    first, *rest = kinds_seen(lambda x: x.flip(2), xs)
+    first, *rest = kinds_seen(lambda x: x.flip(1), xs)
     assert not first and all(rest)
     assert not any(kinds_seen(torch.sin, xs))
 
@@ -101,3 +101,9 @@ def test_large_results_of_passes_and_of_single_examples_are_joined(f, monkeypatc
     xs = [torch.randn(shape) for shape in shapes]
     assert any(kinds_seen(f, xs))
     check(f, xs[38:44], split="warn")
+
+
+def test_a_large_shared_part_counts_for_every_example():
+    prefix = torch.randn(40, 1)
+    first, *rest = kinds_seen(lambda x: torch.cat([prefix, x]).sum(), batch((1, 2, 1, 4) * 20, 1))
+    assert not first and all(rest)

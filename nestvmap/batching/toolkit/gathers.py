@@ -111,7 +111,7 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
         and (x.axes, index.axes, index.ndim, index.device) == ((dim,), (0,), 1, x.device)
     ):
         starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
-        return wrap(x.run, _rows_at(x, index.packed + starts), dims, x.axes)
+        return wrap(x.run, rows_at(x, index.packed + starts), dims, x.axes)
     if type(x) is not BatchedNested and type(index) is BatchedNested and not dim:
         packed = x.index_select(0, index.packed.flatten().to(x.device))
         packed = packed.view(*index.packed.shape, *x.shape[1:])
@@ -119,7 +119,7 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
     return take(x, {dim: index}, dim)
 
 
-def _rows_at(x: BatchedNested, rows: Tensor) -> Tensor:
+def rows_at(x: BatchedNested, rows: Tensor) -> Tensor:
     """On the CPU `index_select` calls a copy for each row that is not contiguous, as in (2, E*)."""
     packed = x.packed
     if not x.run.traced and packed.is_cpu and packed.ndim == 2 and packed.stride(1) > 1:

@@ -126,7 +126,7 @@ def _runs(part: Tensor, frame: Frame) -> Sequence[Tensor]:
     """Each example's rows of a part that is joined along the frame's outermost dim."""
     dim = frame.axes[0]
     if type(part) is not BatchedNested and len(frame.axes) == 1:
-        return [part.movedim(dim, 0)] * frame.run.count
+        return [part.movedim(dim, 0).contiguous()] * frame.run.count
     x = to_ragged(batched(part), dim)
     x = expand(x, with_dim_replaced(frame.dims, dim, x.dims[dim]), frame.axes)
     return x.packed.split_with_sizes(x.grid.rows.partition.tolist())

@@ -31,8 +31,16 @@ from nestvmap.batching.toolkit.dims import (
     shape_of,
     with_dim_replaced,
 )
-from nestvmap.batching.toolkit.gathers import map_index, ramp, take_along
-from nestvmap.batching.toolkit.per_example import has_many_rows, moved
+from nestvmap.batching.toolkit.gathers import map_index, ramp, rows_at, take_along
+from nestvmap.batching.toolkit.per_example import has_many_rows, is_large, moved
+
+
+def _flip_lines(x: BatchedNested) -> BatchedNested:
+    """Reverse the innermost ragged dim, for which a row's index needs none of its coordinates."""
+    lines, total = x.grid.segments(len(x.axes) - 1, x.device), x.grid.total
+    offsets = lines.offsets(x.device)
+    ends = (offsets[:-1] + offsets[1:] - 1).index_select(0, lines.owners(x.device))
+    return x.like(rows_at(x, ends.sub_(torch.arange(total, device=x.device))))
 
 
 @rule("flip", keeps_order=True)
@@ -40,6 +48,9 @@ def flip(input: BatchedNested, *which: Any, dims: Any = None) -> BatchedNested:
     named = [dim_from_left(input, d) for d in as_sequence(which, dims)]
     if len(set(named)) < len(named):
         raise Decline("a dim is repeated")
+    innermost = input.axes and named == [input.axes[-1]] and not input.run.traced
+    if innermost and not is_large(input.dims, input.device):
+        return _flip_lines(input)
     if not all_fixed(input, named) and has_many_rows(input.dims, input.device):
         return moved(torch.flip, [input, named], input.dims, input.axes)
     x, fixed = input, [input.physical(d) for d in named if d not in input.axes]

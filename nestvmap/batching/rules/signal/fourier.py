@@ -26,6 +26,7 @@ from nestvmap.batching.toolkit.blocks import Alike
 from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.dtypes import cast, is_inexact
 from nestvmap.batching.toolkit.lines import on_padded
+from nestvmap.batching.toolkit.per_example import separately
 
 SWAPPED = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 
@@ -94,13 +95,18 @@ def _of_own_length(name: str, x: Any, n: Size, norm: str | None) -> Tensor:
 
 
 def _by_shape(call: Op, x: BatchedNested, sizes: Sequence[Any], dims: Sequence[int]) -> Any:
-    """`call(block, *sizes)` for each shape of example, or None if the examples are too small."""
+    """`call(block, *sizes)` for each shape of example, or None if the examples are too small.
+
+    `call` counts dims from the right, as a block may also be a single example.
+    """
     alike = Alike.if_large(x, [n for n in (*x.dims, *sizes) if type(n) is Size])
     if alike is None:
         return None
     out = list(x.dims)
     for n, d in zip(sizes, dims):
         out[d] = out[d] if n is None else n
+    if 2 * len(alike.groups) > x.run.count:  # too few share a shape to pay for stacking them
+        return separately(call, [x, *sizes], ragged_dims_in(out))
     parts = list(map(call, alike.stack(x), *map(alike.values, sizes)))
     return alike.join(parts, ragged_dims_in(out))
 
@@ -114,7 +120,7 @@ def one_dim(op: Op) -> Op:
         have, halved = x.dims[dim], name in ("irfft", "hfft")
         n = (2 * (have - 1) if halved else have) if n is None else as_size(n)
         if type(n) is Size:
-            out = _by_shape(lambda block, k: op(block, k, dim + 1, norm), x, [n], [dim])
+            out = _by_shape(lambda block, k: op(block, k, dim - x.ndim, norm), x, [n], [dim])
             if out is not None:
                 return out
             return _of_own_length(name, x.movedim(dim, -1), n, norm).movedim(-1, dim)
@@ -155,7 +161,7 @@ def several_dims(op: Op) -> Op:
 
         def call(block: Tensor, *lengths: int | None) -> Tensor:
             wanted = s and [-1 if n is None else n for n in lengths]
-            return op(block, wanted, [d + 1 for d in dims], norm)
+            return op(block, wanted, [d - x.ndim for d in dims], norm)
 
         if (out := _by_shape(call, x, sizes, dims)) is not None:
             return out
