@@ -28,7 +28,7 @@ class Divergence(Reason):
 
     LENGTH = (
         "len() of a ragged tensor",
-        "len(x) must be one Python int and splits the batch; x.shape[0] does not.",
+        "Write x.shape[0]. Here len(x) has to be one Python int.",
     )
     SIZE_AS_NUMBER = (
         "a size used as a Python number",
@@ -54,7 +54,7 @@ class Divergence(Reason):
         "the rank or the number of results of {}",
         "Make the rank and the number of results independent of the example.",
     )
-    PYTHON_RESULT = "the result of {}", "Use an op that returns a tensor."
+    PYTHON_RESULT = "the result of {}", "Keep the value as a tensor."
     CARRY = (
         "the structure of what cond, while_loop or scan returns",
         "Give the carry the same structure, ranks and dtypes before and after a trip.",
@@ -85,15 +85,16 @@ class LoopOnly(Reason):
     OPTION = "{} has no batched form", "Leave that option out, or do this outside the function."
     AUTOGRAD_GRAPH = (
         "{} works on one example's autograd graph",
-        "Use torch.func.grad inside the function, or call backward outside it.",
+        "For a gradient per example use torch.func.grad. Call backward outside the function.",
     )
     OWN_BACKWARD = (
         "{} has its own backward for one example",
-        "Write it with ordinary ops, or as a custom op with nestvmap.register_rule.",
+        "Call a Function as MyFunction.apply(...), not through a name bound earlier, and pass it "
+        "every tensor as an argument. Apply a custom op to shared tensors outside the function.",
     )
     SAVED_TENSOR_HOOK = (
-        "checkpointing or a saved-tensor hook runs after the call",
-        "Put the checkpoint around the vmap call.",
+        "a saved-tensor hook, or a checkpoint that is nested or selective, runs after the call",
+        "Use one plain checkpoint, outside cond, while_loop and scan, or put it around the call.",
     )
     GRADIENTS_ON = (
         "the function turns gradients on, and the call has them off",
@@ -101,7 +102,7 @@ class LoopOnly(Reason):
     )
     TRANSFORM = (
         "{} is not batched inside vmap",
-        "Use broadcasting, or torch.func's grad, vjp or jvp, which are batched.",
+        "Use torch.func's grad, vjp, jvp, jacrev, jacfwd or vmap, with tensors as arguments.",
     )
     STRIDES = (
         "{} depends on strides, which a batch does not have",

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import enum
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,6 +136,34 @@ def put_aside(inner: Inner, tree: Any, places: Sequence[int]) -> Part:
     return Part(owners, snapshot(tree, leaf), {id(x): (x, share(y)) for x, y in inner.written()})
 
 
+def let_go(part: Part, later: Part) -> None:
+    """Swap the containers that a loop has replaced since for empty ones.
+
+    Merging would copy them anyway, and until then every narrowing would cut their tensors.
+    """
+    in_use = {id(node.holder) for node in _nodes(later.tree, set())}
+    for node in _nodes(part.tree, set()):
+        if id(node.holder) in in_use:
+            continue
+        if isinstance(node.holder, tuple):
+            node.holder = _like(node.holder, [0] * len(node.holder))
+        elif (empty := copy.copy(node.holder)) is not node.holder:
+            _fill(empty, dict.fromkeys(node.entries))
+            node.holder = empty
+
+
+def _nodes(x: Any, seen: set[int]) -> Iterator[Node]:
+    if type(x) is Node and id(x) not in seen:
+        seen.add(id(x))
+        yield x
+        for value in x.entries.values():
+            yield from _nodes(value, seen)
+
+
+def _like(holder: tuple[Any, ...], items: list[Any]) -> Any:
+    return getattr(holder, "_make", type(holder))(items)
+
+
 def form(x: Any, seen: set[int] | None = None) -> Hashable:
     """Equal for snapshots that can be merged."""
     seen = set() if seen is None else seen
@@ -217,7 +245,7 @@ class _Merger:
             holder = self.done[key] = holder if one else copy.copy(holder)
         entries = {k: self.merge([node.entries[k] for node in nodes]) for k in nodes[0].entries}
         if isinstance(holder, tuple):
-            return getattr(holder, "_make", type(holder))(list(entries.values()))
+            return _like(holder, list(entries.values()))
         _fill(holder, entries)
         return holder
 

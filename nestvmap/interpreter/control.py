@@ -244,7 +244,10 @@ def _truths(run: Run, pred: Any) -> list[bool] | None:
 def _finish(inner: Inner, parts: list[Any], tree: Any, places: Sequence[int] | None) -> None:
     def put_aside(inner: Inner) -> None:
         if not inner.plain:
-            parts.append(carried.put_aside(inner, tree, places or range(inner.count)))
+            part = carried.put_aside(inner, tree, places or range(inner.count))
+            if earlier := next((p for p in reversed(parts) if type(p) is Part), None):
+                carried.let_go(earlier, part)
+            parts.append(part)
 
     inner.apply(put_aside)
 
