@@ -176,7 +176,7 @@ class Batched:
                     f"{_name(self.f)} over `{argument.name}`, was called inside the outer level, "
                     f"{around if outer is None else f'a ragged vmap of {_name(outer)}'}. Flatten "
                     "the two levels into one batch and regroup the results, or make one level a "
-                    "Python loop."
+                    "Python loop. See docs/recipes.md#two-ragged-levels."
                 )
 
     def trace(self, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -129,10 +129,10 @@ def _visit(
     if node is None and in_object:
         return lambda values: value
     if node is None:
-        batch = f"list({name})" if isinstance(value, Iterator) else "a list of examples"
         raise ValueError(
-            f"vmap: `{name}` is mapped, but a {kind.__name__} is not a batch. Pass {batch}, "
-            "a tensor or a Jagged, or use in_dim None for an argument that all examples share."
+            f"vmap: `{name}` is mapped, but a {kind.__name__} is not a batch. Pass "
+            f"{_as_batch(value, name)}, a tensor or a Jagged, or use in_dim None for an argument "
+            "that all examples share."
         )
     dims, first = trees.dims_for(node, dim, name, "in_dims"), len(found)
     parts = [
@@ -143,6 +143,13 @@ def _visit(
         for argument in found[first:]:
             argument.in_tuple = name
     return trees.join(node, parts)
+
+
+def _as_batch(value: Any, name: str) -> str:
+    if any(hasattr(value, x) for x in ("__arrow_c_array__", "__arrow_c_stream__", "column_name")):
+        return f"nestvmap.jagged({name})"
+    listable = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+    return f"list({name})" if listable else "a list of examples"
 
 
 def _no_such_dim(dim: int, name: str, shape: Sequence[int]) -> ValueError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ OPERATORS = [
         for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")
     ),
 ]
+_REFUSED = {"__matmul__": "`@`", "__rmatmul__": "`@`", "__setitem__": "Assigning to an index"}
+_BASIC = int, slice, type(None), type(...)  # indices that leave the batch in dim 0
 POINTWISE = """
     abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor
     ceil clamp clamp_max clamp_min clip cos cosh div eq erf erfc erfinv exp exp2 expm1 floor
@@ -56,15 +58,32 @@ def attach(vmap: Map) -> None:
             "out" not in kwargs
         ):  # fmt: skip
             return methods[name](*args, **kwargs)
-        raise TypeError(
-            f"{name} cannot take a Jagged like this. Write a function for one example, and call "
-            "nestvmap.vmap(function)(batch)."
-        )
+        _refuse(name)
 
-    for name, method in methods.items():
+    pick: Any = Jagged.__getitem__
+
+    def getitem(self: Jagged, index: Any) -> Any:
+        """`batch[:, 1:]` and `batch[..., 0]` index each example. Any other index picks examples."""
+        if type(index) is not tuple or not index or not all(isinstance(i, _BASIC) for i in index):
+            return pick(self, index)
+        if index[0] is not ... and index[0] != slice(None):
+            return pick(self, index)
+        own = index if index[0] is ... else index[1:]
+        return vmap(lambda x: x[own])(self)
+
+    for name, method in {**methods, "__getitem__": getitem}.items():
         setattr(Jagged, name, method)
+    for name, what in _REFUSED.items():
+        setattr(Jagged, name, lambda *args, what=what: _refuse(what))
     Jagged.__torch_function__ = classmethod(torch_function)  # type: ignore[attr-defined]
     Jagged.__array_ufunc__ = None  # type: ignore[attr-defined]  # so NumPy's scalars defer to it
+
+
+def _refuse(what: str) -> NoReturn:
+    raise TypeError(
+        f"{what} cannot take a Jagged like this. Write a function for one example, and call "
+        "nestvmap.vmap(function)(batch)."
+    )
 
 
 def _method(vmap: Map, name: str) -> Callable[..., Any]:

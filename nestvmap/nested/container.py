@@ -146,6 +146,10 @@ class Jagged:
         return self._packed.device
 
     @property
+    def is_cuda(self) -> bool:
+        return self._packed.is_cuda
+
+    @property
     def ndim(self) -> int:
         return 1 + len(self._dims)
 
@@ -297,10 +301,10 @@ class Jagged:
             start, stop = _clamp(index.start, 0, count), _clamp(index.stop, count, count)
             return Jagged(*batchwise.narrow(self._parts, start, max(stop - start, 0)))
         is_flag = isinstance(index, Tensor) and index.dtype == torch.bool and not index.ndim
-        if is_flag or isinstance(index, (tuple, bool)):
+        if is_flag or isinstance(index, (tuple, bool, Jagged)):
             raise IndexError(
-                f"A Jagged takes one index, over its examples, not {index!r}. "
-                "Index within examples with nestvmap.vmap."
+                f"A Jagged takes one index, over its examples, or ints and slices after `:` or "
+                f"`...`, not {index!r}. Index within examples with nestvmap.vmap."
             )
         if not isinstance(index, int):
             if isinstance(index, list | range) or getattr(index, "ndim", 0) > 0:

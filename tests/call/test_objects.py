@@ -8,6 +8,7 @@ import pickle
 import types
 
 import numpy as np
+import pyarrow
 import pytest
 import tensordict
 import torch
@@ -208,6 +209,8 @@ def test_text_in_a_tensordict():
     [
         (lambda xs: tuple(xs), r"pass list\(x\)"),
         (lambda xs: (xs[0], xs[0]), r"pass list\(x\)"),
+        (lambda xs: dict(enumerate(xs)).values(), r"Pass list\(x\)"),
+        (lambda xs: pyarrow.array([[1], [2, 3]]), r"Pass nestvmap.jagged\(x\)"),
         (lambda xs: (x for x in xs), r"Pass list\(x\)"),
         (lambda xs: [x.tolist() for x in xs], r"nestvmap.jagged\(x\)"),
     ],

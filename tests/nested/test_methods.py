@@ -55,6 +55,13 @@ def test_reductions(name):
         assert_close(getattr(jagged(xs), name)(), getattr(torch.cat(xs), name)())
 
 
+@every_layout
+def test_indexing_within_examples(shapes):
+    xs = examples(shapes)
+    assert_holds(jagged(xs)[:, 1:], [x[1:] for x in xs])
+    assert_holds(jagged(xs)[..., :2, None], [x[..., :2, None] for x in xs])
+
+
 def test_gradients_and_compile():
     f = lambda b, dim: torch.tanh(b - b.mean(dim, keepdim=True)).sum(dim)
     xs = sequences([2, 5, 3], 4, requires_grad=True)
@@ -82,6 +89,11 @@ def test_what_a_tensor_has():
     [
         (lambda b: b.softmax(1), AttributeError, "vmap"),
         (lambda b: torch.nn.Linear(4, 4)(b), TypeError, "vmap"),
+        (lambda b: b[1:, 0], IndexError, "vmap"),
+        (lambda b: b[:, [0, 1]], IndexError, "vmap"),
+        (lambda b: b[b > 0], IndexError, "vmap"),
+        (lambda b: b @ torch.ones(4), TypeError, "vmap"),
+        (lambda b: operator.setitem(b, 0, 1), TypeError, "vmap"),
         (lambda b: b.sum(0), RaggedShapeError, "batch dim"),
         (lambda b: b.argmax(), RaggedShapeError, "batch dim"),
         (lambda b: b + b.sum(-1), RaggedShapeError, "dim 0"),
