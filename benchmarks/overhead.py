@@ -30,6 +30,30 @@ def one_op(count):
     )
 
 
+def ragged_ops():
+    """Ops along the ragged dim of four tiny examples, timed in turn."""
+    xs = [torch.randn(n, 8) for n in (3, 5, 2, 7)]
+    nested = torch.nested.nested_tensor(xs, layout=torch.jagged)
+    ops = {
+        "sin": lambda x: x.sin(),
+        "view": lambda x: x.view(-1, 2, 4),
+        "x[1:]": lambda x: x[1:],
+        "mean(0)": lambda x: x.mean(0),
+        "cat": lambda x: torch.cat([x, x]),
+        "softmax(0)": lambda x: x.softmax(0),
+        "x @ x.T": lambda x: x @ x.T,
+    }
+
+    def each(x):
+        return {name: microseconds(lambda op=op: op(x), 30) for name, op in ops.items()}
+
+    rounds = [(nestvmap.vmap(each)(xs), microseconds(nested.sin, 30)) for _ in range(10)]
+    best = {name: min(float(ours[name][0]) for ours, _ in rounds) for name in ops}
+    best["torch.nested sin"] = min(theirs for _, theirs in rounds)
+    for name, us in best.items():
+        print(f"{name:17}{us:6.1f} us {us / best['sin']:5.1f}x sin")
+
+
 def countdown(x):
     steps = x.shape[0]
     while steps > 0:
@@ -63,6 +87,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     for count in (2, 256, 10_000):
         one_op(count)
+    ragged_ops()
     call, tiny = nestvmap.vmap(lambda x: x), nestvmap.jagged([torch.ones(2), torch.ones(3)])
     print(f"an empty call: {microseconds(lambda: call(tiny), 500):.0f} us")
     for longest in (5, 20, 100):

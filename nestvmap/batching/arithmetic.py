@@ -28,13 +28,23 @@ DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 ARITHMETIC = (operator.add, operator.sub, operator.mul, *DIVISIONS, operator.pow, *BITWISE)
 SHIFTS = (operator.lshift, operator.rshift)
 EXACT: dict[Any, Any] = {torch.maximum: max, torch.minimum: min}
+WHOLE = frozenset((int, Size))
 DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
 def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
     """`op(a, b)` for each example, as Python would compute it. One of the two is a `Number`."""
     a, b = a.here() if type(a) in NUMBERS else a, b.here() if type(b) in NUMBERS else b
-    run = (a if isinstance(a, Number) else b).run
+    run = (a if type(a) in NUMBERS else b).run
+    if run.depth and not run.traced and type(a) in WHOLE and type(b) in WHOLE:
+        key = op, a if type(a) is int else (id(a),), b if type(b) is int else (id(b),)
+        if key not in run.cache:  # rules ask the same in every layer of a model
+            run.cache[key] = _as_python(run, op, a, b), a, b
+        return run.cache[key][0]
+    return _as_python(run, op, a, b)
+
+
+def _as_python(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
     other = b if isinstance(a, Number) else a
     # A tensor's reflected method dispatches, unless it is plain and the mode is off.
     if isinstance(other, Tensor) and torch.overrides.has_torch_function((other,)):

@@ -100,7 +100,7 @@ class Dispatcher(Pass):
             if type(x) is BatchedNested:
                 if x.run is not self:
                     return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
-                if x.memory is not None:
+                if x.memory is not None and x.seen != x.memory.version:
                     alias.latest(self, x)
                 varies = True
             elif type(x) in NUMBERS:

@@ -36,7 +36,8 @@ def give_aliasing(
         return out
     if kind is not None and type(kind) is not Alias:
         kind = kind(*call[0], **call[1])
-    tensors = [x for x in found if type(x) not in NUMBERS]
+    alone = len(found) == 1 and type(found[0]) is BatchedNested
+    tensors = found if alone else [x for x in found if type(x) not in NUMBERS]
     if kind is RESHAPE:
         row_major = _row_major(tensors[:1])
         kind = VIEW if row_major else MAYBE

@@ -170,23 +170,22 @@ def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
         return wrap(run, out.view(run.count, *dims), dims, ())
     if m.low == m.high:
         return None
-    offsets = m.partition.offsets(device)
     if type(n) is Size:
         if n.low == n.high:
             return None
         grid = grid_of(run, (m, n))
+        if not lead and type(k) is not Size and _is_tiny(x, y):
+            return wrap(run, F.linear(x, y).take(grid.among_all_pairs(device)), dims, (0, 1))
         grid.reserve(heads * x.itemsize)
         if type(k) is Size:
             work = math.prod(map(typical, (m, k, n)))
             large = work > thresholds_for(device).matmul_multiplications
             return separately(torch.matmul, (a, b), ragged_dims_in(dims)) if large else None
-        if not lead and _is_tiny(x, y):
-            return wrap(run, F.linear(x, y).take(grid.among_all_pairs(device)), dims, (0, 1))
         x, y = x.reshape(x.shape[0], heads, k), y.reshape(y.shape[0], heads, k)
-        total, others = grid.total, n.partition.offsets(device)
-        out = kernels.pair_product(x, y, offsets, others, grid.offsets(device), total)
-        return wrap(run, out.view(total, *lead), dims, (len(lead), len(lead) + 1))
-    total = m.partition.total
+        offsets, others = m.partition.offsets(device), n.partition.offsets(device)
+        out = kernels.pair_product(x, y, offsets, others, grid.offsets(device), grid.total)
+        return wrap(run, out.view(grid.total, *lead), dims, (len(lead), len(lead) + 1))
+    total, offsets = m.partition.total, m.partition.offsets(device)
     if total * heads * n * 8 > run.budget:
         grid_of(run, (m,)).reserve(heads * n * x.itemsize)
     if type(k) is Size:

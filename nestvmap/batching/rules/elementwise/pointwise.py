@@ -12,7 +12,7 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Alias, Op, family, resolve, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import NUMBERS, Size
-from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
+from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of, wrap
 from nestvmap.batching.toolkit.checks import decline_if_read_as_number
 from nestvmap.batching.toolkit.creation import reserve_copy
 from nestvmap.batching.toolkit.dtypes import HALF, is_inexact
@@ -49,6 +49,14 @@ MASKS = {
 
 def pointwise(op: Op) -> Op:
     def apply(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and type(x := args[0]) is BatchedNested:
+            packed = x.packed
+            if 0 < x.run.budget < packed.numel() * 8:
+                _reserve_if_input(x)
+            out = op(packed)
+            if type(out) is Tensor:
+                return wrap(x.run, out, x.dims, x.axes)
+            return map_operands(x.like, out)
         # The usual case needs no rows moved: per-example operands that are stored alike, and
         # shared ones that reach only their last, fixed dims.
         x, reach, other, buffers = None, -1, None, []
@@ -71,8 +79,8 @@ def pointwise(op: Op) -> Op:
             return _broadcast(op, args, kwargs)
         if other is not None and x.run.budget:
             _reserve_if_wider(x, other, args)
-        if x.memory is not None and 0 < x.run.budget < x.packed.numel() * 8 and x.memory.is_input:
-            x.grid.reserve(x.packed.nbytes // len(x.packed))  # an input may exceed the budget
+        if 0 < x.run.budget < x.packed.numel() * 8:
+            _reserve_if_input(x)
         plain = dict(zip(kwargs, buffers[len(args) :])) if kwargs else kwargs
         try:
             out = op(*buffers[: len(args)], **plain)
@@ -82,6 +90,12 @@ def pointwise(op: Op) -> Op:
         return map_operands(x.like, out) if isinstance(out, tuple) else x.like(out)
 
     return apply
+
+
+def _reserve_if_input(x: BatchedNested) -> None:
+    """An input, and so a result of its size, may exceed the budget."""
+    if x.memory is not None and x.memory.is_input:
+        x.grid.reserve(x.packed.nbytes // len(x.packed))
 
 
 def _reserve_if_wider(x: BatchedNested, other: Tensor, args: tuple[Any, ...]) -> None:

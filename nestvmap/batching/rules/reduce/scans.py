@@ -11,7 +11,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import Lines, batched
-from nestvmap.batching.registry import Op, family, rule
+from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested
@@ -51,8 +51,9 @@ def softmax_rule(log: bool) -> Callable[..., BatchedNested]:
     return apply
 
 
-softmax = rule("softmax special.softmax", keeps_order=True)(softmax_rule(log=False))
-log_softmax = rule("log_softmax special.log_softmax", keeps_order=True)(softmax_rule(log=True))
+softmax, log_softmax = softmax_rule(log=False), softmax_rule(log=True)
+rule("softmax special.softmax", alias=Alias.NEW, keeps_order=True)(softmax)
+rule("log_softmax special.log_softmax", alias=Alias.NEW, keeps_order=True)(log_softmax)
 
 
 def functional(op: Op) -> Op:
@@ -66,7 +67,7 @@ def functional(op: Op) -> Op:
     return apply
 
 
-family(functional, "F.softmax F.log_softmax F.softmin", keeps_order=True)
+family(functional, "F.softmax F.log_softmax F.softmin", alias=Alias.NEW, keeps_order=True)
 
 
 @rule("cumsum", keeps_order=True)
