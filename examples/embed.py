@@ -54,7 +54,7 @@ def contenders(model: Any, token_lists: list[Tensor]) -> dict[str, Callable[[], 
         return torch.cat(parts)[order.argsort()]
 
     return {
-        "nestvmap": lambda: nestvmap.vmap(embed, fallback="error", split="error")(token_lists),
+        "nestvmap": lambda: nestvmap.vmap(embed, fallback="error")(token_lists),
         "loop": lambda: torch.stack([embed(ids) for ids in token_lists]),
         f"sorted batches of {BATCH}": sorted_batches,
         "one padded batch": lambda: padded(token_lists),

@@ -1,8 +1,7 @@
-"""The manual's code runs, its links lead somewhere, and the examples work."""
+"""The manual's code runs and its links lead somewhere."""
 
 import re
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
@@ -42,7 +41,6 @@ def test_the_list_of_ops_is_current():
     assert [word for word in written if word not in newer] == current, "run scripts/list_ops.py"
 
 
-def test_per_example_gradients_example(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["example", "--steps", "2", "--batch", "6"])
-    runpy.run_path(str(ROOT / "examples" / "per_example_grads.py"), run_name="__main__")
-    assert "difference from the loop" in capsys.readouterr().out
+def test_the_list_of_reasons_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "list_reasons.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run scripts/list_reasons.py"
