@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsFloat
 
 import torch
@@ -29,6 +29,7 @@ ARITHMETIC = (operator.add, operator.sub, operator.mul, *DIVISIONS, operator.pow
 SHIFTS = (operator.lshift, operator.rshift)
 EXACT: dict[Any, Any] = {torch.maximum: max, torch.minimum: min}
 WHOLE = frozenset((int, Size))
+REAL = math.sqrt, math.exp, math.log, math.log2, math.log10, math.log1p
 DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
@@ -84,6 +85,8 @@ def each(function: Callable[..., Any], *args: Any) -> Any:
     found: list[Number] = []
     _arguments(args, found.append)
     run = found[0].here().run
+    if run.traced and (result := in_graph(run, function, args)) is not None:
+        return result
     if run.traced or run.plain or _too_slow(run):
         return function(*_arguments(args, exact))
     with _torch.no_torch_function():
@@ -100,6 +103,24 @@ def each(function: Callable[..., Any], *args: Any) -> Any:
         if isinstance(results[0], Exception):
             return function(*(column[0] for column in columns))
         return gather(run, results)
+
+
+def in_graph(run: Pass, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """`each` as ops on tensors, for a traced pass. None if the function has no such form."""
+    if function in (min, max):
+        numbers = args[0] if len(args) == 1 else args
+        return functools.reduce(smaller if function is min else larger, numbers)
+    if len(args) != 1 or not isinstance(x := args[0], Number):
+        return None
+    if function in (int, float):
+        return _METHODS["trunc" if function is int else "sym_float"](x)
+    if function not in REAL:
+        return None
+    with _torch.no_torch_function():
+        given = x.values.double()
+        values = getattr(torch, function.__name__)(given)
+        run.require(values.isfinite() | given.isnan() | given.isposinf(), "math domain error")
+    return Real(run, values)
 
 
 def _arguments(x: Any, read: Callable[[Any], Any]) -> Any:
@@ -194,7 +215,16 @@ def _compare(run: Pass, op: Callable[..., Any], a: Any, b: Any, whole: bool) -> 
     values = op(_values(run, a, dtype), _values(run, b, dtype))
     if not run.traced and (agreed := int(values.sum())) in (0, run.count):
         return agreed > 0
-    return Flag(run, values)
+    flag = Flag(run, values)
+    if run.traced and torch.compiler.is_exporting():
+        flag.usual = algebra.compare(op, _usual_bounds(a), _usual_bounds(b))
+    return flag
+
+
+def _usual_bounds(x: Any) -> algebra.Bounds:
+    """Like torch.export's own sizes, ours are taken to be at least 2 where Python needs to know."""
+    low, high = _bounds(x)
+    return (max(low or 0, 2), high) if type(x) is Size and not x.at_most(1) else (low, high)
 
 
 def _integer(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Size:

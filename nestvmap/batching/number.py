@@ -108,6 +108,10 @@ class Number:
 
     def __bool__(self) -> bool:
         flag: Any = self if type(self) is Flag else self != 0
+        if type(flag) is Flag and flag.usual is not None:
+            with _torch.no_torch_function():
+                flag.run.require(flag.values == flag.usual, "exported for sizes of at least 2")
+            return flag.usual
         return flag if type(flag) is bool else flag.item(Divergence.SIZE_CONDITION)
 
     def __int__(self) -> int:
@@ -244,6 +248,7 @@ class Real(Number, torch.SymFloat):  # type: ignore[misc, override]
 
 class Flag(Number, torch.SymBool):  # type: ignore[misc, override]
     kind = bool
+    usual: bool | None = None  # in an export: the answer that a branch assumes, and then asserts
 
     def __index__(self) -> int:
         return int(bool(self))

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
+
+from torch import Tensor
 
 from nestvmap._compat import _dynamo, _torch
 from nestvmap._compat._registry import Feature, why_lost
 from nestvmap.batching.signals import Signal, Stop
-from nestvmap.batching.state import THREAD
+from nestvmap.batching.state import THREAD, Pass
 from nestvmap.call import fields, outputs, trees
 from nestvmap.call.groups import Unlike, make_group
 from nestvmap.call.inputs import Mapped
 from nestvmap.compiler import steps
 from nestvmap.compiler.tracer import Tracer
 from nestvmap.errors import NestvmapError
+from nestvmap.interpreter.python.lender import Lender
+from nestvmap.interpreter.python.plans import Plan
 from nestvmap.nested import Partition
 
 
@@ -28,6 +33,35 @@ class Direct(Tracer):
 
     def bounds(self, partition: Partition) -> Any:
         return None if _torch.is_traced(partition.lengths) else partition.guarded_bounds()
+
+
+class _Lender(Lender):
+    """There is no second pass to learn for, so all code gets its twins as it is called."""
+
+    def __init__(self, run: Pass, f: Any) -> None:
+        super().__init__(run, f)
+        self.plan = Plan(f)  # not the eager one, as torch has replaced `min` and `max` for now
+
+    def __enter__(self) -> Lender:
+        if sys.getprofile() is None:
+            self._learning = True
+            sys.setprofile(self._profile)
+        return super().__enter__()
+
+    def in_op(self, run: Pass) -> bool:
+        return run.depth > 0  # a traced pass is always busy
+
+    def may_lend(self, run: Pass) -> bool:
+        return True
+
+    def lends(self, run: Pass) -> bool:
+        return False
+
+    def lend(self, x: Any) -> Any:
+        return x
+
+    def meet(self, run: Pass, values: Tensor) -> None:
+        pass
 
 
 def trace(
@@ -46,7 +80,7 @@ def trace(
         tracer, THREAD.call = Direct(run), batched.f
         try:
             values = [tracer.enter(column) for column in group.columns]
-            with run.mode:
+            with run.mode, _Lender(run, batched.f):
                 out = batched.f(*build(group.build(values)), **kwargs)
             if run.signal is not None:  # the function has swallowed it
                 raise run.signal

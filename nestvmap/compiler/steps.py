@@ -7,7 +7,6 @@ it by a string. What a node made is described in constants, which the tracer fet
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import types
 from collections.abc import Iterator
@@ -17,9 +16,10 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _dynamo, _torch
+from nestvmap.batching.arithmetic import REAL, in_graph
 from nestvmap.batching.layout import agree
 from nestvmap.batching.memory import alias, policy
-from nestvmap.batching.number import Number, Real
+from nestvmap.batching.number import Number
 from nestvmap.batching.randomness import Rewind
 from nestvmap.batching.reasons import NotCompiled
 from nestvmap.batching.registry import RULES, Op, name_of, resolve
@@ -41,7 +41,6 @@ _FUNCTIONS: list[Op] = []
 _NUMBERS: dict[Op, int] = {}
 # Their backward asks for the number of elements, outside `sizes_from_values`. So `step` asks first.
 _COUNT_IN_BACKWARD = frozenset(resolve("prod cumprod"))
-_REAL = math.sqrt, math.exp, math.log, math.log2, math.log10, math.log1p
 
 
 class Session:
@@ -226,12 +225,8 @@ def call(run: Dispatcher, number: int, *args: Any) -> Any:
 
 def call_math(run: Dispatcher, number: int, *args: Any) -> Any:
     function = _FUNCTIONS[number]
-    if function not in _REAL or len(args) != 1 or not isinstance(args[0], Number):
-        return function(*args)
-    given = args[0].values.double()
-    values = getattr(torch, function.__name__)(given)
-    run.require(values.isfinite() | given.isnan() | given.isposinf(), "math domain error")
-    return Real(run, values)
+    result = in_graph(run, function, args) if function in REAL else None
+    return function(*args) if result is None else result
 
 
 def enter_size(run: Dispatcher, lengths: Tensor, total: Any, bounds: Any) -> Size:

@@ -1,6 +1,7 @@
 """torch.export in its default mode, which runs no Dynamo."""
 
 import io
+import math
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ FUNCTIONS = {
     "pairs": lambda layer, x: (x @ x.T).softmax(-1),
     "mask": lambda layer, x: x[x[:, 0] > -1].sum(0),
     "written": written,
+    "python": lambda layer, x: x[: int(len(x) * 0.6)].sum(0) / math.sqrt(max(len(x), 3)),
 }
 
 
@@ -51,6 +53,17 @@ def test_one_saved_program_takes_any_lengths(f):
     program = torch.export.load(file).module()
     for given in (inputs(5, 2, 4), inputs(1, 9, 3, 6, 2)):
         assert_close(program(*given).unbind(), net(*given).unbind())
+
+
+def test_a_branch_on_a_length_assumes_two_and_checks_it():
+    net, free = Net(lambda layer, x: x.cumsum(0) if x.shape[0] > 1 else -x), {0: Dim.DYNAMIC}
+    program = torch.export.export(net, inputs(5, 2, 4), dynamic_shapes=(free, free)).module()
+    given = inputs(2, 9, 3, 6)
+    assert_close(program(*given).unbind(), net(*given).unbind())
+    with pytest.raises(RuntimeError, match="at least 2"):
+        program(*inputs(3, 1, 4))
+    with pytest.raises(NestvmapError, match="condition on a size"):
+        torch.export.export(Net(lambda layer, x: x if len(x) > 3 else -x), inputs(5, 6, 4))
 
 
 def test_what_no_graph_can_hold_is_refused():

@@ -75,6 +75,9 @@ class Lender:
         """The name that a frame is loading, if it should get the twin."""
         return self.plan.sites.get((id(frame.f_code), frame.f_lasti))
 
+    def in_op(self, run: Pass) -> bool:
+        return run.busy
+
     def may_lend(self, run: Pass) -> bool:
         """With `split="error"` there is no budget, and no other way to go on."""
         refused = self.plan.refused and self.run.budget
@@ -131,7 +134,7 @@ class Lender:
         run.leave_batch(Split(Divergence.PYTHON_RESULT, range(run.count), name, once=True))
 
     def _profile(self, frame: types.FrameType, event: str, arg: Any) -> None:
-        if event == "call" and THREAD.run is not None and not THREAD.run.busy:
+        if event == "call" and THREAD.run is not None and not self.in_op(THREAD.run):
             self._learn(frame)
 
     def recall(self) -> bool:

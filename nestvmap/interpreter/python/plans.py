@@ -84,7 +84,7 @@ def shadow_for(flow: Flow, i: int, scope: Scope) -> tuple[int, Shadow] | None:
         return (last, MATH_MODULE) if known else None
     if kind != "LOAD_GLOBAL":
         return None
-    if name in _BUILTINS and name not in scope:
+    if name in _BUILTINS and name not in scope and id(getattr(builtins, name)) in TWINS:
         return path.root, Builtin.of(scope, name, getattr(builtins, name))
     function = _imported(scope, name)
     return None if function is None else (path.root, Imported.of(scope, name, function))

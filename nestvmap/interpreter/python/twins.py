@@ -98,7 +98,7 @@ def _twin(function: Function, batched: Function) -> Function:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         lender, run = PYTHON.lender, THREAD.run
-        if lender is None or run is None or run.busy or not lender.may_lend(run):
+        if lender is None or run is None or lender.in_op(run) or not lender.may_lend(run):
             return function(*args, **kwargs)
         if batched is _extreme and kwargs.keys() == {"default"} and len(args) == 1:
             args = (list(args[0]),)
