@@ -97,8 +97,8 @@ class LoopOnly(Reason):
         "Use one plain checkpoint, outside cond, while_loop and scan, or put it around the call.",
     )
     GRADIENTS_ON = (
-        "the function turns gradients on, and the call has them off",
-        "Make the call with gradients on.",
+        "the function turns gradients on, in inference mode or with inputs that require them",
+        "Make the call with gradients on, or detach the inputs and use torch.no_grad.",
     )
     TRANSFORM = (
         "{} is not batched inside vmap",

@@ -53,6 +53,12 @@ class Column:
             return self.batch.items[0]
         return self.batch.values() if isinstance(self.batch, Jagged) else self.batch
 
+    def requires_grad(self, indices: Sequence[int]) -> bool:
+        """Whether the caller's own tensor does, for any of these examples."""
+        if isinstance(self.items, Mapped):
+            return self.items.value.requires_grad
+        return not self.numbers and any(self.items[i].requires_grad for i in indices)
+
     def example_bytes(self) -> list[int]:
         batch, sample = self.batch, self.sample
         if type(batch) is Unpacked:

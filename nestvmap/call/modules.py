@@ -30,6 +30,7 @@ from nestvmap.interpreter.reach import reachable
 _MISSING: Any = object()
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict)]
 _HOOKS = frozenset(name for name in _TABLES if "hook" in name)
+_NO_VALUES = _HOOKS | {"_modules", "_non_persistent_buffers_set"}
 _SWAPPED = "_parameters", "_buffers"  # `functional_call` writes to these directly, and back
 _NOT_STATE = (nn.Module, types.FunctionType, types.MethodType, functools.partial)
 
@@ -168,16 +169,19 @@ class Modules:
         """Each container that belongs to a module, and key, at which there is a value of `run`."""
         touched = [journal.module() for journal in self.touched.values()]
         modules = [x for x in reachable([*self._roots, *touched]) if issubclass(type(x), nn.Module)]
-        state = [x for m in modules for name, x in vars(m).items() if name not in _HOOKS]
+        state = [x for m in modules for name, x in vars(m).items() if name not in _NO_VALUES]
         holders: dict[int, Any] = {}
         for x in (*modules, *reachable(state, _NOT_STATE)):
             if not issubclass(type(x), (dict, list, collections.deque)):
                 closed = issubclass(type(x), (Tensor, Number, Pass, type, types.ModuleType))
                 x = vars(x) if type(x).__dictoffset__ and not closed else ()
             holders[id(x)] = x
+        kinds = (tuple, Number, Tensor if run.has_twins else BatchedNested)
         for holder in holders.values():
             for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-                if any(_belongs(run, x) for x in _leaves(value, tuple)):
+                if issubclass(type(value), kinds) and any(
+                    _belongs(run, x) for x in _leaves(value, tuple)
+                ):
                     yield holder, key
 
 

@@ -370,13 +370,19 @@ def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
                 f"vmap: out_dim is {dim} for `{leaf.name}`, which is ragged (shape {value.shape}). "
                 "A ragged result has its batch in dim 0."
             )
-        return _as_nested(value, nested, leaf.name) if nested else value
+        if not nested:
+            return value
+        with _recording([value.values()]):
+            return _as_nested(value, nested, leaf.name)
     if not -value.ndim <= dim < value.ndim:
         raise IndexError(
             f"vmap: out_dim is {dim} for `{leaf.name}`, but with the batch it has only "
             f"{value.ndim} dims."
         )
-    return value.movedim(0, dim) if dim else value
+    if not dim:
+        return value
+    with _recording([value]):
+        return value.movedim(0, dim)
 
 
 def _as_nested(batch: Jagged, inputs: list[Mapped], name: str) -> Tensor:

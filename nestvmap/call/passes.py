@@ -68,6 +68,10 @@ def _run(
     run: Run, lender: Lender, call: Callable[[list[Any]], Any], group: Group, out_dims: Any
 ) -> Finished | None:
     values = [_enter(run, column, group.indices) for column in group.columns]
+    inference = torch.is_inference_mode_enabled()
+    run.lacks_history = lambda: (
+        inference or any(column.requires_grad(group.indices) for column in group.columns)
+    )
     try:
         with run.mode, lender:
             out = call(group.build(values))
@@ -86,7 +90,13 @@ def _run(
         return None
     if run.spoiled:
         return Finished(outputs.flatten(None, None, ()), [])
-    return run.apply(_leave, group, values, out, out_dims)
+    if run.grad_mode or not run.may_record:
+        return run.apply(_leave, group, values, out, out_dims)
+    with torch.enable_grad():  # the function has turned gradients on, so results keep their history
+        finished = run.apply(_leave, group, values, out, out_dims)
+    if any(batch.requires_grad for _, batch in finished.written):
+        run.spoil(Rerun(LoopOnly.GRADIENTS_ON))
+    return finished
 
 
 def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:

@@ -78,7 +78,10 @@ def _together(run: Run, input: Tensor, *others: Any) -> Any:
     mean, var, weight, bias, momentum, eps = others
     run.guard.keep_statistics(mean, var)
     channels_last = x.packed.movedim(x.physical(1), -1)
-    flat = F.batch_norm(channels_last.flatten(0, -2), mean, var, weight, bias, True, momentum, eps)
+    rows = channels_last.flatten(0, -2)
+    if run.dropped and len(rows) == 1:  # torch would raise, and this pass cannot stand anyway
+        return x.like(x.packed.clone())
+    flat = F.batch_norm(rows, mean, var, weight, bias, True, momentum, eps)
     return x.like(flat.view(channels_last.shape).movedim(-1, x.physical(1)))
 
 

@@ -60,6 +60,7 @@ class Dispatcher(Pass):
         # The autograd context at the start. A change means that the function opened its own.
         self.level = self.first_level = _torch.functorch_level()
         self.grad_mode = torch.is_grad_enabled()
+        self.may_record = self.grad_mode  # whether autograd may record the function's ops
         self.hook = _torch.saved_tensor_hook()
         self.dispatch_modes, self.checkpoints = _torch.dispatch_modes(), False
         self.watches_functions = _torch.forward_grad_enabled() or self.grad_mode
@@ -169,10 +170,14 @@ class Dispatcher(Pass):
             self.abort(Rerun(LoopOnly.OWN_BACKWARD, "an autograd.Function", spoils=True))
         if (hook := _torch.saved_tensor_hook()) is not self.hook and not self._follows(hook):
             self.abort(Rerun(LoopOnly.SAVED_TENSOR_HOOK, spoils=True))
-        if not self.grad_mode and self.level == self.first_level and torch.is_grad_enabled():
-            self.abort(Rerun(LoopOnly.GRADIENTS_ON))
+        if not self.may_record and self.level == self.first_level and torch.is_grad_enabled():
+            self.start_recording()
         if varies and _torch.functorch_level() != self.level:
             self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform", spoils=True))
+
+    def start_recording(self) -> None:
+        """The function has turned gradients on, in a pass that began without."""
+        self.abort(Rerun(LoopOnly.GRADIENTS_ON))
 
     def _follows(self, hook: Any) -> bool:
         """Whether this is the hook of a checkpoint that wakes the pass, and is not selective."""

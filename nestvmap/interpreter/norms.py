@@ -190,14 +190,15 @@ def _own_copy(run: Run, x: Tensor) -> _Weight:
 
 @contextlib.contextmanager
 def _watching(run: Run, uses: _Uses) -> Iterator[None]:
-    before = run.rewrites, run.grad_mode
+    before = run.rewrites, run.grad_mode, run.may_record
     # Narrowing would cut the recorded results from the graph, so a pinned pass runs again.
-    run.rewrites, run.grad_mode, run.pinned = run.rewrites | uses.rewrites(), True, True
+    run.rewrites = run.rewrites | uses.rewrites()
+    run.grad_mode = run.may_record = run.pinned = True
     try:
         with torch.enable_grad():
             yield
     finally:
-        run.rewrites, run.grad_mode = before
+        run.rewrites, run.grad_mode, run.may_record = before
 
 
 def _batched(run: Run, f: Any, argnums: Any, args: Any, kwargs: Any) -> Tensor | None:

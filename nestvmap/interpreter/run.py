@@ -73,6 +73,7 @@ class Run(Dispatcher):
         self.spoiled: Rerun | None = None  # why its results will not do, and the loop must run
         self.tainted = False  # its gradients will not do, but those of a pass of this width would
         self.pinned = False  # a backward pass will run the user's code for each of its examples
+        self.lacks_history = lambda: True  # whether its inputs were packed without theirs
         self.repeating = False  # it has been woken
         self._asleep: list[Any] = []
         self._doubts: Doubts | None = None
@@ -88,7 +89,7 @@ class Run(Dispatcher):
             del self.mode, self.tape
         else:
             super().close()
-        del self.inputs
+        del self.inputs, self.lacks_history
 
     @contextlib.contextmanager
     def woken(self) -> Iterator[None]:
@@ -103,7 +104,7 @@ class Run(Dispatcher):
         self.alive, self.busy, self.paused, self.repeating = True, False, False, True
         self.mode, self.tape, self.depth, self.budget = Mode(self), Tape(), 0, 0
         self.recorder = Recorder("allow", "allow")
-        self.hook, self.grad_mode = _torch.saved_tensor_hook(), True
+        self.hook, self.grad_mode, self.may_record = _torch.saved_tensor_hook(), True, True
         THREAD.call, THREAD.run = self.woken, self
         try:
             with self.mode:
@@ -121,8 +122,14 @@ class Run(Dispatcher):
         finally:
             self.paused = before
 
+    def start_recording(self) -> None:
+        with _torch.no_torch_function():
+            self.may_record = not self.lacks_history()
+        if not self.may_record:
+            super().start_recording()
+
     def records(self) -> bool:
-        outermost = self.grad_mode and self.level == self.first_level
+        outermost = self.may_record and self.level == self.first_level
         return outermost and self._first_node < _autograd.next_node_number()
 
     def user_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -220,13 +220,36 @@ def test_a_reentrant_checkpoint_needs_an_argument_with_gradients():
     assert not out.values().requires_grad
 
 
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}, {"out_dims": (0, 1)}])
+def test_gradients_turned_on_in_a_call_without(options):
+    @torch.enable_grad()
+    def f(x):
+        return force(x), (x @ W).sum(0) * (2 if x.shape[0] > 3 else 1)
+
+    xs = batch(LENGTHS, 2)
+    with torch.no_grad():
+        forces, sums = vmap(f, fallback="error", split="allow", **options)(xs)
+    want = [f(x) for x in xs]
+    assert_close(forces.unbind(), tuple(one for one, _ in want))
+    got = torch.autograd.grad(forces.values().square().sum() + sums.square().sum(), W)
+    total = sum(y.square().sum() for ys in want for y in ys)
+    assert_close(got, torch.autograd.grad(total, W), rtol=1e-4, atol=1e-4)
+
+
+def test_a_write_with_gradients_turned_on_keeps_its_history():
+    xs = batch(NON_EMPTY, 2)
+    with torch.no_grad():
+        vmap(torch.enable_grad()(lambda x: x.add_(W[0]).sum()), fallback="allow")(xs)
+    assert torch.autograd.grad(xs[1].sum(), W)[0][0, 0] == len(xs[1])
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.before, self.after = nn.BatchNorm1d(2), nn.BatchNorm1d(2, momentum=None)
 
     def forward(self, x):
-        return self.after(self.before(x).relu().sum(0, keepdim=True) / x.shape[0])[0]
+        return self.after(self.before(x).relu().sum(0, keepdim=True) / len(x))[0]
 
 
 def test_batch_norm_over_the_batch():
