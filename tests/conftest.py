@@ -10,6 +10,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 
+# `test_devices.py` sets this to rerun other tests with the simulated device as the default one.
+SIMULATED = os.environ.get("NESTVMAP_DEVICE") == "sim"
+if SIMULATED:
+    import device
+
+    torch.set_default_device(device.DEVICE)
+
+
+@pytest.fixture(autouse=SIMULATED)
+def _on_device():
+    with device.counting() as costs:
+        yield
+    assert not costs.asserts, "this would end a CUDA context"
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

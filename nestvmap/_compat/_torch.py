@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -196,10 +195,19 @@ def is_control_flow(error: BaseException) -> bool:
     return checkpointing or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
+_mps_generator = private("torch.mps._get_default_mps_generator", Feature.NONE)
+function_modes = private("torch.overrides._get_current_function_mode_stack", Feature.BATCHING, list)
+
+
 def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that a draw on `device` uses. With no index, that is the current device's."""
     if device.type == "cpu":
         return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index or 0]
+    if device.type == "mps":
+        return _mps_generator()
+    module = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    return module.default_generators[index]
 
 
 def spellings(op: Any) -> list[Any]:
@@ -227,6 +235,7 @@ broadcast_dims = private("torch.utils._pytree._broadcast_to_and_flatten", Featur
 
 
 CHECKPOINT = "torch.utils.checkpoint._CheckpointFrame.__init__"
+CHECKPOINT_HOOK = "torch.utils.checkpoint._checkpoint_hook.__init__"
 dispatch_modes = private("torch._C._len_torch_dispatch_stack", Feature.NONE, int)
 
 
@@ -319,14 +328,12 @@ is_view = private("torch.Tensor._is_view", Feature.NONE, lambda x: x._base is no
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 cpu_flash_attention = private(f"torch.{_FLASH}", Feature.ATTENTION)
 cpu_flash_attention_backward = private(f"torch.ops.aten.{_FLASH}_backward", Feature.ATTENTION)
+cuda_flash_attention = private("torch.ops.aten._flash_attention_forward", Feature.ATTENTION)
+cuda_flash_attention_backward = private(
+    "torch.ops.aten._flash_attention_backward", Feature.ATTENTION
+)
 # dlsym on this library also searches the OpenMP runtime that it links.
 extension_path: str = torch._C.__file__
-
-
-@functools.cache
-def varlen_attention_backward() -> Any:
-    importlib.import_module("torch.nn.attention.varlen")  # defines the op
-    return private("torch.ops.torch_attn._varlen_attn_backward", Feature.ATTENTION)
 
 
 SingleLevelFunction = private("torch.autograd.function._SingleLevelFunction", Feature.FAST_GRAD)

@@ -47,8 +47,7 @@ def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
 
 def _as_python(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
     other = b if isinstance(a, Number) else a
-    # A tensor's reflected method dispatches, unless it is plain and the mode is off.
-    if isinstance(other, Tensor) and torch.overrides.has_torch_function((other,)):
+    if isinstance(other, Tensor) and _dispatches(run, other):
         return NotImplemented
     if run.traced:
         a, b = (int(x) if type(x) is torch.SymInt else x for x in (a, b))
@@ -64,6 +63,16 @@ def _as_python(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
         if not run.depth:
             return each(EXACT.get(op, op), a, b)
     return EXACT.get(op, op)(exact(a), exact(b))
+
+
+def _dispatches(run: Pass, x: Tensor) -> bool:
+    """Whether the tensor's reflected method would reach the pass.
+
+    A plain tensor's does only through the pass's own mode. A default device is a mode too.
+    """
+    if not torch.overrides.has_torch_function((x,)):
+        return False
+    return type(x) not in _torch.ORDINARY or type(run.mode) in map(type, _torch.function_modes())
 
 
 def _fits(run: Pass, x: Any) -> bool:

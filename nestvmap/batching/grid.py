@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,8 +80,12 @@ class Grid:
             return self.rows.partition
 
         def compute() -> Partition:
-            inner = grid_of(self.run, self.sizes[depth:]).rows.partition.on(device)
-            return Partition(inner.index_select(0, self.outer(depth).owners(device)), self.total)
+            inner, outer = grid_of(self.run, self.sizes[depth:]).rows, self.outer(depth)
+            lengths = inner.partition.on(device).index_select(0, outer.owners(device))
+            if lengths.is_cpu or self.run.traced:
+                return Partition(lengths, self.total)
+            recount = partial(torch.repeat_interleave, inner.values, outer.rows.values)
+            return Partition(lengths, self.total, recount=recount)
 
         return self._cached(("segments", depth, device), compute)
 

@@ -18,6 +18,7 @@ from nestvmap.batching.size import Size, constant_size, make_size, require_same,
 from nestvmap.batching.state import Pass, current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.kernels.segment import copy_runs
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Partition
 
 FEW_ROWS = 512  # up to here, starting a kernel takes longer than following an index
@@ -29,7 +30,7 @@ def batched(x: Any, device: torch.device | None = None) -> BatchedNested:
         return x
     run = current()
     if isinstance(x, Number):
-        return dense(run, x.values.to(device or run.device, non_blocking=True))
+        return dense(run, upload(x.values, device or run.device))
     return dense(run, x.expand(run.count, *x.shape))
 
 

@@ -13,6 +13,7 @@ from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.size import Size, make_size
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, from_batch
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Jagged, Partition
 from nestvmap.nested.batchwise import rows_from
 from nestvmap.nested.partition import from_array
@@ -54,7 +55,7 @@ def take(batch: Tensor | Jagged, index: Any) -> Any:
         and not (batch.requires_grad or _torch.functorch_active())
     ):
         return batch[0].expand(len(index), *batch.shape[1:])  # one shared tensor needs no copies
-    return batch.index_select(0, index.to(batch.device, non_blocking=True))
+    return batch.index_select(0, upload(index, batch.device))
 
 
 def concatenate(batches: Sequence[Tensor | Jagged]) -> Any:

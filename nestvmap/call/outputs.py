@@ -21,6 +21,7 @@ from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.call import fields, objects, trees
 from nestvmap.call.inputs import Mapped, nested_under_transform
 from nestvmap.errors import RaggedShapeError
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Jagged, Partition, pack
 from nestvmap.nested.packing import differing_axes
 from nestvmap.nested.partition import from_array
@@ -168,7 +169,7 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
         return to_batch(value.like(packed.contiguous() if repeats else packed))
     if isinstance(value, Number):
         dtype = torch.get_default_dtype() if type(value) is Real else None
-        return value.values.to(run.device, dtype, copy=True)
+        return upload(value.values.to(dtype, copy=True), run.device)
     value = _as_tensor(value, run.device)
     run.shared.add(value)
     return value.expand(run.count, *value.shape).clone()

@@ -25,6 +25,7 @@ from nestvmap.errors import NestvmapError
 from nestvmap.interpreter import autograd, batch_norm, checkpoints, functions, transforms  # noqa: F401
 from nestvmap.interpreter.dense_vmap import DenseVmap
 from nestvmap.interpreter.run import running
+from nestvmap.kernels import backend
 
 
 class _Shared:
@@ -73,6 +74,7 @@ def add() -> None:
         purpose = "A module's backward hooks leave the rest batched"
         patch("torch.nn.modules.module.BackwardHook", purpose, _module_hooks, Feature.TRANSFORMS)
         patch(_torch.CHECKPOINT, "Checkpointing runs batched", _recomputing, Feature.TRANSFORMS)
+        backend.follow_checkpoints()
         purpose = "The next patch goes in if the function is the first to load Dynamo"
         for path in _torch.COMPILERS:
             patch(path, purpose, _then_add, Feature.BATCHING)

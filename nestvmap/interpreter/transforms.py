@@ -23,6 +23,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same, same
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, packed_of, to_batch
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Partition
 
 pytree = _torch.pytree
@@ -304,10 +305,10 @@ class _Slots:
         with _torch.lasting():
             places = torch.tensor(places_in(indices, self.scope.indices), device="cpu")[self.owners]
             if isinstance(batch, Tensor):
-                return None, (places + self.slots * len(buffer)).to(buffer.device), buffer
+                return None, upload(places + self.slots * len(buffer), buffer.device), buffer
             layout = batch._with(torch.arange(len(buffer), device="cpu"))[places]
             rows = layout.values() + self.slots[layout._rows.owners(places.device)] * len(buffer)
-        return layout, rows.to(buffer.device), buffer
+        return layout, upload(rows, buffer.device), buffer
 
     def fill(self, inner: Any, x: Any, form: Any) -> Tensor:
         layout, rows, buffer = self._rows(form)

@@ -11,7 +11,7 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap._compat._registry import Feature, patch
 from nestvmap.errors import NestvmapError
 from nestvmap.kernels import reference
 
@@ -47,11 +48,31 @@ if hasattr(os, "register_at_fork"):
 def use_backend(name: str) -> Iterator[None]:
     """Prefer one back end in this thread, at every size, here and in the backward pass."""
     _require(name)
+    follow_checkpoints()
     token = forced.set(name)
     try:
         yield
     finally:
         forced.reset(token)
+
+
+def follow_checkpoints() -> None:
+    """A checkpoint recomputes after `use_backend` has ended, or on a thread that never saw it."""
+
+    def wrap(stock: Callable[..., None]) -> Callable[..., None]:
+        def __init__(hook: Any, frame: Any, *args: Any, **kwargs: Any) -> None:
+            if (name := forced.get()) is not None:
+                frame.recompute_fn = use_backend(name)(frame.recompute_fn)
+            stock(hook, frame, *args, **kwargs)
+
+        return __init__
+
+    patch(
+        _torch.CHECKPOINT_HOOK,
+        "A checkpoint recomputes with the same `use_backend`",
+        wrap,
+        Feature.NONE,
+    )
 
 
 @functools.cache

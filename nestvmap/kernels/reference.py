@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
+from nestvmap._compat import _torch
+from nestvmap.kernels.transfer import host_lengths
+
 
 def owners(offsets: Tensor, total: int) -> Tensor:
     """The segment of each row."""
@@ -44,10 +47,8 @@ def at_least_float(values: Tensor) -> Tensor:
 
 def one_precision_up(values: Tensor) -> Tensor:
     """`index_add` adds in sequence, so it needs more digits than the pairwise `torch.sum`."""
-    if values.dtype == torch.float32 and values.device.type != "mps":
-        return values.double()
-    if values.dtype == torch.complex64:
-        return values.to(torch.complex128)
+    if values.dtype in (torch.float32, torch.complex64) and values.device.type != "mps":
+        return values.to(torch.promote_types(values.dtype, torch.float64))
     return at_least_float(values)
 
 
@@ -390,7 +391,13 @@ class _Weights:
         matmul: Callable[..., Tensor] = pair_matmul,
     ) -> None:
         pair_offsets = offsets_of_pairs(q_offsets, k_offsets)
-        total: Any = pair_offsets[-1].item() if bias is None else bias.shape[0]
+        total: Any
+        if bias is not None:
+            total = bias.shape[0]
+        elif _torch.is_traced(q_offsets):
+            total = pair_offsets[-1].item()
+        else:
+            total = (host_lengths(q_offsets) * host_lengths(k_offsets)).sum().item()
         owner, row, column = _pairs(k_offsets, pair_offsets, total)
         query, queries, keys = q_offsets[owner] + row, q.shape[0], k.shape[0]
         forth, back = (q_offsets, k_offsets, pair_offsets), (k_offsets, q_offsets, pair_offsets)

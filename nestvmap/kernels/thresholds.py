@@ -35,7 +35,7 @@ class Thresholds:
 
     # The `torch` kernels, attention among them, make a call for each bucket of similar examples.
     one_bucket_elements: int = 2**17  # a padded batch up to this size is a single bucket
-    bucket_elements: int = 2**19  # the largest bucket, which stays in cache
+    bucket_elements: int = 2**19  # the largest bucket; on the CPU it stays in cache
     own_bucket_elements: int = 2**15  # an example this large has a bucket to itself
     narrow_pairs: int = 2**13  # pair_product and pair_distance of a few columns use buckets
     pair_matmul_multiplications: int = 2**18  # pair_matmul uses buckets (off the CPU, always)
@@ -48,8 +48,15 @@ class Thresholds:
 
 
 CPU = Thresholds()
-ACCELERATOR = Thresholds(call_cost=2**22, redo_ties=False)
 _HOST = torch.device("cpu")  # comparing with it is faster than reading a device's type
+ACCELERATOR = Thresholds(
+    call_cost=2**22,
+    redo_ties=False,
+    padding_elements=2**20,
+    one_bucket_elements=2**23,
+    bucket_elements=2**26,
+    own_bucket_elements=2**26,
+)
 
 
 def thresholds_for(device: torch.device) -> Thresholds:

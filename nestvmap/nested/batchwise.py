@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import checks, heap, layout
 from nestvmap.nested.layout import Parts
 from nestvmap.nested.partition import Partition, as_count, to_host
@@ -54,7 +55,7 @@ def gather(packed: Tensor, starts: Tensor, rows: Partition) -> Tensor:
 
 def rows_from(starts: Tensor, rows: Partition, device: torch.device) -> Tensor:
     """The numbers of the rows in those runs."""
-    shift = starts.to(device, non_blocking=True) - rows.offsets(device)[:-1]
+    shift = upload(starts, device) - rows.offsets(device)[:-1]
     source = torch.index_select(shift, 0, rows.owners(device))
     return source + torch.arange(source.shape[0], device=device)
 

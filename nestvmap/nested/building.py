@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import checks, layout
 from nestvmap.nested.layout import Parts
 from nestvmap.nested.partition import Partition, as_count, to_host
@@ -47,7 +48,7 @@ def partition(
         host = checks.extremes(host, low, high)
     if host.device == device:
         return Partition(host, total, min_length=low, max_length=high)
-    return Partition(host.to(device), total, min_length=low, max_length=high, host=host)
+    return Partition(upload(host, device), total, min_length=low, max_length=high, host=host)
 
 
 def _values(values: Any) -> Tensor:

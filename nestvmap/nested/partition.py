@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.kernels.transfer import remember_lengths, upload
 
 
 class Partition:
@@ -29,13 +30,14 @@ class Partition:
         min_length: int | None = None,
         max_length: int | None = None,
         host: Tensor | None = None,
+        recount: Callable[[], Tensor] | None = None,
         nested_offsets: Tensor | None = None,
         within: Partition | None = None,
     ) -> None:
         """Takes ownership of `lengths`. The other arguments are facts that the caller has at hand.
 
-        `nested_offsets` belongs to a torch.nested tensor with these lengths, and `within` is a
-        partition that has all these examples.
+        `recount` computes `host` from other tensors on the host. `nested_offsets` belongs to a
+        torch.nested tensor with these lengths, and `within` is a partition with all these examples.
         """
         self.lengths = _torch.mark_dynamic(lengths)
         self._within = within if torch.compiler.is_dynamo_compiling() else None
@@ -50,6 +52,8 @@ class Partition:
             cache["max"] = max_length
         if host is not None and host.is_cpu:
             cache["host"] = host
+        if recount is not None:
+            cache["recount"] = recount
         if nested_offsets is not None:
             cache["nested offsets", nested_offsets.device] = nested_offsets
         self._cache = cache
@@ -110,7 +114,7 @@ class Partition:
         """The lengths on the CPU; under a compiler, wherever they are."""
         if self.lengths.is_cpu or _torch.is_traced(self.lengths):
             return self.lengths
-        return self._cached("host", self.lengths.cpu)
+        return self._cached("host", self._cache.get("recount", self.lengths.cpu))
 
     @property
     def total(self) -> int:
@@ -133,13 +137,21 @@ class Partition:
             return self.lengths
         if device.type == "cpu":
             return self.host.cpu()
-        return self._cached(("lengths", device), lambda: self.lengths.to(device, non_blocking=True))
+        return self._cached(("lengths", device), lambda: upload(self.lengths, device))
 
     def offsets(self, device: torch.device) -> Tensor:
         """(count + 1,): the first row of each example, then the total."""
-        return self._cached(
-            ("offsets", device), lambda: torch.constant_pad_nd(self.on(device).cumsum(0), (1, 0))
-        )
+
+        def compute() -> Tensor:
+            offsets = torch.constant_pad_nd(self.on(device).cumsum(0), (1, 0))
+            if not (offsets.is_cpu or _torch.is_traced(offsets)):
+                if self.lengths.is_cpu or "host" in self._cache:
+                    remember_lengths(offsets, self.host.detach)
+                elif "recount" in self._cache:
+                    remember_lengths(offsets, self._cache["recount"])
+            return offsets
+
+        return self._cached(("offsets", device), compute)
 
     def nested_offsets(self, device: torch.device) -> Tensor:
         """The offsets for torch.nested, where tensors combine only if they share this object.

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from nestvmap._compat import _torch
 from nestvmap._compat._registry import MISSING, NAMES, PATCHES, Feature
 from nestvmap.compiler import tracer  # noqa: F401  (it looks up Dynamo's names)
 from nestvmap.interpreter import hooks
@@ -61,7 +60,6 @@ def outcomes():
 
 
 def test_this_torch_has_every_name():
-    _torch.varlen_attention_backward()
     assert not MISSING.keys() - PATCHES.keys()  # `test_patches.py` covers the rest
 
 

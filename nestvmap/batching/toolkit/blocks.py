@@ -20,6 +20,7 @@ from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.lines import padded_width
 from nestvmap.kernels.thresholds import note_calls, thresholds_for
+from nestvmap.kernels.transfer import upload
 
 STEPS_PER_DOUBLING = 2  # sizes in one block differ by at most a factor of 2 ** (1 / this)
 
@@ -63,7 +64,7 @@ class Blocks:
         widths = self.group.new_tensor(shapes)[self.group]
         slots = widths.prod(1)[self.order]
         starts = (slots.cumsum(0) - slots)[self.order.argsort()]
-        widths, starts = (t.to(device, non_blocking=True)[owners] for t in (widths, starts))
+        widths, starts = (upload(t, device)[owners] for t in (widths, starts))
         rows = torch.zeros_like(owners)
         for k in range(len(grid.sizes)):
             rows = rows * widths[:, k] + grid.coordinate(k, device)

@@ -19,6 +19,7 @@ from nestvmap.batching.toolkit.dims import ragged_dims_in
 from nestvmap.batching.toolkit.dtypes import MASKS
 from nestvmap.batching.toolkit.per_example import batch_of, examples_of, views_of
 from nestvmap.kernels.thresholds import note_calls
+from nestvmap.kernels.transfer import upload
 
 
 def _numbers_in(item: Any) -> Sequence[Any]:
@@ -61,7 +62,7 @@ def _index_per_example(x: BatchedNested, index: Any) -> tuple[list[Any], list[in
 def _read_one(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     first = key[0]
     if isinstance(first, Tensor) and first.dtype == torch.bool and first.shape == x.shape[:1]:
-        return x[(slice(None), *key[1:])].index_select(0, first.nonzero()[:, 0].to(x.device))
+        return x[(slice(None), *key[1:])].index_select(0, upload(first.nonzero()[:, 0], x.device))
     return x[key]
 
 

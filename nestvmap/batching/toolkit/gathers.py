@@ -21,6 +21,7 @@ from nestvmap.batching.toolkit.creation import reserve
 from nestvmap.batching.toolkit.dims import permuted, shape_of, with_dim_replaced
 from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 from nestvmap.kernels.reference import as_column
+from nestvmap.kernels.transfer import upload
 
 NARROW = 16  # rows up to this width are read faster column by column, if stored that way
 
@@ -29,7 +30,7 @@ def number_per_row(number: Any, grid: Grid, device: torch.device) -> Any:
     """A per-example number for each row of `grid`. A shared one stays as it is."""
     if not isinstance(number, Number):
         return number
-    values = number.partition.on(device) if type(number) is Size else number.values.to(device)
+    values = number.partition.on(device) if type(number) is Size else upload(number.values, device)
     return values.index_select(0, grid.owners(device)) if grid.sizes else values
 
 

@@ -22,6 +22,7 @@ from nestvmap.batching.toolkit.dtypes import accumulation_dtype
 from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import note_calls, thresholds_for
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Partition
 
 _PADDING_PASSES = 16  # what padding and unpadding cost, with their indices
@@ -125,7 +126,7 @@ def by_length(lines: Lines, chosen: Tensor, keys: Tensor) -> Iterator[tuple[Tens
     kinds, order = (keys * base + lines.partition.host)[ids].sort()
     kinds, counts = kinds.unique_consecutive(return_counts=True)
     note_calls(len(kinds))
-    for kind, group in zip(kinds.tolist(), ids[order].to(device).split(counts.tolist())):
+    for kind, group in zip(kinds.tolist(), upload(ids[order], device).split(counts.tolist())):
         key, length = divmod(kind, base)
         yield group, lines.offsets[group, None] + torch.arange(length, device=device), key
 
@@ -163,7 +164,7 @@ def on_padded(
     powers = torch.frexp((partition.host - 1).clamp_min(0).float()).exponent.long()
     order = powers.argsort(stable=True)
     widths, place = 2 ** powers[order], order.argsort()
-    starts = (widths.cumsum(0) - widths)[place].to(device, non_blocking=True)
+    starts = upload((widths.cumsum(0) - widths)[place], device)
     rows = starts.index_select(0, partition.owners(device)) + partition.positions(device)
     blocks = [(count, 2**p) for p, count in enumerate(powers.bincount().tolist()) if count]
     note_calls(len(blocks))
@@ -171,7 +172,7 @@ def on_padded(
     slots = packed.new_full((sum(spans), *packed.shape[1:]), fill).index_copy(0, rows, packed)
     results = zip(*(f(part.unflatten(0, b)) for part, b in zip(slots.split(spans), blocks)))
     if reduces:
-        place = place.to(device, non_blocking=True)
+        place = upload(place, device)
         return [torch.cat(parts).index_select(0, place) for parts in results]
     return [torch.cat([p.flatten(0, 1) for p in parts]).index_select(0, rows) for parts in results]
 

@@ -15,6 +15,7 @@ from nestvmap.batching.size import same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import dense, is_batched, operands
 from nestvmap.batching.toolkit.dtypes import is_inexact
+from nestvmap.kernels.transfer import upload
 
 
 def scalar_values(value: Any) -> Tensor:
@@ -44,7 +45,7 @@ def as_scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.full((), value, dtype=dtype, device=device)
     values = scalar_values(value)
     require_fits(values, dtype)
-    return dense(current(), values.to(device, dtype, copy=True))
+    return dense(current(), upload(values.to(dtype, copy=True), torch.device(device)))
 
 
 def require_fits(values: Tensor, dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""Kernels composed of torch ops, tuned for the CPU. They read the lengths on the host."""
+"""Kernels composed of torch ops. They plan by the host's copy of the lengths."""
 
 from nestvmap.kernels.on_torch.attend import *  # noqa: F403
 from nestvmap.kernels.on_torch.matmul import *  # noqa: F403

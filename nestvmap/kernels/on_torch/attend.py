@@ -11,7 +11,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.kernels.on_torch.buckets import Bucket, Placement, buckets, calls_pay, lengths_in
 from nestvmap.kernels.reference import at_least_float
-from nestvmap.kernels.thresholds import CPU
+from nestvmap.kernels.thresholds import ACCELERATOR, CPU
 
 __all__ = ["attention", "attention_backward"]
 
@@ -55,8 +55,10 @@ def _weights(
     q: Tensor, k: Tensor, mask: Tensor | None, scale: float, causal: bool
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Blocks of queries, with their attention weights and the two terms of their logsumexp."""
-    for start in range(0, q.shape[2], _QUERIES):
-        block = slice(start, start + _QUERIES)
+    per_query = q.shape[0] * q.shape[1] * k.shape[2]
+    step = _QUERIES if q.is_cpu else max(ACCELERATOR.bucket_elements // per_query, _QUERIES)
+    for start in range(0, q.shape[2], step):
+        block = slice(start, start + step)
         scores = (q[:, :, block] @ k.mT).mul_(scale)
         if mask is not None:
             scores += mask if mask.shape[2] == 1 else mask[:, :, block]

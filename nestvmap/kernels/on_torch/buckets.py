@@ -9,7 +9,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import CPU, note_calls, thresholds_for
+from nestvmap.kernels.transfer import host_lengths, upload
 
 _WIDE_COPY = 1 << 15  # elements; a smaller copy does not repay the checks in `copy_rows`
 
@@ -62,7 +64,7 @@ class Placement:
         self, shape: tuple[int, ...], rows: int | Tensor, padding: Tensor | None = None
     ) -> None:
         self.shape, self.rows, self.padding = shape, rows, padding
-        if padding is not None:
+        if padding is not None and padding.is_cpu:
             self._unused = padding.flatten().nonzero()[:, 0]
 
     def take(self, values: Tensor) -> Tensor:
@@ -72,8 +74,7 @@ class Placement:
         elif self.padding is None:
             taken = select_rows(values, self.rows)
         else:
-            taken = select_rows(values, self.rows.index_fill_(0, self._unused, 0))
-            taken.index_fill_(0, self._unused, 0)
+            taken = self._fill(select_rows(values, self._fill(self.rows, 0)), 0)
         return taken.view(*self.shape, *taken.shape[1:])
 
     def put(self, out: Tensor, dense: Tensor) -> None:
@@ -82,8 +83,15 @@ class Placement:
             self.take(out).copy_(dense)
             return
         if self.padding is not None:
-            self.rows.index_fill_(0, self._unused, out.shape[0] - 1)
+            self._fill(self.rows, out.shape[0] - 1)
         copy_rows(out, self.rows, dense.flatten(0, len(self.shape) - 1).to(out.dtype))
+
+    def _fill(self, rows: Tensor, value: int) -> Tensor:
+        """Write to the rows of padding. A list of them is faster, but a device cannot make one."""
+        assert self.padding is not None
+        if rows.is_cpu:
+            return rows.index_fill_(0, self._unused, value)
+        return rows.masked_fill_(as_column(self.padding.flatten(), rows.ndim), value)
 
 
 class Bucket:
@@ -105,7 +113,7 @@ class Bucket:
     def _window(self, offsets: Tensor, dims: tuple[int, ...]) -> Placement:
         shape = (self.members.shape[0], *(self._sizes[dim] for dim in dims))
         starts = offsets.index_select(0, self.members)
-        if shape[0] == 1:
+        if shape[0] == 1 and starts.is_cpu:
             return Placement(shape, int(starts))
         steps = torch.arange(shape[-1], device=offsets.device)
         width = self._lengths[dims[-1], :, None]
@@ -115,7 +123,7 @@ class Bucket:
             width = (width * (lines < self._lengths[dims[0], :, None]))[..., None]
         padding = steps >= width
         rows = (starts[..., None] + steps).flatten()
-        return Placement(shape, rows, padding if padding.any() else None)
+        return Placement(shape, rows, None if padding.is_cpu and not padding.any() else padding)
 
 
 def buckets(footprint: Callable[..., int], *offsets: Tensor) -> Iterator[Bucket]:
@@ -123,20 +131,27 @@ def buckets(footprint: Callable[..., int], *offsets: Tensor) -> Iterator[Bucket]
 
     `footprint(*sizes)` is the number of elements that one example of these sizes occupies.
     """
-    lengths = torch.stack([each.diff() for each in offsets])
+    lengths, device = torch.stack([host_lengths(each) for each in offsets]), offsets[0].device
     members = lengths.amin(0).nonzero()[:, 0]
     if members.shape[0] == 0:
         return
     lengths = lengths.index_select(1, members)
-    sizes, limits = lengths.amax(1).tolist(), thresholds_for(lengths.device)
+    sizes, limits = lengths.amax(1).tolist(), thresholds_for(device)
     if members.shape[0] * footprint(*sizes) <= limits.one_bucket_elements:
-        yield Bucket(members, offsets, lengths, sizes)
+        yield Bucket(upload(members, device), offsets, upload(lengths, device), sizes)
         return
-    # Sizes within a factor of sqrt(2) go together; within 2 where two sizes vary independently.
-    rungs = (lengths.float().log2() * (2 if lengths[0].equal(lengths[-1]) else 1)).ceil().long()
+    if device.type == "cpu":
+        # Sizes within a factor of sqrt(2) go together; within 2 where two sizes vary independently.
+        rungs = (lengths.float().log2() * (2 if lengths[0].equal(lengths[-1]) else 1)).ceil().long()
+    else:
+        # Launches cost more than padding: a factor of 2, and one bucket for all the small ones.
+        small = 1
+        while len(members) * footprint(*[2 * small] * len(sizes)) <= limits.one_bucket_elements:
+            small *= 2
+        rungs = lengths.clamp(min=small).float().log2().ceil().long()
     classes, order = (rungs[0] * 128 + rungs[-1]).sort()
     members, lengths, start = members[order], lengths[:, order], 0
-    made = 0
+    made, there = 0, (upload(members, device), upload(lengths, device))
     for count in classes.unique_consecutive(return_counts=True)[1].tolist():
         stop = start + count
         sizes = lengths[:, start:stop].amax(1).tolist()
@@ -146,7 +161,7 @@ def buckets(footprint: Callable[..., int], *offsets: Tensor) -> Iterator[Bucket]
             part = slice(first, min(first + step, stop))
             if step < count:
                 sizes = lengths[:, part].amax(1).tolist()
-            yield Bucket(members[part], offsets, lengths[:, part], sizes)
+            yield Bucket(there[0][part], offsets, there[1][:, part], sizes)
             made += 1
         start = stop
     note_calls(made)

@@ -11,6 +11,7 @@ from torch import Tensor
 from nestvmap.kernels.on_torch.buckets import buckets, copy_rows
 from nestvmap.kernels.on_torch.segment import FLOATS, add_rows
 from nestvmap.kernels.reference import at_least_float, owners
+from nestvmap.kernels.thresholds import ACCELERATOR
 
 __all__ = ["segment_matmul", "segment_outer"]
 
@@ -68,7 +69,8 @@ def _sampled_dots(x: Tensor, vectors: Tensor, offsets: Tensor) -> Tensor:
 
 def _row_dots(x: Tensor, vectors: Tensor, owner: Tensor) -> Tensor:
     """Each row times its segment's vector, a cache's worth of rows at a time."""
-    vectors, step = at_least_float(vectors).contiguous(), max(_IN_CACHE // x[0].numel(), 1)
+    limit = _IN_CACHE if x.is_cpu else ACCELERATOR.bucket_elements
+    vectors, step = at_least_float(vectors).contiguous(), max(limit // x[0].numel(), 1)
     out = vectors.new_empty(*x.shape[:2], 1)
     for rows, index, part in zip(x.split(step), owner.split(step), out.split(step)):
         torch.sum(vectors.index_select(0, index).mul_(rows), 2, keepdim=True, out=part)

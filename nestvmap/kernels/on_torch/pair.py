@@ -28,6 +28,7 @@ from nestvmap.kernels.reference import (
     owners,
 )
 from nestvmap.kernels.thresholds import CPU, thresholds_for
+from nestvmap.kernels.transfer import host_lengths
 
 __all__ = [
     "pair_distance",
@@ -42,11 +43,15 @@ _FEW_COLUMNS = 8
 _EXACT = "donot_use_mm_for_euclid_dist"
 
 
+def _rows(offsets: Tensor) -> int:
+    return int(offsets[-1] if offsets.is_cpu else host_lengths(offsets).sum())
+
+
 def _lines(x_offsets: Tensor, y_offsets: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
     """The offsets of the lines, and each pair's row of x and row of y."""
-    owner = owners(x_offsets, int(x_offsets[-1]))
+    owner = owners(x_offsets, _rows(x_offsets))
     lines = torch.constant_pad_nd(y_offsets.diff().index_select(0, owner).cumsum(0), (1, 0))
-    dtype = torch.int32 if max(total, len(owner), int(y_offsets[-1])) < 2**31 else torch.int64
+    dtype = torch.int32 if max(total, len(owner), _rows(y_offsets)) < 2**31 else torch.int64
     i, shift = owners(lines.to(dtype), total), y_offsets.index_select(0, owner).sub_(lines[:-1])
     j = shift.to(dtype).index_select(0, i).add_(torch.arange(total, dtype=dtype, device=i.device))
     return lines, i, j
@@ -211,7 +216,7 @@ def pair_transpose(p: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets
             target.view(m, n, *rest).copy_(part.view(n, m, *rest).transpose(0, 1))
         return out
     # Each row of y has one line of n entries in the result. Along it the source advances by m.
-    owner, column = locate(y_offsets, int(y_offsets[-1]))
+    owner, column = locate(y_offsets, _rows(y_offsets))
     lengths, step = x_offsets.diff()[owner], y_offsets.diff()[owner]
     lines = torch.constant_pad_nd(lengths.cumsum(0), (1, 0))
     line, start = owners(lines, p.shape[0]), pair_offsets[owner] + column - lines[:-1] * step

@@ -192,8 +192,7 @@ def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Tensor:
 
 def _slots(offsets: Tensor, total: int, length: int) -> Tensor | None:
     """Each row's place in the flattened padded batch, unless some do not fit."""
-    lengths = offsets.diff()
-    if not offsets.is_cpu or int(lengths.max()) > length:
+    if not offsets.is_cpu or int((lengths := offsets.diff()).max()) > length:
         return None
     shift = torch.arange(lengths.shape[0], device="cpu") * length - offsets[:-1]
     return shift.index_select(0, owners(offsets, total)).add_(torch.arange(total, device="cpu"))

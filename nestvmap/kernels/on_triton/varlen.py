@@ -1,8 +1,10 @@
-"""torch's own variable-length flash attention, for the long half-precision batches it suits."""
+"""torch's own variable-length flash attention, for the long half-precision batches it suits.
+
+These are the ops beneath `varlen_attn`. That function may choose cuDNN instead, which builds and
+keeps a graph for every new total and longest length.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,23 +44,14 @@ def _aligned(x: Tensor) -> Tensor:
     return x if fits and all(x.stride()) else x.clone(memory_format=torch.contiguous_format)
 
 
-def _window(causal: bool) -> tuple[int, int]:
-    return (-1, 0 if causal else -1)
-
-
 def forward(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, scale: float, causal: bool, longest: int
 ) -> tuple[Tensor, Tensor]:
-    from torch.nn.attention.varlen import AuxRequest, varlen_attn  # slow: it imports Dynamo
-
     bounds = offsets.int()
-    result: Any = varlen_attn(
-        *(_aligned(q), _aligned(k), _aligned(v), bounds, bounds, longest, longest),
-        return_aux=AuxRequest(lse=True),
-        scale=scale,
-        window_size=_window(causal),
+    out, lse, *_ = _torch.cuda_flash_attention(
+        *map(_aligned, (q, k, v)), bounds, bounds, longest, longest, 0.0, causal, False, scale=scale
     )
-    return result[0], torch.constant_pad_nd(result[1].T[..., None], (0, 1))
+    return out, torch.constant_pad_nd(lse.T[..., None], (0, 1))
 
 
 def backward(
@@ -72,7 +65,8 @@ def backward(
     """`tensors` are grad, q, k, v and out."""
     bounds, lse = offsets.int(), stats.sum(2).T.contiguous()
     no_dropout = offsets.new_zeros(2, dtype=torch.uint64)
-    return _torch.varlen_attention_backward()(
+    return _torch.cuda_flash_attention_backward(
         *map(_aligned, tensors),
-        *(lse, bounds, bounds, longest, longest, causal, no_dropout, scale, list(_window(causal))),
+        *(lse, bounds, bounds, longest, longest, 0.0, causal, no_dropout, no_dropout[:0]),
+        scale=scale,
     )

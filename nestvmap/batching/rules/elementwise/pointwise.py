@@ -18,6 +18,7 @@ from nestvmap.batching.toolkit.creation import reserve_copy
 from nestvmap.batching.toolkit.dtypes import HALF, is_inexact
 from nestvmap.batching.toolkit.literals import require_fits
 from nestvmap.batching.toolkit.per_example import is_large, moved
+from nestvmap.kernels.transfer import upload
 
 CPU = torch.device("cpu")
 # In half precision, torch rounds a scalar operand first. The exceptions are the second operand of
@@ -111,10 +112,17 @@ def _reserve_if_wider(x: BatchedNested, other: Tensor, args: tuple[Any, ...]) ->
 def _aligned(x: BatchedNested, y: BatchedNested) -> bool:
     if x.axes != y.axes or x.ndim != y.ndim:
         return False
-    for a in x.axes:  # noqa: SIM110
+    for a in x.axes:
         if x.dims[a] is not y.dims[a]:
             return False
-    return True
+    return bool(x.ndim) or x.packed.is_cpu == y.packed.is_cpu
+
+
+def _beside(a: Any, device: torch.device | None) -> Any:
+    """Torch takes one example's CPU scalar beside a device's tensor, but a batch is a vector."""
+    if type(a) is BatchedNested and not a.ndim and a.packed.is_cpu and device not in (None, CPU):
+        return a.like(upload(a.packed.clone(), device))
+    return a
 
 
 def _with_repeated(op: Op, a: Any, b: Any) -> Any:
@@ -146,6 +154,7 @@ def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     }
     tensors = [a for a in operands.values() if isinstance(a, Tensor)]
     device = max(tensors, key=lambda t: t.device.type != "cpu").device if tensors else None
+    operands = {key: _beside(a, device) for key, a in operands.items()}
 
     def call(values: dict[Any, Any]) -> Any:
         merged = given | values

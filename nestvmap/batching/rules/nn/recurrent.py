@@ -24,6 +24,7 @@ from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.kernels.thresholds import note_calls
+from nestvmap.kernels.transfer import upload
 
 SHORT_STAGE = 8  # the most steps that torch's packed op gets at once on the CPU
 
@@ -84,7 +85,7 @@ class Schedule:
             order = lines.host.argsort(descending=True, stable=True)
             self.batch_sizes = lines.host.bincount().flip(0).cumsum(0).flip(0)[1:].contiguous()
             rank, firsts = order.argsort(), self.batch_sizes.cumsum(0) - self.batch_sizes
-            self.order, self.rank, firsts = (t.to(device) for t in (order, rank, firsts))
+            self.order, self.rank, firsts = (upload(t, device) for t in (order, rank, firsts))
             # Where each row of `x` is in the packed sequence, and the inverse.
             self.place = firsts[lines.positions(device)] + self.rank[lines.owners(device)]
             rows = torch.arange(self.place.shape[0], device=device)

@@ -23,6 +23,7 @@ from nestvmap.batching.toolkit.checks import require_all
 from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
 from nestvmap.batching.toolkit.gathers import as_dense_stack, in_range, ramp, take, take_along
 from nestvmap.batching.toolkit.per_example import examples_of, has_many_rows, moved
+from nestvmap.kernels.transfer import upload
 
 
 def from_start(index: Any, n: Any) -> Any:
@@ -148,7 +149,7 @@ def _place(index: Any, n: Any, device: torch.device) -> Tensor:
     given = (
         batched(index, run.host) if type(index) is Size else torch.full((), index, device=run.host)
     )
-    return dense(run, batched(in_range(given, n)).packed.to(device, non_blocking=True))
+    return dense(run, upload(batched(in_range(given, n)).packed, device))
 
 
 @rule("select", alias=Alias.VIEW)

@@ -24,7 +24,7 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.blocks import Alike
 from nestvmap.batching.toolkit.dims import ragged_dims_in
-from nestvmap.batching.toolkit.dtypes import cast, is_inexact
+from nestvmap.batching.toolkit.dtypes import cast, is_inexact, widest_float
 from nestvmap.batching.toolkit.lines import on_padded
 from nestvmap.batching.toolkit.per_example import separately
 
@@ -44,7 +44,8 @@ def _transform(x: Any, norm: str | None) -> Any:
     lines = Lines(x, [x.ndim - 1])
     packed, partition, device = lines.packed, lines.partition, x.device
     n, at = partition.on(device)[partition.owners(device)], partition.positions(device)
-    angle = (at * at % (2 * n)).double() * math.pi / n
+    wide = widest_float(device)
+    angle = (at * at % (2 * n)).to(wide) * math.pi / n
     chirp = torch.polar(torch.ones_like(angle), -angle)[:, None]
     signals = packed.reshape(packed.shape[0], packed.shape[1:].numel()) * chirp
     both = Lines(
@@ -56,7 +57,7 @@ def _transform(x: Any, norm: str | None) -> Any:
         [len(lines.outer)],
     )
     power = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}[norm]
-    out = on_padded(both, 0, _convolve)[0] * chirp / n[:, None].double() ** power
+    out = on_padded(both, 0, _convolve)[0] * chirp / n[:, None].to(wide) ** power
     return lines.along(out.reshape(packed.shape).to(x.dtype))
 
 

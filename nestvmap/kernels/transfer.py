@@ -1,0 +1,38 @@
+"""Between the host and a device, without waiting for the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """A tensor that nothing will write to, on `device`. From the host, this does not wait.
+
+    MPS would read the memory after a temporary has freed it, so there it does wait. MPS also has
+    no float64.
+    """
+    if device.type != "mps":
+        return values.to(device, non_blocking=values.is_cpu)
+    return (values.float() if values.dtype == torch.float64 else values).to(device)
+
+
+def remember_lengths(offsets: Tensor, lengths: Callable[[], Tensor]) -> None:
+    """Note how the host can tell the lengths behind new offsets on a device.
+
+    The note is on the storage, which outlasts the wrappers of autograd and `torch.func`. `lengths`
+    must not refer to `offsets`, as no garbage collector would find that cycle.
+    """
+    _torch.storage_of(offsets).nestvmap_lengths = offsets.shape[0], lengths
+
+
+def host_lengths(offsets: Tensor) -> Tensor:
+    """The segments' lengths on the CPU. For offsets that no batch made, this waits."""
+    if offsets.is_cpu:
+        return offsets.diff()
+    count, lengths = getattr(_torch.storage_of(offsets), "nestvmap_lengths", (None, None))
+    return lengths() if lengths and count == offsets.shape[0] else offsets.cpu().diff()
