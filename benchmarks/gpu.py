@@ -1,72 +1,131 @@
-"""Check every kernel and the six jobs on a CUDA GPU, then time them.
+"""Check the kernels and the rules on a CUDA GPU, then time BERT, the six jobs and the kernels.
 
-    python benchmarks/gpu.py [--minutes M] [checks] [kernels] [jobs]
+    python benchmarks/gpu.py [--minutes M] [--tiny] [STAGE ...]
 
-The exit status is 1 if a result is wrong, a kernel waits for the device, or time ran out before
-everything was checked. A missed speed target is reported and does not change the status.
+Each stage is a process with its own share of the time, and what it leaves goes to the next. Every
+timed round has lengths that no contender has seen. Times are medians, in milliseconds.
 
-Targets: memory-bound kernels at 80% of the bandwidth of a copy, attention at 0.9x of torch's
-varlen_attn, and every job ahead of padding and of compiled torch.nested.
+The exit status is 1 if a result is wrong, a kernel waits for the device, or a stage ran out of
+time. A missed speed target is reported and does not change the status.
+
+Targets: BERT ahead of padding, sorted batches and compiled torch.nested; every job ahead of padding
+and compiled torch.nested; memory-bound kernels at 80% of the bandwidth of a copy; attention at 0.9x
+of torch's varlen_attn.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.util
+import os
+import signal
+import statistics
+import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path += [str(ROOT), str(ROOT / "tests" / "kernels")]  # nestvmap need not be installed
 
-from benchmarks import hot_ops as yardstick
-from benchmarks import sam, workloads
-from tests.kernels import cases
+import bert  # noqa: E402
+import cases  # noqa: E402
+import hot_ops  # noqa: E402
+import workloads  # noqa: E402
 
 Step = tuple[str, Callable[[], str]]
+Runs = dict[str, hot_ops.Run]
+SHARES = {"checks": 70, "rules": 110, "bert": 100, "jobs": 90, "kernels": 45, "sam": 35}
+UNTIMED = 2  # rounds: the first is checked, and by the second a compiler has made sizes dynamic
+WORKERS = max(min((os.cpu_count() or 1) - 1, 12), 1)  # for the stages that time nothing
 
 
-@contextlib.contextmanager
-def defaults(device: str, dtype: torch.dtype) -> Iterator[None]:
-    torch.set_default_dtype(dtype)
-    try:
-        with torch.device(device):
-            yield
-    finally:
-        torch.set_default_dtype(torch.float32)
+@dataclass
+class Setup:
+    tiny: bool
+
+    def __post_init__(self) -> None:
+        self.device = "cpu" if self.tiny else "cuda"
+        self.rounds = UNTIMED + (1 if self.tiny else 5)
+        self.compile = partial(torch.compile, backend="aot_eager" if self.tiny else "inductor")
+
+    def fresh(self, build: Callable[[], Any], dtype: torch.dtype = torch.float32) -> list[Any]:
+        """One `build()` on the device for each round."""
+        torch.manual_seed(0)
+        torch.set_default_dtype(dtype)
+        try:
+            with torch.device(self.device):
+                return [build() for _ in range(self.rounds)]
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+# Checks.
 
 
 def check(case: cases.Case, batch: cases.Batch, dtype: torch.dtype) -> str:
     cases.check(case, batch, dtype)
-    batch = case.fit(batch)
-    operands = case.operands(batch, dtype)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        cases.with_gradients(partial(case.kernel, batch), operands)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    if batch.device == "cuda":
+        batch = case.fit(batch)
+        operands = case.operands(batch, dtype)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            cases.with_gradients(partial(case.kernel, batch), operands)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     return "ok"
 
 
-def checks() -> Iterator[Step]:
-    mixed = cases.Batch([0, 3, 1, 2300, 17, 70, 0], [2, 0, 1, 133, 66, 2, 0], "cuda")
+def checks(setup: Setup) -> Iterator[Step]:
+    mixed = cases.Batch([0, 3, 1, 2300, 17, 70, 0], [2, 0, 1, 133, 66, 2, 0], setup.device)
     for table, dtype in ((cases.SHAPED, torch.float32), (cases.SMALL, torch.bfloat16)):
         for name, case in table.items():
             yield f"{name} {dtype}", partial(check, case, mixed, dtype)
-    documents = cases.Batch([700, 0, 130, 301], device="cuda")  # these reach varlen_attn
+    documents = cases.Batch([700, 0, 130, 301], device=setup.device)  # for torch's flash kernel
     for causal in (False, True):
         case = cases.attention_case(4, 4, 64, 64, causal)
         yield f"long attention {causal=}", partial(check, case, documents, torch.float16)
         yield f"cross attention {causal=}", partial(check, case, mixed, torch.float16)
 
 
-def on_device(run: yardstick.Run) -> float:
+def rule_sweep(setup: Setup) -> list[str]:
+    """The command that runs the rule tests with the device as the default one."""
+    folder = "tests/batching/rules"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
+    command += [
+        f"--device={setup.device}",
+        f"{folder}/reduce/test_scans.py" if setup.tiny else folder,
+    ]
+    if find_spec("expecttest") is None:
+        print("The OpInfo sweep is left out: torch's samples need the expecttest package.")
+        command.append(f"--ignore={folder}/test_opinfo.py")
+    return command + [f"-n{WORKERS}"] * bool(find_spec("xdist") and not setup.tiny)
+
+
+# Timing.
+
+
+def wall_clock(run: hot_ops.Run) -> float:
+    def finished() -> None:
+        run()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return hot_ops.wall_clock(finished)
+
+
+def device_clock(run: hot_ops.Run) -> float:
     """Milliseconds of a call with a cold L2 cache. Clearing the cache hides the launch."""
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.zeros(1 << 30, dtype=torch.uint8, device="cuda")
@@ -77,91 +136,196 @@ def on_device(run: yardstick.Run) -> float:
     return start.elapsed_time(stop)
 
 
-def verdict(ratio: float, target: float, of: str) -> str:
-    return f"{ratio:.2f}x of {of}" + ("" if ratio >= target else f" (MISSES {target}x)")
+def race(
+    rounds: Sequence[Runs],
+    compare: Callable[[Any, Any], None],
+    targets: dict[str, float],
+    clock: Callable[[hot_ops.Run], float] = wall_clock,
+) -> str:
+    """A line of times and verdicts. The "loop" is only the oracle, and a "copy" is not checked.
 
-
-def time_kernel(job: yardstick.Job, dtype: torch.dtype) -> str:
-    rivals = {name: run for name, run in job.rivals.items() if name != "fbgemm"}
-    if job.traffic:
-        source = torch.empty(job.traffic // 2, dtype=dtype, device="cuda")
-        copy = min(on_device(source.clone) for _ in range(5))
-    tolerance = 2e-3 if dtype == torch.float32 else 3e-2
-    times = yardstick.race(job, {"nestvmap": job.kernel}, rivals, 7, on_device, tolerance)
-    report = [f"{name}={ms:.3f}" for name, ms in times.items()]
-    if job.traffic:
-        report.append(verdict(copy / times["nestvmap"], 0.8, "copy bandwidth"))
-    if "varlen" in times:
-        report.append(verdict(times["varlen"] / times["nestvmap"], 0.9, "varlen_attn"))
+    A rival that cannot do the job drops out. `targets` has the speed-up wanted over some of them.
+    """
+    expected, report = rounds[0]["loop"](), []
+    times: dict[str, list[float]] = {name: [] for name in rounds[0] if name != "loop"}
+    for number, runs in enumerate(rounds):
+        for name in list(times):
+            try:
+                if number == 0 and name != "copy":
+                    compare(runs[name](), expected)
+                times[name].append(clock(runs[name]))
+            except Exception as error:
+                if name == "nestvmap":
+                    raise
+                del times[name]
+                report.append(f"{name} fails ({error!r:.100})")
+    medians = {name: statistics.median(each[UNTIMED:]) for name, each in times.items()}
+    report[:0] = [f"{name}={ms:.3f}" for name, ms in medians.items()]
+    report[0] += f" (worst {max(times['nestvmap'][UNTIMED:]):.3f})"  # new lengths could recompile
+    for name in (name for name in targets if name in medians):
+        ratio, target = medians[name] / medians["nestvmap"], targets[name]
+        report.append(f"{ratio:.2f}x of {name}" + f" (MISSES {target}x)" * (ratio < target))
     return "  ".join(report)
 
 
-def kernel_times() -> Iterator[Step]:
-    for family, build in yardstick.families(scale=4).items():
-        dtype = torch.bfloat16 if family in ("matrix", "sentences", "documents") else torch.float32
+def bert_times(setup: Setup) -> Iterator[Step]:
+    def step(model: Any, run: hot_ops.Run) -> Sequence[Tensor]:
+        with torch.set_grad_enabled(model.training):
+            out = run()
+            if not model.training:
+                return [out]
+            loss = out[:, ::2].float().square().mean()  # layer norm makes the whole sum constant
+            return [out.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+
+    def compare(got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+        """The result, then all gradients as one: some are zero but for bfloat16's rounding."""
+        for part in (slice(1), slice(1, None))[: len(want)]:
+            a, b = (torch.cat([x.flatten() for x in xs[part]]).float() for xs in (got, want))
+            error = float((a - b).norm() / b.norm())
+            assert error < 0.1, f"the relative error is {error}"
+
+    def measure(training: bool) -> str:
         torch.manual_seed(0)
-        with defaults("cuda", dtype):
-            jobs = build()
-        for name, job in jobs.items():
-            yield f"{name} {dtype}", partial(time_kernel, job, dtype)
+        model = bert.untrained(setup.tiny).to(setup.device, torch.bfloat16).train(training)
+        layer, rounds = setup.compile(bert.nested_layer, dynamic=True), []
+        for _ in range(setup.rounds):
+            # transformers has a branch of its own for a single token.
+            lengths = [n + 2 for n in hot_ops.long_tailed(8 if setup.tiny else 128, 48, 510)]
+            runs = bert.contenders(model, lengths, layer)
+            rounds.append({name: partial(step, model, run) for name, run in runs.items()})
+        return race(rounds, compare, dict.fromkeys(("padded", "sorted", "njt+compile"), 1.0))
+
+    yield "BERT forward", partial(measure, False)
+    yield "BERT training", partial(measure, True)
 
 
-def time_job(name: str) -> str:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        work = workloads.WORKLOADS[name]()
-    runs = workloads.contenders(work, False)
-    if "njt" in runs:
-        runs["njt+compile"] = torch.compile(runs["njt"])
-    times = workloads.race(work, runs, rounds=5)
-    if isinstance(ours := times["nestvmap"], str):
-        raise AssertionError(f"nestvmap {ours}")
-    report = [f"{who}={ms}" for who, ms in times.items()]
-    for rival in ("padded", "njt+compile"):
-        if isinstance(theirs := times.get(rival), float):
-            report.append(verdict(theirs / ours, 1.0, rival))
-    return "  ".join(report)
+def job_times(setup: Setup) -> Iterator[Step]:
+    def contenders(work: workloads.Workload) -> Runs:
+        runs = workloads.contenders(work, False)
+        if "njt" in runs:
+            runs["njt+compile"] = setup.compile(runs.pop("njt"))
+        runs = {"nestvmap": runs["nestvmap"]} | runs
+        return {name: partial(workloads.step, work, run) for name, run in runs.items()}
+
+    def measure(build: Callable[[], workloads.Workload]) -> str:
+        compare = partial(torch.testing.assert_close, rtol=2e-3, atol=2e-3)
+        targets = {"padded": 1.0, "njt+compile": 1.0}
+        return race(list(map(contenders, setup.fresh(build))), compare, targets)
+
+    return ((name, partial(measure, build)) for name, build in workloads.WORKLOADS.items())
 
 
-def job_times() -> Iterator[Step]:
-    return ((name, partial(time_job, name)) for name in workloads.WORKLOADS)
+def time_kernel(setup: Setup, jobs: Sequence[hot_ops.Job], dtype: torch.dtype) -> str:
+    def contenders(job: hot_ops.Job) -> Runs:
+        runs = {"nestvmap": job.kernel, "loop": job.loop, **job.rivals}
+        if job.traffic:
+            runs["copy"] = torch.empty(job.traffic // 2, dtype=dtype, device=setup.device).clone
+        return runs
+
+    def compare(got: Any, want: Any) -> None:
+        got, want = (jobs[0].packed(x).float() for x in (got, want))
+        atol = (2e-3 if dtype == torch.float32 else 3e-2) * float(want.abs().max())
+        torch.testing.assert_close(got, want, rtol=0, atol=atol)
+
+    clock = wall_clock if setup.tiny else device_clock
+    return race(list(map(contenders, jobs)), compare, {"copy": 0.8, "varlen": 0.9}, clock)
 
 
-def time_sam() -> str:
-    if importlib.util.find_spec("transformers") is None:
+def kernel_times(setup: Setup) -> Iterator[Step]:
+    def measure(build: Callable[[], dict[str, hot_ops.Job]], dtype: torch.dtype) -> str:
+        rounds = setup.fresh(build, dtype)
+        return "".join(
+            f"\n  {name:24} {time_kernel(setup, [jobs[name] for jobs in rounds], dtype)}"
+            for name in rounds[0]
+        )
+
+    for family, build in hot_ops.families(scale=1 if setup.tiny else 4).items():
+        dtype = torch.bfloat16 if family in ("matrix", "sentences", "documents") else torch.float32
+        yield f"{family} {dtype}", partial(measure, build, dtype)
+
+
+def sam_times(setup: Setup) -> Iterator[Step]:
+    def measure() -> str:
+        import sam
+
+        images = 2 if setup.tiny else 16
+        timings = sam.measure(setup.device, tiny=setup.tiny, images=images, chunk_size=8)
+        return "  ".join(f"{t.stage} {t.loop_ms / t.vmap_ms:.2f}x the loop" for t in timings)
+
+    yield "Segment Anything", measure
+
+
+# Processes.
+
+STEPS = {"checks": checks, "bert": bert_times, "jobs": job_times, "kernels": kernel_times,
+         "sam": sam_times}  # fmt: skip
+
+
+def work(setup: Setup, stage: str, part: int, parts: int) -> bool:
+    """Run this process's part of a stage, and say whether a step failed."""
+    failed = False
+    for name, step in list(STEPS[stage](setup))[part::parts]:
+        try:
+            print(f"{name:44} {step()}", flush=True)
+        except Exception:
+            failed = True
+            print(f"{name:44} FAILED\n{traceback.format_exc(limit=-3)}", flush=True)
+    return failed
+
+
+def run_stage(setup: Setup, stage: str, deadline: float) -> str:
+    """A failed assertion ends a CUDA context and a compiler may take long, hence the processes."""
+    if stage in ("bert", "sam") and find_spec("transformers") is None:
         return "not run: it needs transformers"
-    timings = sam.measure("cuda", "sam", images=16, chunk_size=8)
-    return "  ".join(f"{t.stage} {t.loop_ms / t.vmap_ms:.2f}x the loop" for t in timings)
-
-
-def sam_times() -> Iterator[Step]:
-    yield "Segment Anything", time_sam
-
-
-STAGES = {"checks": checks, "kernels": kernel_times, "jobs": job_times, "sam": sam_times}
+    if stage == "rules":
+        commands = [rule_sweep(setup)]
+    else:
+        parts = WORKERS if stage == "checks" else 1
+        script = [sys.executable, __file__, stage, *["--tiny"] * setup.tiny]
+        commands = [[*script, "--part", str(part), str(parts)] for part in range(parts)]
+    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if stage in ("checks", "rules") else {})
+    started = [
+        subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
+        for command in commands
+    ]
+    try:
+        codes = [process.wait(max(deadline - time.monotonic(), 0)) for process in started]
+        return "FAILED" if any(codes) else "ok"
+    except subprocess.TimeoutExpired:
+        return "OUT OF TIME"
+    finally:
+        for stop in (signal.SIGINT, signal.SIGKILL):  # pytest answers the first with its summary
+            running = [process for process in started if process.poll() is None]
+            for process in running:
+                os.killpg(process.pid, stop)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                for process in running:
+                    process.wait(3)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("stages", nargs="*", default=list(STAGES), help=" ".join(STAGES))
-    parser.add_argument("--minutes", type=float, default=7, help="start nothing after this long")
+    parser.add_argument("stages", nargs="*", default=list(SHARES), help=" ".join(SHARES))
+    parser.add_argument("--minutes", type=float, default=7.5, help="for all the stages together")
+    parser.add_argument("--tiny", action="store_true", help="try this script out on the CPU")
+    parser.add_argument("--part", type=int, nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this needs a CUDA GPU")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, milliseconds")
-    deadline, failed = time.monotonic() + 60 * options.minutes, []
+    if unknown := [stage for stage in options.stages if stage not in SHARES]:
+        parser.error(f"there is no stage {unknown[0]!r}; choose from {', '.join(SHARES)}")
+    if not (options.tiny or torch.cuda.is_available()):
+        parser.error("this needs a CUDA GPU, or --tiny")
+    setup = Setup(options.tiny)
+    if options.part:
+        return work(setup, *options.stages, *options.part)
+    name = "the CPU" if setup.tiny else torch.cuda.get_device_name()
+    print(f"{name}, torch {torch.__version__}, milliseconds")
+    deadline, outcomes = time.monotonic(), {}
     for stage in options.stages:
-        for name, step in STAGES[stage]():
-            if time.monotonic() > deadline:
-                print(f"Out of time at {stage}: {name}. Failed so far: {failed}")
-                return 1
-            try:
-                print(f"{name:44}", step(), flush=True)
-            except Exception:
-                failed.append(name)
-                print(f"{name:44} FAILED\n{traceback.format_exc(limit=-3)}", flush=True)
-    print(f"Failed: {failed}" if failed else "Every result is right.")
-    return bool(failed)
+        print(f"== {stage}", flush=True)
+        deadline += 60 * options.minutes * SHARES[stage] / sum(map(SHARES.get, options.stages))
+        outcomes[stage] = run_stage(setup, stage, deadline)
+    print(*(f"{stage}: {outcome}" for stage, outcome in outcomes.items()), sep="\n")
+    return any(outcome.isupper() for outcome in outcomes.values())
 
 
 if __name__ == "__main__":

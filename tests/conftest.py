@@ -1,8 +1,11 @@
 import os
 import traceback
+import zlib
+from contextlib import nullcontext
 
 import pytest
 import torch
+from device_limits import suits
 
 from nestvmap.report import Recorder
 
@@ -10,17 +13,45 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 
-# `test_devices.py` sets this to rerun other tests with the simulated device as the default one.
-SIMULATED = os.environ.get("NESTVMAP_DEVICE") == "sim"
-if SIMULATED:
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        choices=["cpu", "cuda", "sim", "sim-triton"],
+        help="the default device; docs/devices.md describes the simulated ones",
+    )
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run one test in N")
+
+
+def pytest_configure(config):
+    name = config.getoption("device")
+    if name.startswith("sim"):
+        import device
+
+        torch.set_default_device(device.DEVICE)
+    elif name == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of float32
+        torch.set_default_device(name)
+
+
+def pytest_collection_modifyitems(config, items):
+    every, name = config.getoption("every"), config.getoption("device")
+    items[:] = [
+        item
+        for item in items
+        if zlib.crc32(item.nodeid.encode()) % every == 0 and suits(name, item.nodeid)
+    ]
+
+
+@pytest.fixture(autouse=True)
+def _simulated(pytestconfig):
+    name = pytestconfig.getoption("device")
+    if not name.startswith("sim"):
+        yield
+        return
     import device
 
-    torch.set_default_device(device.DEVICE)
-
-
-@pytest.fixture(autouse=SIMULATED)
-def _on_device():
-    with device.counting() as costs:
+    with device.counting() as costs, device.with_triton() if "triton" in name else nullcontext():
         yield
     assert not costs.asserts, "this would end a CUDA context"
 

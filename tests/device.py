@@ -227,6 +227,8 @@ def _compute(op: Any, name: str, args: Any, kwargs: Any) -> Any:
         return given[0] if given else _on_device(y)
 
     args, kwargs = _map(down, (args, kwargs))
+    if name == "sort":  # as a radix sort is
+        kwargs["stable"] = True
     if kwargs.get("device") is not None:
         kwargs["device"] = torch.device("cpu")
     # A Python number that torch wrapped as a tensor arrives as a number again.

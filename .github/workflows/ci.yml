@@ -19,3 +19,14 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: bash .ci/run
+
+  simulated-device:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: scripts/run -m pytest -n 2 --device=sim tests/batching/rules

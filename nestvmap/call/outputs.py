@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import alias
-from nestvmap.batching.narrowing import concatenate
+from nestvmap.batching.narrowing import concatenate, take
 from nestvmap.batching.number import Number, Real
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
@@ -267,7 +267,7 @@ def _in_order(
         return concatenate(batches)
     if sum(x.numel() for x in buffers) * buffers[0].itemsize < (count - loose) * CALL_BYTES:
         whole = concatenate([pack(b.items, name) if type(b) is Loose else b for b in batches])
-        return whole if order is None else whole[order]
+        return whole if order is None else take(whole, order)
     examples = [x for batch in batches for x in batch.unbind()]
     ragged = {d for batch in batches if isinstance(batch, Jagged) for d in batch.ragged_dims}
     ragged |= {axis + 1 for axis in differing_axes(examples, name)}

@@ -59,20 +59,24 @@ def use_backend(name: str) -> Iterator[None]:
 def follow_checkpoints() -> None:
     """A checkpoint recomputes after `use_backend` has ended, or on a thread that never saw it."""
 
-    def wrap(stock: Callable[..., None]) -> Callable[..., None]:
+    def keeping(recompute: Callable[..., Any]) -> Callable[..., Any]:
+        name = forced.get()
+        return recompute if name is None else use_backend(name)(recompute)
+
+    def hook(stock: Callable[..., None]) -> Callable[..., None]:
         def __init__(hook: Any, frame: Any, *args: Any, **kwargs: Any) -> None:
-            if (name := forced.get()) is not None:
-                frame.recompute_fn = use_backend(name)(frame.recompute_fn)
+            if forced.get() is not None:
+                frame.recompute_fn = keeping(frame.recompute_fn)
             stock(hook, frame, *args, **kwargs)
 
         return __init__
 
-    patch(
-        _torch.CHECKPOINT_HOOK,
-        "A checkpoint recomputes with the same `use_backend`",
-        wrap,
-        Feature.NONE,
-    )
+    def reentrant(stock: Callable[..., Any]) -> Any:
+        return staticmethod(lambda ctx, function, *args: stock(ctx, keeping(function), *args))
+
+    purpose = "A checkpoint recomputes with the same `use_backend`"
+    patch(_torch.CHECKPOINT_HOOK, purpose, hook, Feature.NONE)
+    patch("torch.utils.checkpoint.CheckpointFunction.forward", purpose, reentrant, Feature.NONE)
 
 
 @functools.cache

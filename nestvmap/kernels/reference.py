@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap._compat import _torch
-from nestvmap.kernels.transfer import host_lengths
+from nestvmap.kernels.transfer import host_lengths, widest_float
 
 
 def owners(offsets: Tensor, total: int) -> Tensor:
@@ -47,8 +47,8 @@ def at_least_float(values: Tensor) -> Tensor:
 
 def one_precision_up(values: Tensor) -> Tensor:
     """`index_add` adds in sequence, so it needs more digits than the pairwise `torch.sum`."""
-    if values.dtype in (torch.float32, torch.complex64) and values.device.type != "mps":
-        return values.to(torch.promote_types(values.dtype, torch.float64))
+    if values.dtype in (torch.float32, torch.complex64):
+        return values.to(torch.promote_types(values.dtype, widest_float(values.device)))
     return at_least_float(values)
 
 

@@ -9,6 +9,12 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 
+_MPS = "mps"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == _MPS else torch.float64
+
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """A tensor that nothing will write to, on `device`. From the host, this does not wait.
@@ -16,7 +22,7 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     MPS would read the memory after a temporary has freed it, so there it does wait. MPS also has
     no float64.
     """
-    if device.type != "mps":
+    if device.type != _MPS:
         return values.to(device, non_blocking=values.is_cpu)
     return (values.float() if values.dtype == torch.float64 else values).to(device)
 
@@ -30,9 +36,15 @@ def remember_lengths(offsets: Tensor, lengths: Callable[[], Tensor]) -> None:
     _torch.storage_of(offsets).nestvmap_lengths = offsets.shape[0], lengths
 
 
-def host_lengths(offsets: Tensor) -> Tensor:
-    """The segments' lengths on the CPU. For offsets that no batch made, this waits."""
+def known_lengths(offsets: Tensor) -> Tensor | None:
+    """The segments' lengths on the CPU, if they can be had without waiting."""
     if offsets.is_cpu:
         return offsets.diff()
     count, lengths = getattr(_torch.storage_of(offsets), "nestvmap_lengths", (None, None))
-    return lengths() if lengths and count == offsets.shape[0] else offsets.cpu().diff()
+    return lengths() if lengths and count == offsets.shape[0] else None
+
+
+def host_lengths(offsets: Tensor) -> Tensor:
+    """The segments' lengths on the CPU. For offsets that no batch made, this waits."""
+    lengths = known_lengths(offsets)
+    return offsets.cpu().diff() if lengths is None else lengths

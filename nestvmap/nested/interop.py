@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import batchwise, building, checks, layout
 from nestvmap.nested.layout import Parts
 from nestvmap.nested.partition import Partition, as_count, to_host
@@ -34,7 +35,7 @@ def _between_offsets(values: Tensor, offsets: Tensor) -> tuple[Tensor, Partition
             first, total = as_count(edges[0]), as_count(edges[-1] - edges[0])
         host = edges[1:] - edges[:-1]
         own = offsets if total == count else None
-        rows = Partition(host.to(offsets.device), total, host=host, nested_offsets=own)
+        rows = Partition(upload(host, offsets.device), total, host=host, nested_offsets=own)
     return values.narrow(0, first, total), rows
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
+from nestvmap.kernels.transfer import upload
 from nestvmap.nested import building, checks, layout, views
 from nestvmap.nested.layout import Parts
 from nestvmap.nested.partition import Partition, as_count, to_host
@@ -53,7 +54,7 @@ def _from_mask(padded: Tensor, mask: Any) -> Parts:
             )
         if mask.dtype != torch.bool:
             mask = checks.binary(mask.detach())
-        source = mask.flatten().nonzero()[:, 0].to(padded.device)
+        source = upload(mask.flatten().nonzero()[:, 0], padded.device)
         rows = Partition(mask.sum(1), source.shape[0])
     return layout.assemble(padded.flatten(0, 1).index_select(0, source), [rows], (0,))
 

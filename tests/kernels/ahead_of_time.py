@@ -44,6 +44,7 @@ CASES = (
     | {op: forward_only(segment.segment_scan, op) for op in ("cumprod", "logcumsumexp")}
     | {"cummin": forward_only(segment.segment_arg_scan, False), "topk": forward_only(leaders)}
     | {"median": forward_only(order.segment_select, "median")}
+    | {"argsort": forward_only(order.segment_argsort, True, True)}
     | cases.labelled(cases.segment_cases, 256)
     | cases.labelled(cases.copy_cases, 256)
     | cases.labelled(cases.matmul_cases, 1, 256, 256)
@@ -64,6 +65,7 @@ USUAL = [
     ("distance-1x3", torch.float32),
     ("minkowski-0.5", torch.float32),
     ("topk", torch.float16),
+    ("argsort", torch.bfloat16),
     ("product-1x128", torch.bfloat16),
     ("attention-64-all", torch.bfloat16),
 ]

@@ -142,7 +142,12 @@ def copy_cases(*dims: int) -> dict[str, Case]:
             "x",
         ),
         "copy_runs": Case(
-            lambda b, x: copy_runs(x, b.x[:-1], b.x, b.tx), lambda b, x: x, [("x", *dims)], "x"
+            lambda b, x, padded: copy_runs(
+                padded.flatten(0, 1), torch.arange(b.count, device=b.device) * b.max_x, b.x, b.tx
+            ),
+            lambda b, x, padded: padded[0, : len(x)],
+            [("x", 0), ("b", "longest", *dims)],
+            "x",
         ),
         "to_padded": Case(
             lambda b, x: kernels.to_padded(x, b.x, b.max_x + 1, 1),

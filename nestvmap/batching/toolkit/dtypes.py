@@ -23,8 +23,4 @@ def cast(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:
     return x if dtype is None or dtype == x.dtype else x.like(x.packed.to(dtype))
 
 
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 MASKS = (torch.bool, torch.uint8)

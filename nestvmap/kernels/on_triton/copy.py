@@ -14,7 +14,7 @@ from nestvmap.kernels.on_triton import grid
 from nestvmap.kernels.on_triton.grid import extent, owners, split
 from nestvmap.kernels.on_triton.segment import as_rows, flat_tile, launch_flat
 
-__all__ = ["from_padded", "pair_transpose", "segment_broadcast", "to_padded"]
+__all__ = ["copy_runs", "from_padded", "pair_transpose", "segment_broadcast", "to_padded"]
 
 _OTHER_DTYPES = (torch.float64, torch.int64, torch.int32)
 
@@ -29,6 +29,8 @@ def _gather(
     start, present = tl.load(offsets + segment), mask
     if OP == "broadcast":
         source = segment
+    elif OP == "runs":  # `x_offsets` is where they start
+        source = tl.load(x_offsets + segment) + rows - start
     elif OP == "from_padded":
         source, present = segment * length + rows - start, mask & (rows - start < length)[:, None]
     else:
@@ -56,7 +58,7 @@ def _takes(values: Tensor) -> bool:
 
 
 def _move(
-    op: str, values: Tensor, offsets: Tensor, total: int, length: int = 0, *xy: Tensor
+    op: str, values: Tensor, offsets: Tensor, total: int, length: int = 0, *xy: Tensor | None
 ) -> Any:
     if not _takes(values):
         return NotImplemented
@@ -67,6 +69,10 @@ def _move(
 
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Any:
     return _move("broadcast", values, offsets, total)
+
+
+def copy_runs(values: Tensor, starts: Tensor, offsets: Tensor, total: int) -> Any:
+    return _move("runs", values, offsets, total, 0, starts.contiguous(), None)
 
 
 def from_padded(padded: Tensor, offsets: Tensor, total: int) -> Any:

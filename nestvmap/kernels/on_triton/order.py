@@ -1,4 +1,4 @@
-"""Selection without sorting: a program finds the value of a rank bit by bit, by counting."""
+"""Order by counting: a selection finds its value bit by bit, and a sort finds each rank."""
 
 # mypy: allow-untyped-defs
 from __future__ import annotations
@@ -11,10 +11,14 @@ from torch import Tensor
 
 from nestvmap.kernels import reference
 from nestvmap.kernels.on_triton import grid
-from nestvmap.kernels.on_triton.grid import cdiv, extent, program, takes, tile
+from nestvmap.kernels.on_triton.grid import block_at, cdiv, extent, program, takes, tile
 from nestvmap.kernels.on_triton.segment import NAN_KEY, as_rows, order_key
+from nestvmap.kernels.transfer import known_lengths
 
-__all__ = ["segment_select", "segment_topk"]
+__all__ = ["segment_argsort", "segment_select", "segment_topk"]
+
+_LONGEST_RANKED = 1024  # counting is quadratic, so longer segments go to torch's sort
+_RANK_ROWS = 32
 
 
 @triton.jit
@@ -84,6 +88,40 @@ def _select(
             taken += tl.sum(tl.where(hit, rows, 0), 0, keep_dims=True)
     if OP != "topk":
         tl.store(out + segment * width + columns, taken, live)
+
+
+@grid.kernel
+def _rank(
+    out, values, row_stride, offsets, count, width, DESCENDING: tl.constexpr, ROWS: tl.constexpr
+):  # fmt: skip
+    slot, column = program(width)
+    segment, first = block_at(offsets, count, slot, ROWS)
+    start, length = extent(offsets, segment)
+    at, rows = values + start * row_stride + column, first + tl.arange(0, ROWS)
+    # With its position in the low bits, no key equals another and the sort is stable.
+    keys = (_keys(at, row_stride, rows, length, rows >= 0, DESCENDING) << 16) + rows
+    rank = tl.zeros((ROWS,), tl.int32)
+    for done in range(0, tl.where(first < length, length, 0), ROWS):
+        others = done + tl.arange(0, ROWS)
+        rivals = (_keys(at, row_stride, others, length, others >= 0, DESCENDING) << 16) + others
+        rank += tl.sum((rivals[None, :] < keys[:, None]).to(tl.int32), 1)
+    tl.store(out + (start + rank) * width + column, rows, rows < length)
+
+
+def segment_argsort(values: Tensor, offsets: Tensor, descending: bool, stable: bool) -> Any:
+    if not takes(values):
+        return NotImplemented
+    if values.shape[0] > _LONGEST_RANKED:
+        lengths = known_lengths(offsets)
+        if lengths is None or lengths.max() > _LONGEST_RANKED:
+            return NotImplemented
+    rows, out = as_rows(values), offsets.new_empty(values.shape)
+    grid.launch(
+        _rank, grid.slots(offsets, rows.shape[0], _RANK_ROWS) * rows.shape[1],
+        out, rows, rows.stride(0), offsets, offsets.shape[0] - 1, rows.shape[1],
+        DESCENDING=descending, ROWS=_RANK_ROWS,
+    )  # fmt: skip
+    return out
 
 
 def _launch(

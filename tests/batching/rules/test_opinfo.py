@@ -12,13 +12,14 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import nestvmap
 from nestvmap.testing import assert_matches_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+DEVICE = torch.get_default_device()
 LONG = os.environ.get("NESTVMAP_LONG") == "1"
 SEED = os.environ.get("NESTVMAP_SEED", "0")
 # How many batches each op gets in each form.
@@ -54,7 +55,7 @@ SPLIT = """
     signal.windows.hamming signal.windows.hann signal.windows.kaiser signal.windows.nuttall
 """.split()  # noqa: SIM905
 # Other releases have other samples, with which a listed op may stay in the batch.
-LISTS_ARE_EXACT = torch.__version__.startswith("2.14.")
+LISTS_ARE_EXACT = torch.__version__.startswith("2.14.") and DEVICE.type == "cpu"
 
 
 def is_comparable(op):
@@ -200,6 +201,27 @@ def cases(op, form, dtype):
                 yield case
 
 
+def moved(case):
+    """The case on the default device. The CPU tried it first, where no bad index is fatal."""
+
+    def move(x):
+        return x.to(DEVICE) if isinstance(x, torch.Tensor) else x
+
+    sample = case.sample.transform(move)
+    if "device" in sample.kwargs:
+        sample.kwargs["device"] = DEVICE
+    return Case(case.op, sample, tree_map(move, case.mapped))
+
+
+def chosen(op, form, dtype, count):
+    found = itertools.islice(cases(op, form, dtype), count)
+    if DEVICE.type == "cpu":
+        return found
+    with torch.device("cpu"):
+        found = list(found)
+    return [case for case in map(moved, found) if case.is_valid()]
+
+
 def trials(op):
     """`TRIALS`, where an op that takes no float32 gets a dtype that it does take."""
     supported = op.supported_dtypes("cpu")
@@ -224,7 +246,7 @@ def test_matches_the_loop(op):
     results = [
         compare(case)
         for form, (dtype, count) in itertools.product((ragged, dense), trials(op).items())
-        for case in itertools.islice(cases(op, form, dtype), count)
+        for case in chosen(op, form, dtype, count)
     ]
     assert results, "no sample of this op gave a valid batch"
     if LONG or SEED != "0":

@@ -24,8 +24,8 @@ from nestvmap.batching.toolkit.creation import (
     reserve_copy,
 )
 from nestvmap.batching.toolkit.dims import shape_of
-from nestvmap.batching.toolkit.dtypes import widest_float
 from nestvmap.batching.toolkit.literals import as_scalar
+from nestvmap.kernels.transfer import widest_float
 
 family(shaped, "torch.rand torch.randn", keeps_order=True)
 family(like, "torch.rand_like torch.randn_like", keeps_order=True)
@@ -115,7 +115,8 @@ family(
 def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
     if size is not None:
         frame = frame_of(size)
-        blank = torch.empty((), **{k: v for k, v in options.items() if k != "generator"})
+        # Unlike torch.empty, this op ignores a default device.
+        blank = torch.normal(0.0, 1.0, (0,), **options).new_empty(())
         check_options(options)
         target = frame.wrap(blank.expand(packed_shape(frame)))
         return normal_(target, mean, std, generator=options.get("generator"))

@@ -16,9 +16,9 @@ from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import decline_below, require_all
 from nestvmap.batching.toolkit.creation import frame_of, refuse_leaf, reserve
-from nestvmap.batching.toolkit.dtypes import widest_float
 from nestvmap.batching.toolkit.gathers import number_per_row, ramp
 from nestvmap.batching.toolkit.literals import as_scalar, scalar_values
+from nestvmap.kernels.transfer import widest_float
 
 
 def as_number(x: Any) -> Any:

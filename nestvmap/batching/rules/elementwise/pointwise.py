@@ -33,10 +33,9 @@ ARITHMETIC = frozenset(
     resolve("add sub mul div Tensor.__add__ Tensor.__sub__ Tensor.__mul__ Tensor.__truediv__")
 )
 POWERS = frozenset(resolve("pow Tensor.__pow__"))
-EXACT_SCALAR = (SCALING | POWERS).union(
+EXACT_SCALAR = SCALING.union(
     resolve("""
     add sub subtract rsub Tensor.__add__ Tensor.__radd__ Tensor.__sub__ Tensor.__rsub__
-    Tensor.__rpow__
     """)
 )
 # These refuse a Python number that the dtype cannot hold, where the others wrap it.

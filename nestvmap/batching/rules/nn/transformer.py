@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nestvmap._compat import _torch
 from nestvmap.batching.registry import Op, decomposition, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.state import current
@@ -44,6 +45,8 @@ def may_drop_padding(t: Tensor, mask: Tensor) -> bool:
     run.notes.pop(_PADDING, None)
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (t, *layers[0].parameters()))
     if trains or frame.f_locals["mask"] is not None or torch.is_autocast_enabled():
+        return False
+    if _torch.function_modes():  # any mode turns the fused path off, a default device included
         return False
     padding = ~mask & (mask[:, 1:] <= mask[:, :-1]).all()  # only if it all comes last
     weight = layers[-1].norm2.weight  # the fused path needs layers that end with this norm

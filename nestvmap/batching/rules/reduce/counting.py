@@ -31,6 +31,7 @@ from nestvmap.batching.toolkit.lines import calls_beat, doublings
 from nestvmap.batching.toolkit.per_example import batch_of, examples_of, separately
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import note_calls
+from nestvmap.kernels.transfer import widest_float
 
 # What the batched forms cost beyond torch's own op, in passes over the elements.
 _MERGING, _BISECTING, _BINNING = 48, 256, 32
@@ -265,7 +266,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
         if weights.ndim != 1 or weights.dtype.is_complex:
             raise Decline("the weights are not a real vector")
         amounts = to_ragged(batched(weights), 0, lines.x.dims[0]).packed
-        amounts = amounts if amounts.dtype == torch.float32 else amounts.double()
+        amounts = amounts if amounts.dtype == torch.float32 else amounts.to(widest_float(device))
     bins = size.partition.offsets(device).index_select(0, owners) + ids.clamp_min(0)
     out = wrap(run, amounts.new_zeros(size.partition.total).index_add(0, bins, amounts), (size,))
     return _fixed_at(least, out)

@@ -29,6 +29,7 @@ from nestvmap.batching.toolkit.lines import by_length, lengths_of, lines_of, sha
 from nestvmap.batching.toolkit.per_example import has_large_examples, separately
 from nestvmap.kernels.order import segment_select
 from nestvmap.kernels.reference import as_column
+from nestvmap.kernels.transfer import widest_float
 
 # Whether this torch multiplies q by the length in double precision, where 0.9f * 10 is below 9.
 _ELEVEN = torch.arange(11, dtype=torch.float32, device="cpu")
@@ -97,8 +98,8 @@ def _interpolated(
     lines: Lines, values: Tensor, levels: Tensor, skips_nan: bool, interpolation: str
 ) -> Tensor:
     """(lines, levels, ...): the quantiles of the sorted `values`."""
-    wide = RANKS_ARE_DOUBLE and values.device.type != "mps"
-    levels = (levels.double() if wide else levels)[(..., *(None,) * (values.ndim - 1))]
+    levels = levels.to(widest_float(values.device)) if RANKS_ARE_DOUBLE else levels
+    levels = levels[(..., *(None,) * (values.ndim - 1))]
     numbers = kernels.segment_sum((~values.isnan()).long(), lines.offsets)[:, None]
     last = lengths_of(lines)[:, None] - 1
     if skips_nan:

@@ -24,9 +24,10 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.blocks import Alike
 from nestvmap.batching.toolkit.dims import ragged_dims_in
-from nestvmap.batching.toolkit.dtypes import cast, is_inexact, widest_float
+from nestvmap.batching.toolkit.dtypes import cast, is_inexact
 from nestvmap.batching.toolkit.lines import on_padded
 from nestvmap.batching.toolkit.per_example import separately
+from nestvmap.kernels.transfer import widest_float
 
 SWAPPED = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
 

@@ -22,6 +22,18 @@ def test_nms(counts):
     check(f, boxes(counts), batch(counts), gradients=False)
 
 
+@pytest.mark.parametrize("counts", [LENGTHS * 2, (6,) * 9])
+@pytest.mark.parametrize("odd", [None, "chain", "on the threshold", "nan"])
+def test_nms_of_many_examples(counts, odd):
+    """A device does these together, unless an example is odd."""
+    given, scores = boxes(counts), [x.round() for x in batch(counts)]
+    if odd is not None:
+        steps = torch.arange(90.0)[:, None] * torch.tensor([1.0, 0, 1, 0])
+        width = {"chain": 2.0, "on the threshold": 1.5, "nan": torch.nan}[odd]
+        given[1], scores[1] = steps + torch.tensor([0, 0, width, 1]), -steps[:, 0]
+    check(lambda b, s: ops.nms(b, s, 0.2), given, scores, gradients=False)
+
+
 def test_batched_nms():
     given = boxes(NON_EMPTY), batch(NON_EMPTY), batch(NON_EMPTY, dtype=torch.int64)
     check(lambda b, s, kinds: ops.batched_nms(b, s, kinds, 0.1), *given, gradients=False)

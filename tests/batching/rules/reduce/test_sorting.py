@@ -49,10 +49,15 @@ def test_sort_of_empty_examples_and_scalars(shape, dtype):
 def test_topk(data, largest):
     def f(x):
         ks = lambda n: (0, 1, 3, n // 2, n)
-        ordered = [x.topk(k, d, largest) for d in (0, 1) for k in ks(x.shape[d])]
-        return ordered, x.topk(3, 0, largest, sorted=False)
+        return [x.topk(k, d, largest) for d in (0, 1) for k in ks(x.shape[d])]
 
     check(f, DATA[data]())
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("largest", [False, True])
+def test_unsorted_topk(data, largest):
+    check(lambda x: x.topk(3, 0, largest, sorted=False), DATA[data]())
 
 
 def test_a_per_example_k_on_a_shared_tensor():

@@ -58,7 +58,7 @@ SPLITS = {
     "sizes": lambda x, d, n: x.split([n // 3, n - n // 3], d),
     "sections": lambda x, d, n: torch.tensor_split(x, 3, dim=d),
     "indices": lambda x, d, n: x.tensor_split([1, n // 2, -1], d),
-    "tensor": lambda x, d, n: x.tensor_split(torch.tensor([1, 2]), d),
+    "tensor": lambda x, d, n: x.tensor_split(torch.tensor([1, 2], device="cpu"), d),
 }
 
 

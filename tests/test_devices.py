@@ -1,0 +1,50 @@
+"""Devices other than the CPU, without one. docs/devices.md has the commands for the whole sweep."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from support import NON_EMPTY, batch, check
+
+from nestvmap._compat import _torch
+from nestvmap.batching import registry
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def simulated(*arguments):
+    """The simulated device claims torch's one spare back end, so it gets a process."""
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--device=sim", *arguments)
+
+
+def test_what_programs_cost_on_the_simulated_device():
+    simulated("tests/on_device.py")
+
+
+def test_a_sample_of_the_rule_tests_on_the_simulated_device():
+    simulated("--every=40", "tests/batching/rules")
+
+
+def test_a_device_with_no_index_is_the_current_one(monkeypatch):
+    module = SimpleNamespace(default_generators=["first", "second"], current_device=lambda: 1)
+    monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    assert _torch.default_generator(torch.device("cuda")) == "second"
+    assert _torch.default_generator(torch.device("cuda", 0)) == "first"
+
+
+def test_a_default_device_is_not_taken_for_the_mode_of_a_pass(monkeypatch):
+    """With the mode off, torch would read the size in `size * plain` as garbage."""
+    plain = torch.ones(())
+    scaled = registry.Rule(lambda x: x.sum() + x.dims[0] * plain)
+    monkeypatch.setitem(registry.RULES, torch.trace, scaled)
+    with torch.device("cpu"):
+        check(torch.trace, batch(NON_EMPTY, 1))
