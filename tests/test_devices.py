@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from support import NON_EMPTY, batch, check
@@ -14,16 +15,11 @@ from nestvmap.batching import registry
 ROOT = Path(__file__).parent.parent
 
 
-def python(*arguments):
-    command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def simulated(*arguments):
     """The simulated device claims torch's one spare back end, so it gets a process."""
-    python("-m", "pytest", "-q", "-p", "no:cacheprovider", "--device=sim", *arguments)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--device=sim"]
+    done = subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_what_programs_cost_on_the_simulated_device():
@@ -41,10 +37,9 @@ def test_a_device_with_no_index_is_the_current_one(monkeypatch):
     assert _torch.default_generator(torch.device("cuda", 0)) == "first"
 
 
-def test_a_default_device_is_not_taken_for_the_mode_of_a_pass(monkeypatch):
+def test_a_default_device_is_not_taken_for_the_mode_of_a_pass():
     """With the mode off, torch would read the size in `size * plain` as garbage."""
     plain = torch.ones(())
     scaled = registry.Rule(lambda x: x.sum() + x.dims[0] * plain)
-    monkeypatch.setitem(registry.RULES, torch.trace, scaled)
-    with torch.device("cpu"):
-        check(torch.trace, batch(NON_EMPTY, 1))
+    with mock.patch.dict(registry.RULES, {torch.trace: scaled}), torch.device("cpu"):
+        check(torch.trace, batch(NON_EMPTY, 1), split="allow")

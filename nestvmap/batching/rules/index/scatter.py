@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nestvmap.batching.arithmetic import larger
 from nestvmap.batching.layout import Frame, agree, as_size, batched, expand, to_fixed, to_ragged
 from nestvmap.batching.memory.ownership import Patch, takes_patch
 from nestvmap.batching.registry import Op, family, rule
@@ -125,7 +126,12 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         return index_select(input.flatten(), 0, indices.flatten())
     require_all(input.ndim == indices.ndim, "the ranks differ")
     x, dim = input, dim_from_left(input, dim)
-    return take(x, _ranges(x, dim) | {dim: in_range(indices, shape_of(x)[dim])}, 0)
+    n = shape_of(x)[dim]
+    width = larger(n, 1)
+    if type(width) is Size:  # a shared tensor takes a size only through the pass
+        indices = batched(indices)
+    wrapped = indices % width  # as torch does, even beyond the end
+    return take(x, _ranges(x, dim) | {dim: in_range(wrapped, n, negative=False)}, 0)
 
 
 def scatter(op: Op) -> Op:

@@ -117,3 +117,10 @@ def test_compiled():
     check_compiled(
         f, batch(NON_EMPTY, 2), [torch.randint(n, (m,)) for n, m in zip(NON_EMPTY, OTHER)]
     )
+
+
+def test_take_along_dim_wraps_any_index():
+    shared = torch.tensor([[-7, 0], [30, -1]])
+    check(
+        lambda x: (x.take_along_dim(shared, 0), x.T.take_along_dim(shared, 1)), batch(NON_EMPTY, 2)
+    )
