@@ -16,6 +16,7 @@ from nestvmap.kernels.on_numba.gemm import (
     clear,
     copy,
     dense,
+    fetch,
     flipped,
     gemm,
     pitch,
@@ -59,7 +60,7 @@ def _softmax(row: int, visible: int, width: int) -> tuple[float, float]:
     mass = splat(1) if blind else simd.sum_across(mass)
     factor = splat(1) / mass
     for j in range(0, width, LANES):
-        store(row + j, LANES, load(row + j, LANES, hidden) * factor)
+        store(row + j, LANES, simd.load_whole(row + j, hidden) * factor)
     return first_lane(top), first_lane(mass)
 
 
@@ -92,6 +93,10 @@ def _forward(queue: Any, qo: Any, ko: Any, po: Any, tensors: Any, bias: Any, opt
             keys = dense(scratch, pitch(m))
             p = below(keys, d)
             values = dense(below(p, ROWS)[0], dv)
+            fetch(rows_of(k, ko[s], kv_head), m, d)
+            fetch(rows_of(v, ko[s], kv_head), m, dv)
+            fetch(rows_of(q, start, kv_head * group), stop - start, d)
+            fetch(rows_of(out, start, kv_head * group), stop - start, dv)
             copy(keys, flipped(rows_of(k, ko[s], kv_head)), d, m, scale)
             copy(values, rows_of(v, ko[s], kv_head), m, dv, 1.0)
             for h in range(kv_head * group, (kv_head + 1) * group):
@@ -133,6 +138,10 @@ def _backward(
             key_rows = dense(below(ds, ROWS)[0], d)
             key_sum = below(key_rows, m)
             value_sum = dense(below(key_sum, m)[0], dv)
+            for x in (k, v, grad_k, grad_v):
+                fetch(rows_of(x, ko[s], kv_head), m, min(d, dv))
+            for x in (q, grad, grad_q):
+                fetch(rows_of(x, qo[s], kv_head * group), qo[s + 1] - qo[s], min(d, dv))
             copy(key_rows, rows_of(k, ko[s], kv_head), m, d, scale)
             copy(keys, flipped(key_rows), d, m, 1.0)
             copy(values, flipped(rows_of(v, ko[s], kv_head)), dv, m, 1.0)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nestvmap.kernels.on_numba import simd
-from nestvmap.kernels.on_numba.simd import LANES, fma, get, load, put, splat, splat_like, store
+from nestvmap.kernels.on_numba.simd import LANES, TILE, fma, get, load, put, splat, splat_like, store
 from nestvmap.kernels.on_numba.team import helper
 
 Matrix = tuple[int, int, int]
@@ -53,6 +53,12 @@ def copy(out: Matrix, a: Matrix, rows: int, columns: int, factor: float) -> None
             for j in range(0, columns, LANES):
                 row = load(a[0] + i * a[1] + j, columns - j, scale)
                 store(out[0] + i * out[1] + j, columns - j, row * scale)
+        return
+    if out[2] == 1 and a[1] == 1 and min(rows, columns) >= TILE:
+        for column in range(0, columns, TILE):
+            for top in range(0, rows, TILE):
+                i, j = min(top, rows - TILE), min(column, columns - TILE)  # the last tiles overlap
+                simd.transpose(out[0] + i * out[1] + j, out[1], a[0] + i + j * a[2], a[2], factor)
         return
     for i in range(rows):
         for j in range(columns):

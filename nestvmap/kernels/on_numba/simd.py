@@ -22,6 +22,7 @@ _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in _FEATURES else 8
+TILE = 8  # the side of the square that `transpose` takes
 WINDOW = 32  # the integers that `count_below` compares at once
 
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
@@ -179,6 +180,27 @@ def store(_: Any, address: Any, count: Any, vector: Any) -> Any:
                 _call(b, f"llvm.masked.store.{_suffix(x.type)}.p0", ir.VoidType(), *args)
 
     return _typed(types.void(types.int64, types.int64, vector), emit)
+
+
+@intrinsic
+def transpose(_: Any, out: Any, out_stride: Any, source: Any, stride: Any, factor: Any) -> Any:
+    """Write `factor` times the transpose of a square of TILE rows."""
+
+    def emit(b: Any, to: Any, to_step: Any, at: Any, step: Any, scalar: Any) -> Any:
+        kind, order = ir.VectorType(_F32, TILE), ir.VectorType(_I32, TILE)
+        row = lambda first, gap, i: _pointer(b, b.add(first, b.mul(gap, gap.type(i))), kind)
+        scale = _splat(b, scalar, TILE)
+        rows = [b.fmul(b.load(row(at, step, i), align=4), scale) for i in range(TILE)]
+        for bit in (1, 2, 4):  # swap this bit of the row's number with that of the column's
+            low = [TILE + j - bit if j & bit else j for j in range(TILE)]
+            rows = [
+                b.shuffle_vector(rows[i & ~bit], rows[i | bit], order([j + (i & bit) for j in low]))
+                for i in range(TILE)
+            ]
+        for i in range(TILE):
+            b.store(rows[i], row(to, to_step, i), align=4)
+
+    return _typed(types.void(*[types.int64] * 4, types.float32), emit)
 
 
 @intrinsic
