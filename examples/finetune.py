@@ -66,6 +66,16 @@ def scores(prediction: Any) -> dict[str, float]:
     return {"f1": float(2 * right / max((guessed > 0).sum() + (true > 0).sum(), 1))}
 
 
+class StepTimer(transformers.TrainerCallback):
+    """The first step also loads kernels, and on a new machine compiles them."""
+
+    def __init__(self) -> None:
+        self.ends = [time.perf_counter()]
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.ends.append(time.perf_counter())
+
+
 def run(texts: list[str], options: argparse.Namespace, padded: bool) -> dict[str, Any]:
     """Train on most of the texts, then evaluate and predict on the others."""
     transformers.logging.set_verbosity_error()
@@ -104,7 +114,7 @@ def run(texts: list[str], options: argparse.Namespace, padded: bool) -> dict[str
             trainer = Trainer(model, args, compute_loss_func=token_loss, **common)
         trainer.remove_callback(transformers.PrinterCallback)
 
-        start = time.perf_counter()
+        trainer.add_callback(timer := StepTimer())
         loss = trainer.train().training_loss
         trained = time.perf_counter()
         f1 = trainer.evaluate(data[:held])["eval_f1"]
@@ -115,7 +125,9 @@ def run(texts: list[str], options: argparse.Namespace, padded: bool) -> dict[str
     for text, example, row in zip(texts, data, logits.argmax(-1)):
         marks = [MARKS[mark] for mark, label in zip(row, example["labels"]) if label != IGNORED]
         restored.append(" ".join(w + mark for (w, _), mark in zip(labelled_words(text), marks)))
-    figures = {"training s": trained - start, "evaluation s": evaluated - trained}
+    start, first, last = timer.ends[0], timer.ends[1], timer.ends[-1]
+    figures = {"first step s": first - start, "other steps s": last - first}
+    figures["evaluation s"] = evaluated - trained
     figures |= {"peak MB": peak_megabytes(args.device), "mean loss": loss, "F1": f1}
     return {"figures": figures, "restored": restored}
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -206,6 +208,8 @@ def _open_all(
 ) -> tuple[trees.Node | None, list[Hashable], Iterable[Iterable[Any]]]:
     """The first item's node, and the form and the children of every item."""
     node = open_one(items[0])
+    if node is None and all(map(operator.is_, items, itertools.repeat(items[0]))):
+        return None, [_form(items[0])], ()
     if node is None and (len(kinds) == 1 or kinds <= trees.ATOMS):
         return None, list(map(_form, items)), ()
     if kinds == {dict}:

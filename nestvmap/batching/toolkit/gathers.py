@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap.batching.grid import Grid
 from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.number import Number
@@ -23,6 +25,7 @@ from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.transfer import upload
 
+RECENT = 8  # this many facts about indices are kept
 NARROW = 16  # rows up to this width are read faster column by column, if stored that way
 
 
@@ -45,6 +48,9 @@ def in_range(index: Tensor, n: Any, negative: bool = True, reads: bool = False) 
     values, run = packed_of(x).long(), current()
     if not (values.is_cpu or run.traced or (n.at_least(1) if type(n) is Size else n)):
         require_all((n > 0) | (index.numel() == 0), "an empty dim is indexed")
+    if type(n) is Size and _recall(x, n) is True and values is x.packed:  # type: ignore[attr-defined]
+        return x
+    size = n
     if type(n) is Size:
         n = as_column(number_per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
     if run.traced or not values.is_cpu or not _within(values, n):
@@ -52,6 +58,8 @@ def in_range(index: Tensor, n: Any, negative: bool = True, reads: bool = False) 
             values = torch.where(values < 0, values + n, values)
         check = run.require if reads else run.require_or_assert
         check((values >= 0) & (values < n), "an index is out of range")
+    elif type(size) is Size:
+        _remember(x, size, True)
     if run.traced:  # a compiler may read before it asserts
         values = values.clamp(max=n - 1).clamp(min=0)
     if type(x) is BatchedNested and values is x.packed:
@@ -62,6 +70,42 @@ def in_range(index: Tensor, n: Any, negative: bool = True, reads: bool = False) 
 def _within(values: Tensor, n: Any) -> bool:
     """The common case, in few calls: nothing is negative or too large."""
     return not values.numel() or (int(values.min()) >= 0 and int((n - values).min()) > 0)
+
+
+def _recall(index: Any, about: Any) -> Any:
+    """Message passing uses each end of its edges many times, through a new view every time."""
+    key = _key(index, about)
+    return key and index.run.cache.get("indices", {}).get(key, (None,))[0]
+
+
+def _remember(index: Any, about: Any, value: Any) -> None:
+    """Holding the buffer keeps its address in use, and keeps the pass from writing into it."""
+    if key := _key(index, about):
+        recent = index.run.cache.setdefault("indices", {})
+        recent[key] = value, index.packed.detach(), index.grid, about
+        if len(recent) > RECENT:
+            del recent[next(iter(recent))]
+
+
+def _key(index: BatchedNested, about: Any) -> tuple[int, ...] | None:
+    packed = index.packed
+    if index.run.traced or not packed.is_cpu or _torch.unwrapped(packed) is not packed:
+        return None
+    if not index.axes or packed.dtype != torch.int64 or packed.numel() != packed.shape[0]:
+        return None
+    return packed.data_ptr(), packed.shape[0], packed.stride(0), id(index.grid), id(about)
+
+
+def rows_of(x: BatchedNested, index: BatchedNested) -> Tensor:
+    """The rows that an index in range addresses along the one ragged dim of `x`."""
+    packed, grid = index.packed, x.grid
+    if (rows := _recall(index, grid)) is not None:
+        return rows.view(packed.shape)
+    starts = grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
+    with _torch.lasting() if _key(index, grid) else contextlib.nullcontext():
+        rows = packed + as_column(starts, packed.ndim)
+    _remember(index, grid, rows)
+    return rows
 
 
 def as_dense_stack(x: BatchedNested, dim: int) -> Tensor | None:
@@ -111,8 +155,7 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
         and type(index) is BatchedNested
         and (x.axes, index.axes, index.ndim, index.device) == ((dim,), (0,), 1, x.device)
     ):
-        starts = x.grid.offsets(x.device).index_select(0, index.grid.owners(x.device))
-        return wrap(x.run, rows_at(x, index.packed + starts), dims, x.axes)
+        return wrap(x.run, rows_at(x, rows_of(x, index)), dims, x.axes)
     if type(x) is not BatchedNested and type(index) is BatchedNested and not dim:
         packed = x.index_select(0, index.packed.flatten().to(x.device))
         packed = packed.view(*index.packed.shape, *x.shape[1:])

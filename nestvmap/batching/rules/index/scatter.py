@@ -22,7 +22,7 @@ from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import common_size, require_all
 from nestvmap.batching.toolkit.creation import reserve, reserve_copy
 from nestvmap.batching.toolkit.dims import dim_from_left, shape_of, with_dim_replaced
-from nestvmap.batching.toolkit.gathers import in_range, ramp, take, take_along
+from nestvmap.batching.toolkit.gathers import in_range, ramp, rows_of, take, take_along
 from nestvmap.batching.toolkit.literals import as_scalar
 from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 from nestvmap.kernels.reference import as_column
@@ -86,6 +86,8 @@ def _element_rows(x: BatchedNested, index: BatchedNested, dim: int) -> Tensor:
     packed = index.packed
     once = [slice(1 if d and step == 0 else None) for d, step in enumerate(packed.stride())]
     checked: Any = in_range(index.like(packed[tuple(once)]), x.dims[dim], negative=False)
+    if x.axes == (dim,):
+        return rows_of(x, checked).expand(packed.shape)
     return _target_rows(x, index, dim, checked.packed).expand(packed.shape)
 
 

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from layouts import FILLED, check_layout, check_raises, each, numbered, places
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check, check_compiled
 
+import nestvmap
+
 TABLE = torch.randn(5, 3, requires_grad=True)
 
 
@@ -124,3 +126,34 @@ def test_take_along_dim_wraps_any_index():
     check(
         lambda x: (x.take_along_dim(shared, 0), x.T.take_along_dim(shared, 1)), batch(NON_EMPTY, 2)
     )
+
+
+def edges_of(lengths):
+    return [torch.randint(max(n, 1), (2, 3 * n)) for n in lengths]
+
+
+def passed(x, edges):
+    sent = x.index_select(0, edges[0]) * x[edges[1]]
+    return torch.zeros_like(x).scatter_add_(0, edges[1][:, None].expand_as(sent), sent)
+
+
+def test_an_index_that_is_used_again():
+    def f(x, edges):
+        own = edges.clone()
+        before = passed(x.detach(), own)
+        own[0] //= 2
+        own.mul_(own > 1)
+        return before, passed(x, own), passed(torch.cat([x, x]), own), passed(x, edges)
+
+    def splits(x, edges):
+        y = passed(x, edges)
+        return passed(y if x.shape[0] < 4 else -y, edges)
+
+    check(f, batch(LENGTHS, 3), edges_of(LENGTHS))
+    check(splits, batch(LENGTHS, 3), edges_of(LENGTHS), split="allow")
+
+
+def test_an_index_that_fits_one_tensor_and_not_the_next():
+    f = lambda x, index: x[index] + x[1:][index]
+    with pytest.raises(IndexError):
+        nestvmap.vmap(f)(batch((3, 4)), [torch.tensor([2]), torch.tensor([0, 1])])
