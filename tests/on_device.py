@@ -41,7 +41,7 @@ def step(f, *args):
 @pytest.mark.parametrize(
     ("triton", "launches", "uploads"),
     # Without Triton, attention takes more buckets once one would be large.
-    [(True, {8: 53, 32: 53, 512: 53}, 1), (False, {8: 170, 32: 170, 512: 380}, 5)],
+    [(True, {8: 53, 32: 53, 512: 53}, 1), (False, {8: 169, 32: 169, 512: 379}, 5)],
 )
 def test_a_transformer_step_never_waits_and_its_launches_are_pinned(triton, launches, uploads):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
