@@ -218,6 +218,7 @@ def job_times(setup: Setup) -> Iterator[Step]:
 def time_kernel(setup: Setup, jobs: Sequence[hot_ops.Job], dtype: torch.dtype) -> str:
     def contenders(job: hot_ops.Job) -> Runs:
         runs = {"nestvmap": job.kernel, "loop": job.loop, **job.rivals}
+        runs.pop("fbgemm", None)
         if job.traffic:
             runs["copy"] = torch.empty(job.traffic // 2, dtype=dtype, device=setup.device).clone
         return runs
