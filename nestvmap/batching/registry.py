@@ -46,7 +46,7 @@ class Rule:
 
 
 class _Rules(dict[Op, Rule]):
-    """Finds the rule for another library's op by its name, when the op is first looked up."""
+    """Gives None for an op with no rule. Another library's op is found by name, on first use."""
 
     def __missing__(self, op: Op) -> Any:
         if isinstance(op, (_torch.OpOverload, _torch.OpOverloadPacket)):
@@ -55,8 +55,6 @@ class _Rules(dict[Op, Rule]):
                 function = make(op)
                 self[op] = Rule(function, scalars=declared(function))
         return dict.get(self, op)
-
-    get: Any = dict.__getitem__  # which, unlike `dict.get`, tries `__missing__`
 
 
 RULES: dict[Op, Rule] = _Rules()

@@ -151,9 +151,10 @@ class Modules:
         with _torch.no_torch_function():
             changes, stores = self._changes(), list(self._stores(run)) if escaped else []
             assigned = {(id(change.holder), change.name) for change in changes}
+            lists = {id(change.new) for change in changes if type(change.new) is list}
             only_records = (
                 in_step
-                and all((id(holder), key) in assigned for holder, key in stores)
+                and all((id(held), key) in assigned or id(held) in lists for held, key in stores)
                 and all(_is_record(change, run.shared) for change in changes)
             )
             varies = any(_varies(run, x) for holder, key in stores for x in _leaves(holder[key]))

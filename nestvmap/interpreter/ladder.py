@@ -27,7 +27,7 @@ class Job:
         """`pure` is `op`, or for an in-place op the same acting on a copy."""
         self.run, self.op, self.call, self.draws, self.pure = run, op, call, draws, pure
         # Its word on how the result aliases is kept only if it holds for the way that succeeds.
-        self.rule: Rule | None = None if draws and run.randomness == "same" else RULES.get(op)
+        self.rule: Rule | None = None if draws and run.randomness == "same" else RULES[op]
 
     @property
     def reason(self) -> str:

@@ -1,5 +1,6 @@
 import math
 import random
+import types
 
 import pytest
 import torch
@@ -372,7 +373,7 @@ def test_giving_up_on_one_function_leaves_the_others_compiled():
     "make", [torch.sin, lambda x: x.shape[0], lambda x: torch.zeros(8).add_(x.sum(0))]
 )
 def test_a_stored_value_is_never_read(make):
-    module, j = nn.Module(), nestvmap.jagged(batch(NON_EMPTY, 8))
+    module, j = types.SimpleNamespace(), nestvmap.jagged(batch(NON_EMPTY, 8))
 
     def f(x):
         module.kept = make(x)

@@ -85,7 +85,7 @@ class ClipNewStyle(Clip):
         pass
 
 
-RERUN = {
+BEYOND_GRAD = {
     "jacrev": lambda w, x: jacrev(lambda w: F.linear(x, w))(w),
     "jacfwd": lambda w, x: jacfwd(loss, 1)(w, x),
     "hessian": lambda w, x: hessian(loss)(w, x),
@@ -108,12 +108,14 @@ def test_transforms_inside_run_batched(name):
     check(BATCHED[name], w, batch(LENGTHS, 3), in_dims=(None, 0))
 
 
-@pytest.mark.parametrize("name", RERUN)
+@pytest.mark.parametrize("name", BEYOND_GRAD)
 def test_the_rest_gives_the_loops_result(name):
     w, xs = torch.randn(2, 3, requires_grad=True), batch(NON_EMPTY, 3)
-    assert_matches_loop(RERUN[name], w, xs, in_dims=(None, 0), fallback="allow", split="allow")
-    with pytest.raises(nestvmap.FallbackError):
-        nestvmap.vmap(RERUN[name], (None, 0), fallback="error")(w, [x.requires_grad_() for x in xs])
+    assert_matches_loop(
+        BEYOND_GRAD[name], w, xs, in_dims=(None, 0), fallback="allow", split="allow"
+    )
+    report = nestvmap.explain(f, (None, 0))(w, [x.requires_grad_() for x in xs])
+    assert bool(report.fallbacks) == name.startswith(("autograd", "backward", "hooks", "Function"))
 
 
 def test_functional_call():

@@ -40,7 +40,7 @@ UNCHECKED = (
 NEVER_EMPTY = ("addmv", "nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss")
 # The ops that leave the batch in some case of the default run. Any other op must not.
 FALL_BACK = """
-    broadcast_shapes geqrf grid_sampler_2d grid_sampler_3d hash_tensor histogram histogramdd
+    geqrf grid_sampler_2d grid_sampler_3d hash_tensor histogram histogramdd
     index_copy linalg.eigvals linalg.ldl_factor linalg.lstsq linalg.lstsq.grad_oriented
     linalg.lu linalg.lu_factor linalg.lu_factor_ex linalg.matrix_power linalg.matrix_sqrth
     linalg.polar linalg.qr linalg.svd linalg.tensorsolve lu max_pool2d_with_indices_backward

@@ -110,11 +110,12 @@ def test_windows_and_frequencies():
     check(f, batch(LENGTHS))
 
 
-def test_a_leaf_that_requires_grad_is_not_batched():
-    with pytest.raises(nestvmap.FallbackError):
-        nestvmap.vmap(lambda x: torch.ones(x.shape, requires_grad=True), fallback="error")(
-            batch(LENGTHS)
-        )
+def test_a_leaf_that_requires_grad_is_each_examples_own():
+    def f(x):
+        leaf = torch.ones(x.shape, requires_grad=True)
+        return torch.autograd.grad((x * leaf).square().sum(), leaf, create_graph=True)
+
+    check(f, batch(LENGTHS))
 
 
 @each(
