@@ -114,7 +114,7 @@ def test_the_rest_gives_the_loops_result(name):
     assert_matches_loop(
         BEYOND_GRAD[name], w, xs, in_dims=(None, 0), fallback="allow", split="allow"
     )
-    report = nestvmap.explain(f, (None, 0))(w, [x.requires_grad_() for x in xs])
+    report = nestvmap.explain(BEYOND_GRAD[name], (None, 0))(w, [x.requires_grad_() for x in xs])
     assert bool(report.fallbacks) == name.startswith(("autograd", "backward", "hooks", "Function"))
 
 

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from nestvmap.kernels.on_numba import simd
-from nestvmap.kernels.on_numba.simd import LANES, TILE, fma, get, load, put, splat, splat_like, store
+from nestvmap.kernels.on_numba.simd import (
+    LANES,
+    TILE,
+    fma,
+    get,
+    load,
+    put,
+    splat,
+    splat_like,
+    store,
+)
 from nestvmap.kernels.on_numba.team import helper
 
 Matrix = tuple[int, int, int]
