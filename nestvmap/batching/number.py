@@ -112,7 +112,10 @@ class Number:
             with _torch.no_torch_function():
                 flag.run.require(flag.values == flag.usual, "exported for sizes of at least 2")
             return flag.usual
-        return flag if type(flag) is bool else flag.item(Divergence.SIZE_CONDITION)
+        if type(flag) is bool:
+            return flag
+        in_rule = THREAD.run is not None and THREAD.run.depth
+        return flag.item(Divergence.SIZE_IN_OP if in_rule else Divergence.SIZE_CONDITION)
 
     def __int__(self) -> int:
         whole: Any = math.trunc(self)  # type: ignore[arg-type]

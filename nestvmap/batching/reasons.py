@@ -28,7 +28,8 @@ class Divergence(Reason):
 
     LENGTH = (
         "len() of a ragged tensor",
-        "Write x.shape[0]. Here len(x) has to be one Python int.",
+        "Write x.shape[0]. Here len(x) has to be one Python int. For a loop over range(len(x)), "
+        "use an op on the whole tensor, or nestvmap.scan.",
     )
     SIZE_AS_NUMBER = (
         "a size used as a Python number",
@@ -38,6 +39,11 @@ class Divergence(Reason):
     SIZE_CONDITION = (
         "a condition on a size",
         CONTROL_FLOW,
+    )
+    SIZE_IN_OP = (
+        "the way that an op treats a size",
+        "This op has a special case for some lengths, as squeeze() has for 1. Name the dims that "
+        "it should work on, or keep those lengths out of the batch.",
     )
     TENSOR_CONDITION = (
         "a condition on a tensor",
@@ -60,8 +66,13 @@ class Divergence(Reason):
         "Give the carry the same structure, ranks and dtypes before and after a trip.",
     )
     STRUCTURE = (
-        "the structure or value of `{}`",
-        "Give all items the same keys and constants, with empty tensors for gaps.",
+        "the structure of `{}`",
+        "Give all items the same keys and types, with empty tensors for gaps.",
+    )
+    VALUE = (
+        "the value of `{}`",
+        "Only tensors, ints and floats can differ within a batch. Convert it to one beforehand, or "
+        "use it outside the function.",
     )
 
 

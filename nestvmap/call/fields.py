@@ -53,7 +53,7 @@ class Field:
         if len(firsts) > 1:
             with _torch.no_torch_function():
                 number = make_size(run, torch.tensor(places, device="cpu")).here()
-                place = number.run.decide(number.values, Divergence.STRUCTURE, self.name)
+                place = number.run.decide(number.values, Divergence.VALUE, self.name)
         value = trees.copied(values[place])
         if run.inner is None:  # otherwise only the examples in one branch have agreed
             self.original, self.value = values[place], value

@@ -16,6 +16,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.narrowing import as_index, places_in
+from nestvmap.batching.reasons import Divergence, Reason
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.call import fields, objects, trees
@@ -137,8 +138,8 @@ class Group:
 class Unlike(Exception):
     """The items of a list differ in structure, or in a leaf that is no tensor or number."""
 
-    def __init__(self, name: str, forms: list[Hashable]) -> None:
-        self.name, self.forms = name, forms
+    def __init__(self, name: str, forms: list[Hashable], reason: Reason) -> None:
+        self.name, self.forms, self.reason = name, forms, reason
 
 
 def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Group:
@@ -180,7 +181,8 @@ def _transpose(
     opened = not (compiling or kinds <= trees.ATOMS) and _are_records(items, kinds, around)
     node, forms, rows = _open_all(items, kinds, trees.open_object if opened else trees.open_node)
     if len(set(forms)) > 1:
-        raise Unlike(name, forms)
+        leaves = node is None and len(kinds) == 1
+        raise Unlike(name, forms, Divergence.VALUE if leaves else Divergence.STRUCTURE)
     if node is None:
         if forms[0] in NUMBERS and _differ(items):
             values = torch.tensor(items, dtype=NUMBERS[type(first)], device="cpu")

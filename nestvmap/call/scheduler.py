@@ -142,11 +142,11 @@ class Call:
         try:
             group = make_group(self.mapped, indices)
         except Unlike as unlike:
-            name, forms = unlike.name, unlike.forms
+            name, forms, reason = unlike.name, unlike.forms, unlike.reason
         else:  # what the function does to a mutable object cannot be taken back or repeated
             return self._add(Task(group.indices, group, mutable and len(group.indices) == 1))
         parts, self.in_step = classes(forms), False
-        self.recorder.divided(Split(Divergence.STRUCTURE, forms, name), len(parts))
+        self.recorder.divided(Split(reason, forms, name), len(parts))
         for part in parts:
             chosen = part if indices is None else [indices[i] for i in part]
             self._by_structure(chosen, mutable or type(forms[part[0]]) is int)

@@ -223,3 +223,18 @@ def test_examples_in_the_wrong_container(given, advice):
 def test_large_results_come_back_in_order():
     xs = [torch.randn(n, 2, 512) + sign for n, sign in [(5, 1), (9, -1), (4, 1), (6, -1)]]
     check(lambda x: (x if x.sum() > 0 else x[:, :1], x.T * 1), [x[:, 0] for x in xs], split="allow")
+
+
+@pytest.mark.parametrize(
+    ("f", "item", "advice"),
+    [
+        (lambda d: d["x"] * len(d["text"]), lambda x: {"x": x, "text": str(x)}, "Convert it"),
+        (len, str, "Convert it"),
+        (lambda d: d["x"], lambda x: {"x": x, len(x): 0}, "same keys"),
+        (lambda x: x.squeeze().sum(), lambda x: x, "Name the dims"),
+        (lambda x: x if x.shape[0] > 1 else -x, lambda x: x, "nestvmap.cond"),
+    ],
+)
+def test_the_advice_fits_the_cause(f, item, advice):
+    with pytest.raises(nestvmap.SplitError, match=advice):
+        vmap(f, split="error")([item(torch.ones(n, 2)) for n in (1, 3)])
