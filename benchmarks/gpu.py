@@ -100,11 +100,9 @@ def checks(setup: Setup) -> Iterator[Step]:
 def rule_sweep(setup: Setup) -> list[str]:
     """The command that runs the rule tests with the device as the default one."""
     folder = "tests/batching/rules"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider"]
-    command += [
-        f"--device={setup.device}",
-        f"{folder}/reduce/test_scans.py" if setup.tiny else folder,
-    ]
+    command = [sys.executable, "-m", "pytest", folder, f"--device={setup.device}"]
+    command += ["-q", "--tb=line", "--show-capture=no", "-p", "no:cacheprovider"]
+    command += ["--every=100"] * setup.tiny
     if find_spec("expecttest") is None:
         print("The OpInfo sweep is left out: torch's samples need the expecttest package.")
         command.append(f"--ignore={folder}/test_opinfo.py")
@@ -240,7 +238,7 @@ def kernel_times(setup: Setup) -> Iterator[Step]:
             for name in rounds[0]
         )
 
-    for family, build in hot_ops.families(scale=1 if setup.tiny else 4).items():
+    for family, build in hot_ops.families(scale=1 / 64 if setup.tiny else 4).items():
         dtype = torch.bfloat16 if family in ("matrix", "sentences", "documents") else torch.float32
         yield f"{family} {dtype}", partial(measure, build, dtype)
 

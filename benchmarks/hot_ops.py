@@ -232,17 +232,18 @@ def attention_jobs(name: str, lengths: list[int], heads: int, d: int) -> dict[st
     return {name: job(lambda f, fused: f(fused)), f"{name} backward": job(with_backward)}
 
 
-def families(scale: int = 1) -> dict[str, Callable[[], dict[str, Job]]]:
+def families(scale: float = 1) -> dict[str, Callable[[], dict[str, Job]]]:
     """Builders of jobs; `scale` multiplies the number of examples."""
+    of = lambda count: max(round(count * scale), 2)
     return {
-        "narrow": lambda: segment_jobs(8192 * scale, 1),
-        "wide": lambda: segment_jobs(1024 * scale, 64),
-        "vector": lambda: matmul_jobs(2048 * scale, 64, 1),
-        "matrix": lambda: matmul_jobs(512 * scale, 64, 32),
-        "points": lambda: pair_jobs(1024 * scale, 3),
-        "scores": lambda: pair_jobs(256 * scale, 64),
-        "sentences": lambda: attention_jobs("sentences", long_tailed(256 * scale, 13, 128), 12, 32),
-        "documents": lambda: attention_jobs("documents", long_tailed(8 * scale, 400, 1500), 4, 64),
+        "narrow": lambda: segment_jobs(of(8192), 1),
+        "wide": lambda: segment_jobs(of(1024), 64),
+        "vector": lambda: matmul_jobs(of(2048), 64, 1),
+        "matrix": lambda: matmul_jobs(of(512), 64, 32),
+        "points": lambda: pair_jobs(of(1024), 3),
+        "scores": lambda: pair_jobs(of(256), 64),
+        "sentences": lambda: attention_jobs("sentences", long_tailed(of(256), 13, 128), 12, 32),
+        "documents": lambda: attention_jobs("documents", long_tailed(of(8), 400, 1500), 4, 64),
     }
 
 

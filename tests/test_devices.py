@@ -40,6 +40,6 @@ def test_a_device_with_no_index_is_the_current_one(monkeypatch):
 def test_a_default_device_is_not_taken_for_the_mode_of_a_pass():
     """With the mode off, torch would read the size in `size * plain` as garbage."""
     plain = torch.ones(())
-    scaled = registry.Rule(lambda x: x[0, 0] * (x.dims[0] * plain) / x.dims[0])
-    with mock.patch.dict(registry.RULES, {torch.trace: scaled}), torch.device("cpu"):
-        check(torch.trace, batch(NON_EMPTY, 1), split="allow")
+    scaled = registry.Rule(lambda x: x * (x.dims[0] * plain) / x.dims[0])
+    with mock.patch.dict(registry.RULES, {torch.positive: scaled}), torch.device("cpu"):
+        check(torch.positive, batch(NON_EMPTY, 1), split="allow")

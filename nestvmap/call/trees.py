@@ -156,6 +156,8 @@ def batch_dims(x: Any) -> int:
 
 def is_stack(x: Any) -> bool:
     """Whether a container's children are its slices along a dim, and not its fields."""
+    if isinstance(x, tuple):  # Dynamo in torch 2.11 cannot ask the type of an op's results
+        return False
     return hasattr(type(x), "unbind") and hasattr(x, "stack_dim")
 
 

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -126,7 +127,8 @@ def _apply(cls: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         return checkpoints.reentrant(*args)
     if cls.__module__ == CheckpointFunction.__module__:  # it only keeps a checkpoint's arguments
         with run.pause():
-            return stock(*args, **kwargs)
+            # Older releases read the result's node, which on a tensor would end the batch.
+            return SimpleNamespace(result=(out := stock(*args, **kwargs)), grad_fn=out.grad_fn)
     return functions.apply(run, cls, stock, args, kwargs)
 
 
