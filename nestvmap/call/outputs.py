@@ -263,7 +263,8 @@ def _in_order(
 ) -> Any:
     """The examples of all the batches. Large ones are copied once, and small ones row by row."""
     loose = sum(len(batch.items) for batch in batches if type(batch) is Loose)
-    if order is None and not loose:
+    layouts = {batch._axes if isinstance(batch, Jagged) else () for batch in batches}
+    if order is None and not loose and len(layouts) == 1:  # no rows have to move
         return concatenate(batches)
     if sum(x.numel() for x in buffers) * buffers[0].itemsize < (count - loose) * CALL_BYTES:
         whole = concatenate([pack(b.items, name) if type(b) is Loose else b for b in batches])
