@@ -121,6 +121,8 @@ def is_higher_order(op: Any) -> bool:
 
 def call_higher_order(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call it through Dynamo, as torch's public forms do. Only Dynamo sees what closures hold."""
+    if op.name() == "custom_function_call":  # an `autograd.Function` under a torch.func transform
+        return op(*args, **kwargs)
     call = private("torch._higher_order_ops.utils._maybe_compile_and_run_fn", Feature.NONE)
     if op.name() == "flex_attention" and not any(args[7:]):  # Dynamo fills in those two itself
         args = args[:7]

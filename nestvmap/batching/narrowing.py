@@ -119,9 +119,9 @@ def narrow(run: Pass, places: Sequence[int], exact: bool) -> None:
         x.dims = tuple([d.canonical if type(d) is Size else d for d in x.dims])
 
 
-def was_narrowed(x: BatchedNested) -> bool:
-    """Whether earlier ops used a wider buffer than `x` has now."""
-    return hasattr(x.packed, "nestvmap_narrowed")
+def was_narrowed(packed: Tensor) -> bool:
+    """Whether earlier ops used a wider buffer than this one."""
+    return hasattr(packed, "nestvmap_narrowed")
 
 
 def _rows(partition: Partition, index: Any) -> Any:

@@ -60,6 +60,7 @@ class Pass:
         self.plain = False  # it is down to one example, and its wrappers have become plain tensors
         self.busy = True  # an op is running, which a signal can end
         self.paused = False  # while torch's own transforms work on packed tensors
+        self.checkpoints = False  # whether one of them may repeat some of its ops
         self.depth = 0  # how many rules are running
         self.signal: Signal | None = None
         self.crashes: list[tuple[Any, Exception]] = []  # of rules, during the user's current op

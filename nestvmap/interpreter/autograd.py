@@ -6,6 +6,7 @@ not so for a shared tensor, whose gradient would be their sum: there the loop ta
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,7 +99,7 @@ def grad(run: Run, outputs: Any, inputs: Any, grad_outputs: Any = None, **option
     if run.tainted:  # these results will be thrown away, and the history has gaps
         options |= {"allow_unused": True, "materialize_grads": True}
     with run.pause():
-        grads = torch.autograd.grad(ys, [x.packed for x in xs], cotangents, **options)
+        grads = torch.autograd.grad(ys, list(map(alias.in_graph, xs)), cotangents, **options)
     return run.apply(lambda run: tuple(g if g is None else x.like(g) for x, g in zip(xs, grads)))
 
 
@@ -123,8 +124,19 @@ def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
             cotangents.append(expand(g, y.dims, y.axes).packed)
         else:
             return None
-    run.tainted |= any(map(was_narrowed, xs))
+    run.tainted |= any(was_narrowed(alias.in_graph(x)) for x in xs)
     return [y.packed for y in ys], cotangents, xs
+
+
+def _too_early(run: Run | None) -> bool:
+    """Whether a hook is due while the function still runs. If so, the loop must.
+
+    The function may go on to read what the hook has stored, and would find one example's gradient.
+    """
+    if run is None or not run.alive:
+        return False
+    run.spoil(Rerun(LoopOnly.AUTOGRAD_GRAPH, "a backward hook"))
+    return True
 
 
 def _note(run: Run, hook: str) -> None:
@@ -138,17 +150,20 @@ def _hook_on_examples(run: Run, x: Tensor, hook: Callable[[Tensor], Any]) -> Any
     run.check_context(True)
     if x.source is not None or not x.packed.requires_grad or isinstance(run, Inner):
         return NotImplemented  # a hook on an input outlives the call
-    layout = layout_of(x)
+    layout, source = layout_of(x), weakref.ref(run)
     _note(run, "Tensor.register_hook")
 
     def each(grads: Tensor) -> Tensor | None:
+        if _too_early(source()):
+            return None
         examples = holding(layout, grads).unbind()
         new = [hook(example) for example in examples[::-1]][::-1]  # the order of the loop's
         if all(g is None for g in new):
             return None
         return repacked(layout, [old if g is None else g for old, g in zip(examples, new)])
 
-    return x.packed.register_hook(each)
+    run.tainted |= was_narrowed(alias.in_graph(x))  # earlier uses would pass the hook by
+    return alias.in_graph(x).register_hook(each)
 
 
 class ModuleHooks:
@@ -157,7 +172,7 @@ class ModuleHooks:
     def __init__(self, run: Run, module: Any, hooks: list[Any], pre_hooks: list[Any]) -> None:
         self.run = run
         self.layouts: list[Any] = [None, None]  # of the inputs, and of the outputs
-        each = lambda hook, sides: _ForExamples(hook, self.layouts, sides)
+        each = lambda hook, sides: _ForExamples(run, hook, self.layouts, sides)
         self.packed = BackwardHook(
             module, [each(h, (0, 1)) for h in hooks], [each(h, (1,)) for h in pre_hooks]
         )
@@ -204,11 +219,13 @@ def _requires_grad(x: Any) -> bool:
 
 
 class _ForExamples:
-    def __init__(self, hook: Any, layouts: list[Any], sides: tuple[int, ...]) -> None:
-        self.hook, self.layouts, self.sides = hook, layouts, sides
+    def __init__(self, run: Run, hook: Any, layouts: list[Any], sides: tuple[int, ...]) -> None:
+        self.run, self.hook, self.layouts, self.sides = weakref.ref(run), hook, layouts, sides
 
     def __call__(self, module: Any, *grads: Sequence[Any]) -> Any:
         """`grads` has a tuple for each side. The hook may replace the first."""
+        if _too_early(self.run()):
+            return None
         columns = [
             [
                 g if g is None else holding(layout, g).unbind()

@@ -37,7 +37,9 @@ class DenseVmap:
         run.apply(self._slice)
         if run.plain:
             return NotImplemented
-        parts = run_inside(run, self.n.partition.owners(run.host), self._body, run.budget)
+        # A checkpoint must recompute in the same steps, and has no budget then.
+        budget = 0 if _torch.is_checkpoint_hook(_torch.saved_tensor_hook()) else run.budget
+        parts = run_inside(run, self.n.partition.owners(run.host), self._body, budget)
         leaves = None if parts is None else run.apply(self._stack, parts)
         if leaves is None:
             return NotImplemented
@@ -77,6 +79,7 @@ class DenseVmap:
         return leaves
 
     def _body(self, inner: Inner, parts: list[Any]) -> None:
+        inner.maps = True
         leaves = inner.apply(self._enter)
         out = self.func(*pytree.tree_unflatten(leaves, self.spec), **self.kwargs)
         parts.append(inner.apply(self._leave, leaves, out))

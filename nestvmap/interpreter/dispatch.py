@@ -62,7 +62,7 @@ class Dispatcher(Pass):
         self.grad_mode = torch.is_grad_enabled()
         self.may_record = self.grad_mode  # whether autograd may record the function's ops
         self.hook = _torch.saved_tensor_hook()
-        self.dispatch_modes, self.checkpoints = _torch.dispatch_modes(), False
+        self.dispatch_modes = _torch.dispatch_modes()
         self.watches_functions = _torch.forward_grad_enabled() or self.grad_mode
 
     def close(self) -> None:

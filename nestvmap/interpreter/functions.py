@@ -23,6 +23,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands, packed_of
 from nestvmap.interpreter.autograd import holding, holds_examples, layout_of, repacked
+from nestvmap.interpreter.inner import Inner
 from nestvmap.interpreter.run import Run
 from nestvmap.nested import Jagged, Partition
 from nestvmap.nested.layout import rearrange
@@ -176,6 +177,8 @@ def _attach(run: Run, cls: Any, ctx: Context, args: Any, results: Any) -> Any:
     inputs = [batched(run.own(x)) for x, need in zip(args, ctx.needs_input_grad) if need]
     tensors = [y for y in results if isinstance(y, Tensor)]
     outputs = [batched(run.own(y)) for y in tensors]
+    if isinstance(run, Inner) and _may_be_unmapped(run, args):
+        run.abort(needs_loop)
     slots: list[_Slot] = []
     saved: list[Tensor | None] = []
 
@@ -209,6 +212,13 @@ def _attach(run: Run, cls: Any, ctx: Context, args: Any, results: Any) -> Any:
     return [next(remaining) if isinstance(y, Tensor) else y for y in results]
 
 
+def _may_be_unmapped(run: Inner, args: Any) -> bool:
+    """Whether a dense vmap of torch's might call backward once, on the sum over its slices."""
+    shared = not any(is_batched(run.own(x)) for x in operands(args, []))
+    around = [inner for inner in run.lineage() if isinstance(inner, Inner) and inner.maps]
+    return any(shared or inner.uses_outer for inner in around)
+
+
 @dataclass(eq=False)
 class _Backward:
     """All that the backward pass needs, and no value of the pass."""
@@ -234,19 +244,29 @@ class _Backward:
         given = {
             k: holding(y, g) for k, (y, g) in enumerate(zip(self.outputs, grads)) if g is not None
         }
-        needs = self.state["needs_input_grad"]
+        if not given:
+            return [None] * len(self.inputs)
+        needs, returned = self.state["needs_input_grad"], set[int]()
+        some = next(g for g in grads if g is not None)
+        zeros = [holding(x, some.new_zeros(()).expand(_packed_shape(x))) for x in self.inputs]
 
-        def one_example(kept: dict[int, Any], given: dict[int, Any]) -> list[Any]:
+        def one_example(kept: dict[int, Any], given: dict[int, Any], zeros: Any) -> list[Any]:
             ctx, values, places = Context(needs), shared | kept, iter(range(len(self.outputs)))
             vars(ctx).update(_replaced(self.state, lambda slot: values[slot.place], torch.Size))
             grads = [
                 given.get(next(places)) if is_tensor else None for is_tensor in self.are_tensors
             ]
             out = self.cls.backward(ctx, *grads)
-            return [g for g, need in zip(out if isinstance(out, tuple) else (out,), needs) if need]
+            out = [g for g, need in zip(out if isinstance(out, tuple) else (out,), needs) if need]
+            returned.update(k for k, g in enumerate(out) if g is not None)
+            return [zeros[k] if g is None else g for k, g in enumerate(out)]  # others may have one
 
-        found = self.vmap(one_example, kept, given) if given else [None] * len(self.inputs)
-        return [g if g is None else _buffer(layout, g) for layout, g in zip(self.inputs, found)]
+        found = self.vmap(one_example, kept, given, dict(enumerate(zeros)))
+        return [_buffer(x, found[k]) if k in returned else None for k, x in enumerate(self.inputs)]
+
+
+def _packed_shape(layout: Any) -> torch.Size:
+    return (layout._packed if isinstance(layout, Jagged) else layout).shape
 
 
 def _buffer(layout: Any, grads: Tensor | Jagged) -> Tensor:

@@ -45,6 +45,7 @@ class Inner(Run):
         self.lifted: dict[int, tuple[BatchedNested, Any]] = {}  # by the id of the outer tensor
         self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
         self.uses_outer = False
+        self.maps = False  # its examples are the slices of a dense vmap
 
     @property
     def owners(self) -> Tensor:

@@ -20,7 +20,10 @@ from torch import Tensor
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import autocast
 from nestvmap.batching.layout import batched
+from nestvmap.batching.memory import alias
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import resolve
+from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of
 from nestvmap.interpreter.inner import Inner
@@ -51,6 +54,7 @@ def grad_norm(f: Callable[..., Any], argnums: Any = 0) -> Callable[..., Tensor]:
 class _Weight:
     shared: Tensor
     own: Tensor  # what the function gets: a copy for each example, with stride 0
+    memory: alias.Memory  # of that copy
     # For each use that had the shared tensor instead: its result, and what its gradient then gives.
     uses: list[tuple[Tensor, Callable[[Tensor], Any]]] = field(default_factory=list)
 
@@ -58,7 +62,8 @@ class _Weight:
 class _Uses:
     """Rewrites for the ops whose weights have factors."""
 
-    def __init__(self, weights: list[_Weight]) -> None:
+    def __init__(self, weights: list[_Weight], outer: dict[Any, Any]) -> None:
+        self.outer = outer
         self.weights = {
             id(weight.own): weight for weight in weights if weight.shared is not weight.own
         }
@@ -141,8 +146,22 @@ class _Uses:
         op = functools.partial((F.conv1d, F.conv2d)[dims - 1], input, **given)
         return self._record(run, op, found, factors, bias, -dims - 1)
 
+    def grad(self, run: Run, *args: Any, **options: Any) -> Any:
+        """A recorded backward pass would use the shared weights again, and leave no factors."""
+        if options.get("create_graph") and any(weight.uses for weight in self.weights.values()):
+            run.spoil(Rerun(LoopOnly.AUTOGRAD_GRAPH, "torch.autograd.grad within grad_norm"))
+        return self.outer[torch.autograd.grad](run, *args, **options)
+
+    def register_hook(self, run: Run, x: Tensor, hook: Any) -> Any:
+        """A hook on a weight needs the very gradient that is never made."""
+        if id(x) in self.weights:
+            run.spoil(Rerun(LoopOnly.AUTOGRAD_GRAPH, "a hook within grad_norm"))
+        return self.outer[Tensor.register_hook](run, x, hook)
+
     def rewrites(self) -> dict[Any, Any]:
         named = {
+            "autograd.grad": self.grad,
+            "Tensor.register_hook": self.register_hook,
             "F.linear": self.linear,
             "matmul Tensor.__matmul__": self.matmul,
             "addmm": self.addmm,
@@ -150,7 +169,7 @@ class _Uses:
             "conv1d": functools.partial(self.convolution, 1),
             "conv2d": functools.partial(self.convolution, 2),
         }
-        return {op: function for names, function in named.items() for op in resolve(names)}
+        return self.outer | {op: new for names, new in named.items() for op in resolve(names)}
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -185,14 +204,14 @@ def _own_copy(run: Run, x: Tensor) -> _Weight:
         packed = form.packed[...] if form.packed.requires_grad else form.packed.detach()
     own = form.like(packed if packed.requires_grad else packed.requires_grad_())
     own.row_major = x.row_major if is_batched(x) else x.is_contiguous()  # type: ignore[attr-defined]
-    return _Weight(own if is_batched(x) else x, own)
+    return _Weight(own if is_batched(x) else x, own, alias.memory_of(run, own))
 
 
 @contextlib.contextmanager
 def _watching(run: Run, uses: _Uses) -> Iterator[None]:
     before = run.rewrites, run.grad_mode, run.may_record
     # Narrowing would cut the recorded results from the graph, so a pinned pass runs again.
-    run.rewrites = run.rewrites | uses.rewrites()
+    run.rewrites = uses.rewrites()
     run.grad_mode = run.may_record = run.pinned = True
     try:
         with torch.enable_grad():
@@ -218,7 +237,7 @@ def _batched(run: Run, f: Any, argnums: Any, args: Any, kwargs: Any) -> Tensor |
         return None
     first_node, recorded = _autograd.next_node_number(), torch.is_grad_enabled()
     weights = [run.apply(_own_copy, x) for x in leaves]
-    uses, given = _Uses(weights), list(args)
+    uses, given = _Uses(weights, run.rewrites), list(args)
     for i, tree in zip(places, pytree.tree_unflatten([weight.own for weight in weights], spec)):
         given[i] = tree
     with _watching(run, uses):
@@ -226,6 +245,8 @@ def _batched(run: Run, f: Any, argnums: Any, args: Any, kwargs: Any) -> Tensor |
         if not isinstance(loss, Tensor) or loss.ndim:
             raise RuntimeError("grad_norm: the function must return a tensor with no dims.")
         loss = run.apply(_as_it_is, loss)
+    if any(weight.memory.version for weight in weights):
+        run.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to an argument of grad_norm", may_fail=True))
     with _torch.no_torch_function():
         ours = [packed_of(x) for x in uses.leaves]
         recorded = recorded and _autograd.depends_on_others(packed_of(loss), ours, first_node)

@@ -91,3 +91,27 @@ def test_no_gradient_of_a_large_weight_is_made():
 def test_the_function_must_return_a_scalar():
     with pytest.raises(RuntimeError, match="scalar"):
         vmap(grad_norm(lambda x: x * 2))(batch(NON_EMPTY))
+
+
+def with_a_penalty(w, x):
+    h = x * w[0]
+    return torch.autograd.grad(F.linear(h, w).sin().sum(), h, create_graph=True)[0].square().sum()
+
+
+def with_a_hook(w, x):
+    w.register_hook(lambda g: g * 3)
+    return F.linear(x, w).sin().sum()
+
+
+def with_a_write(w, x):
+    with torch.no_grad():
+        w.mul_(2)
+    return F.linear(x, w).sin().sum()
+
+
+@pytest.mark.parametrize("loss", [with_a_penalty, with_a_hook, with_a_write])
+def test_uses_that_have_no_factors(loss):
+    w = torch.randn(50, 3, dtype=torch.float64)
+    xs = [x.double() for x in batch(NON_EMPTY, 3)]
+    f = lambda x: grad_norm(loss)(w.clone(), x)
+    assert_close(vmap(f, fallback="allow")(xs), torch.stack(list(map(f, xs))))

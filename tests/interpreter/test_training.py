@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import explain, vmap
+from nestvmap.batching import budget
 
 W = torch.randn(2, 2, requires_grad=True)
 LAYER = nn.TransformerEncoderLayer(2, 1, 4, dropout=0.0)
@@ -101,7 +102,25 @@ def with_own_buffers(x, norm=nn.BatchNorm1d(2)):  # noqa: B008
     return functional_call(norm, buffers, torch.cat([x, x * 2, W])), buffers
 
 
+def written_without_gradients(x):
+    h = x @ W
+    before = (h * 3).sum()
+    with torch.no_grad():
+        h.mul_(2)
+    return torch.autograd.grad(before + h.sin().sum(), h, create_graph=True)
+
+
+def checkpoint_of_a_stale_view(x):
+    h, table = x @ W, torch.ones(2, 2)
+    rest, row = h[1:], table[0]
+    h.mul_(2)
+    table[0] = x.sum(0)
+    return checkpoint(lambda a, b: (a * b).sin(), rest, row, use_reentrant=False)
+
+
 BATCHED = {
+    "written without gradients": written_without_gradients,
+    "checkpoint of a stale view": checkpoint_of_a_stale_view,
     "checkpoint": lambda x: checkpoint(LAYER, x, use_reentrant=False),
     "checkpoint with a closure": lambda x: checkpoint(
         lambda t, n: (t @ x.T).softmax(0) @ x / n, x @ W, x.shape[0], use_reentrant=False
@@ -142,8 +161,45 @@ def hook_with_a_closure(x):
     return y
 
 
+def late_hook(x):
+    h = x @ W
+    y = h.sin() if x.shape[0] > 3 else h.cos()
+    early = y.sum() * (2 if x.shape[0] > 4 else 1)
+    y.register_hook(lambda g: g / (1 + g.norm()))
+    return early
+
+
+def grad_cam(x):
+    h, stored = x @ W, []
+    h.register_hook(stored.append)
+    torch.autograd.grad(h.sin().sum(), h)
+    return stored[0].sum(0)
+
+
+STORED, WATCHED = {}, nn.Tanh()
+WATCHED.register_full_backward_hook(lambda m, into, out: STORED.update(gradient=into[0]))
+
+
+def module_grad_cam(x):
+    torch.autograd.grad(WATCHED(x).sum(), x, create_graph=True)
+    return STORED["gradient"].sum(0)
+
+
+class Gated(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 2)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, g: g * 3 if len(g) > 2 else None)
+
+
 ALIAS = Clipped.apply
 LOOP = {
+    "a hook after a split": late_hook,
+    "a hook that stores": grad_cam,
+    "a module hook that stores": module_grad_cam,
+    "no gradient for some": lambda x: Gated.apply(x @ W),
+    "function of what a vmap shares": torch.func.vmap(lambda row: row @ Scaled.apply(W, W)[0]),
+    "function in grad, on plain tensors": lambda x: x.stride(0) * BATCHED["function in grad"](x),
     "shared weights": lambda x: torch.autograd.grad(energy(x), W, create_graph=True)[0],
     "shared and own": lambda x: torch.autograd.grad(energy(x), (x, W), create_graph=True),
     "a split between": late_force,
@@ -213,6 +269,25 @@ def test_a_checkpoint_keeps_little_and_replays_dropout(reentrant):
     assert kept[0].expired()
     out.sum().backward()
     assert_close(torch.cat([x.grad for x in xs]), (out != 0) * 2.0)
+
+
+@pytest.mark.parametrize("argument", [lambda h: h, lambda h: h[1:]])
+def test_a_write_to_the_argument_of_a_checkpoint_raises_as_in_torch(argument):
+    def f(x):
+        h = x @ W
+        y = checkpoint(torch.sin, argument(h), use_reentrant=False)
+        return h.add_(y.sum()).sum()
+
+    out = vmap(f, fallback="error")(batch(NON_EMPTY, 2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_dense_vmap_in_a_checkpoint_beyond_the_budget(monkeypatch):
+    monkeypatch.setattr(budget, "bytes_for", lambda device: 200)
+    wide = torch.func.vmap(lambda row: (row @ W).repeat(20).sin().sum())
+    f = lambda x: checkpoint(wide, x, use_reentrant=False)
+    check(f, batch((2, 1, 3) * 3, 2), split="allow")
 
 
 def test_a_reentrant_checkpoint_needs_an_argument_with_gradients():

@@ -14,6 +14,7 @@ then on a per-example twin stands in for it, and for every view of it.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -122,13 +123,20 @@ def latest(run: Pass, x: Any) -> Any:
             if x.link is None:
                 run.abort(Rerun(LoopOnly.STRIDES, "whether a write is seen here"))
             parent = latest(run, x.link.parent)
-            with torch.set_grad_enabled(x.link.grad_mode):
+            with torch.set_grad_enabled(x.link.grad_mode), _outside_checkpoints():
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
             x.memory.views.append(weakref.ref(x))
     elif run.has_twins and isinstance(x, Tensor) and has_twin(run, x):
         return latest(run, _twin(run, memory_of(run, x), x))
     return x
+
+
+def _outside_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """For work that is done on first use, and that a recomputation would therefore not repeat."""
+    if not _torch.is_checkpoint_hook(_torch.saved_tensor_hook()):
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def has_twin(run: Pass, plain: Tensor) -> bool:
@@ -177,7 +185,8 @@ def _twin(run: Pass, memory: Memory, plain: Tensor) -> BatchedNested:
             return dense(run, root.packed.reshape(run.count, index_count)[:, index])
 
         index_count, root = base.numel(), memory.twins[id(base)][1]
-        twin = take(latest(run, root))
+        with _outside_checkpoints():
+            twin = take(latest(run, root))
         overlaps = index.unique().numel() < index.numel() if not run.traced else 0 in index.stride()
         attach(twin, root, Link(root, take, True, opaque=overlaps))
         twin.row_major = plain.is_contiguous()
@@ -235,6 +244,9 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
 
 
 def _note_write(root: BatchedNested) -> None:
+    if root.run.checkpoints:  # they keep their arguments, and must see the write as torch's do
+        views = [ref() for ref in root.memory.views] if root.memory is not None else []
+        torch.autograd.graph.increment_version([root, *[x for x in views if x is not None]])
     if root.memory is not None:
         root.memory.note_write()
         root.seen = root.memory.version
@@ -283,5 +295,11 @@ def _with_history_of(old: Tensor, new: Tensor) -> Tensor:
         return new
     with torch.enable_grad():
         kept = old.clone(memory_format=torch.contiguous_format)
+    kept.nestvmap_stands_for = getattr(old, "nestvmap_stands_for", old)  # type: ignore[attr-defined]
     with torch.no_grad():
         return kept.copy_(new)
+
+
+def in_graph(x: BatchedNested) -> Tensor:
+    """The buffer whose gradient is `x`'s: an earlier one, if there were unrecorded writes since."""
+    return getattr(x.packed, "nestvmap_stands_for", x.packed)
