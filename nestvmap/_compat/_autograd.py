@@ -105,13 +105,15 @@ def become(wrapper: Tensor, plain: Tensor) -> None:
     wrapper.__class__ = Tensor
 
 
-def allow_writes(views: Sequence[Tensor]) -> None:
-    """Let autograd record writes to `unbind`'s views, as it does to those from indexing."""
+def writable(views: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`unbind`'s views, such that autograd records writes as it does for those from indexing."""
     if why_lost(Feature.BATCHING) or not _torch.is_view(views[0]):
-        return
+        return views
     if _get_creation(views[0]) == _creation.MULTI_OUTPUT_NODE:
         for view in views:
             _set_creation(view, _creation.DEFAULT)
+    # After a write, torch can renew the history only of a view that is its node's first result.
+    return [view[...] for view in views] if views[0].grad_fn is not None else views
 
 
 def is_higher_order(op: Any) -> bool:

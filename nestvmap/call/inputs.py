@@ -42,9 +42,7 @@ class Mapped:
                 # Torch's `unbind` refuses offsets that do not cover the buffer.
                 return [values.narrow(axis, a, b - a) for a, b in itertools.pairwise(edges)]
         examples = self.value.unbind()
-        if examples and not self.nested:
-            _autograd.allow_writes(examples)
-        return examples
+        return _autograd.writable(examples) if examples and not self.nested else examples
 
     @property
     def batch(self) -> Any:

@@ -103,6 +103,11 @@ def grad(run: Run, outputs: Any, inputs: Any, grad_outputs: Any = None, **option
     return run.apply(lambda run: tuple(g if g is None else x.like(g) for x, g in zip(xs, grads)))
 
 
+def _may_be_another(x: BatchedNested) -> bool:
+    """Whether for some examples `x` may be the very tensor that a branch was given."""
+    return x.memory is not None and x.memory.is_merged and x.link is None and not x.packed.is_leaf
+
+
 def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
     if run.plain or len(given) != len(outputs):
         return None
@@ -110,6 +115,8 @@ def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
     if not all(type(x) is BatchedNested for x in (*ys, *xs)):
         return None
     run.check_context(True)
+    if any(map(_may_be_another, xs)):
+        return None
     if isinstance(run, Inner):  # lifted tensors have lost their ties to one another
         lifted = [y for _, y in run.lifted.values() if y.packed.requires_grad]
         if len(lifted) > 1 and any(x is y for x in xs for y in lifted):
@@ -148,6 +155,8 @@ def _hook_on_examples(run: Run, x: Tensor, hook: Callable[[Tensor], Any]) -> Any
     if run.plain or type(x := _own(run, x)) is not BatchedNested or holds_examples(hook):
         return NotImplemented
     run.check_context(True)
+    if _may_be_another(x):
+        return NotImplemented
     if x.source is not None or not x.packed.requires_grad or isinstance(run, Inner):
         return NotImplemented  # a hook on an input outlives the call
     layout, source = layout_of(x), weakref.ref(run)

@@ -272,6 +272,7 @@ class _Merger:
                 memories = [alias.memory_of(each, x) for each in passes]
             for memory in memories:
                 alias.memory_of(run, merged).entangle(memory)
+                merged.memory.is_merged |= type(x) is not Share
         return merged
 
 

@@ -17,14 +17,15 @@ from nestvmap._compat import _torch
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.interpreter.inner import Inner
-from nestvmap.interpreter.run import Run
+from nestvmap.interpreter.run import REWRITES, Run
 
 
 def recomputing(run: Run, recompute: Callable[..., None]) -> Callable[..., None]:
     """Call as a checkpoint begins. Returns what to run in place of `recompute`."""
     if not torch.is_grad_enabled():
         return recompute
-    if isinstance(run, Inner) or _torch.saved_tensor_hook() is not None:
+    in_grad_norm = run.rewrites is not REWRITES
+    if isinstance(run, Inner) or in_grad_norm or _torch.saved_tensor_hook() is not None:
         run.leave_batch(Rerun(LoopOnly.SAVED_TENSOR_HOOK))
     if not run.plain:
         run.pinned = run.checkpoints = True

@@ -10,7 +10,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching import narrowing
 from nestvmap.batching.layout import batched
-from nestvmap.batching.memory import alias
+from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size, same
@@ -105,19 +105,34 @@ class DenseVmap:
             y if d is None else to_batch(batched(inner.own(y))) for y, d in zip(leaves, dims)
         ]
         self.varies |= inner.uses_outer or inner.drew
-        return as_tensor(inner.indices), batches
+        return as_tensor(inner.indices), batches, [self._viewed(inner, given, y) for y in leaves]
+
+    def _viewed(self, inner: Inner, given: list[Any], y: Tensor) -> list[alias.Memory]:
+        """The outer pass's memories that a result may share, as in torch a view stays one."""
+        run, y = self.run, inner.own(y)
+        if not is_batched(y):
+            return [] if policy.is_new(inner.token, y) else [alias.memory_of(run, y)]
+        ours = [] if y.memory is None else y.memory.peers or [y.memory]
+        with inner.running(run):
+            mapped = [run.own(self.leaves[i]) for i in self.places if given[i].memory in ours]
+        found = [inner.outer_memories.get(m, m if m.storage is not None else None) for m in ours]
+        return [alias.memory_of(run, x) for x in mapped] + [m for m in found if m is not None]
 
     def _stack(self, run: Run, parts: list[Any]) -> list[Any] | None:
         if run.plain:
             return None
-        places, leaves = narrowing.concatenate([at for at, _ in parts]), []
-        for column, dim in zip(zip(*[batches for _, batches in parts]), self.flat_out_dims):
+        places, leaves = narrowing.concatenate([part[0] for part in parts]), []
+        for k, dim in enumerate(self.flat_out_dims):
+            column = [batches[k] for _, batches, _ in parts]
             if dim is None:
                 leaves.append(column[0])
                 continue
             try:
-                y = rows.stacked(in_order(column, places), self.n, self.fixed)  # type: ignore[arg-type]
+                y = rows.stacked(in_order(column, places), self.n, self.fixed)
             except (Decline, RuntimeError) as error:
                 self._refuse(run, f"cannot stack its results: {error}")
-            leaves.append(y if self.varies else to_batch(y)[0])
+            viewed = [memory for _, _, memories in parts for memory in memories[k]]
+            for memory in viewed:
+                alias.memory_of(run, y).entangle(memory)
+            leaves.append(y if self.varies or viewed else to_batch(y)[0])
         return leaves

@@ -131,7 +131,9 @@ class Guard(TorchFunctionMode):
         own = [x for x in leaves if isinstance(x, Tensor) and policy.memory_key(x) is key]
         if id(key) not in self._saved:
             self._saved.add(id(key))
-            self.overwritten += [(x, x.clone()) for x in own]
+            for x in own:
+                with _autograd.where_made(x):  # undoing the write restores this history
+                    self.overwritten.append((x, x.clone()))
         return bool(own)
 
     def _refuse(self, op: Op, traits: Traits, call: Any, refused: list[Tensor]) -> Any:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from layouts import each
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from nestvmap import cond, grad_norm, vmap
 
@@ -91,6 +92,12 @@ def test_no_gradient_of_a_large_weight_is_made():
 def test_the_function_must_return_a_scalar():
     with pytest.raises(RuntimeError, match="scalar"):
         vmap(grad_norm(lambda x: x * 2))(batch(NON_EMPTY))
+
+
+def test_a_checkpoint_raises_as_in_torch():
+    loss = lambda w, x: checkpoint(F.linear, x, w, use_reentrant=False).sum()
+    with pytest.raises(RuntimeError, match="saved tensor hooks"):
+        vmap(grad_norm(loss), (None, 0))(torch.randn(50, 3), batch(NON_EMPTY, 3))
 
 
 def with_a_penalty(w, x):

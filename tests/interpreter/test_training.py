@@ -118,7 +118,34 @@ def checkpoint_of_a_stale_view(x):
     return checkpoint(lambda a, b: (a * b).sin(), rest, row, use_reentrant=False)
 
 
+def shared_and_written_without_gradients(x):
+    table = W * 1
+    flat = table.view(-1)
+    with torch.no_grad():
+        flat[:1] = x.sum()
+    return table, flat
+
+
+def used_in_inference_mode(x):
+    h = x @ W
+    rest = h[1:]
+    h.mul_(2)
+    with torch.inference_mode():
+        rest.sum()
+    return rest
+
+
+def written_in_inference_mode(x):
+    h = x @ W
+    with torch.inference_mode():
+        h.mul_(2)
+    return h
+
+
 BATCHED = {
+    "shared and written without gradients": shared_and_written_without_gradients,
+    "used in inference mode": used_in_inference_mode,
+    "written in inference mode": written_in_inference_mode,
     "written without gradients": written_without_gradients,
     "checkpoint of a stale view": checkpoint_of_a_stale_view,
     "checkpoint": lambda x: checkpoint(LAYER, x, use_reentrant=False),
@@ -192,8 +219,24 @@ class Gated(torch.autograd.Function):
     backward = staticmethod(lambda ctx, g: g * 3 if len(g) > 2 else None)
 
 
+def through_an_idle_branch(x):
+    h = x @ W
+    y = nestvmap.cond(x.shape[0] > 3, lambda t: t, torch.sin, (h,))
+    return torch.autograd.grad(y.sum() + h.cos().sum(), y, create_graph=True)
+
+
+def view_from_a_vmap(x):
+    h, table = x @ W, torch.ones(2, 2)
+    columns = torch.func.vmap(lambda row: row[:1])(h), torch.func.vmap(lambda row: row)(table)
+    columns[0].mul_(2)
+    table.mul_(3)
+    return h @ columns[1]
+
+
 ALIAS = Clipped.apply
 LOOP = {
+    "an idle branch": through_an_idle_branch,
+    "a view from a vmap": view_from_a_vmap,
     "a hook after a split": late_hook,
     "a hook that stores": grad_cam,
     "a module hook that stores": module_grad_cam,
@@ -316,6 +359,22 @@ def test_a_write_with_gradients_turned_on_keeps_its_history():
     with torch.no_grad():
         vmap(torch.enable_grad()(lambda x: x.add_(W[0]).sum()), fallback="allow")(xs)
     assert torch.autograd.grad(xs[1].sum(), W)[0][0, 0] == len(xs[1])
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_the_loop_writes_to_a_dense_input_with_a_history(recorded):
+    def f(x):
+        turned = x.T * 2
+        x.stride()
+        with torch.set_grad_enabled(recorded):
+            x.mul_(3)
+        return x * turned.stride(0)  # only the loop knows this, so the write is undone and redone
+
+    leaf = torch.randn(3, 2, 2, requires_grad=True)
+    got = vmap(f, fallback="allow")(leaf * 1)
+    want = torch.stack([f(x * 1) for x in leaf])
+    assert_close(got, want)
+    assert_close(*[torch.autograd.grad(y.square().sum(), leaf) for y in (got, want)])
 
 
 class Net(nn.Module):

@@ -16,14 +16,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.memory import ownership, policy
 from nestvmap.batching.memory.ownership import Patch
@@ -43,6 +43,7 @@ class Memory:
         self.base: Tensor | None = None  # once it has a twin: that plain tensor
         self.twins: dict[int, tuple[Tensor, BatchedNested]] = {}
         self.is_input = False
+        self.is_merged = False  # its tensor came out of branches, and may be one that went in
         self.views: list[weakref.ref[BatchedNested]] = []  # taken since the last write in place
         self.peers: list[Memory] = []  # with this one, those that may be the same memory
 
@@ -123,7 +124,7 @@ def latest(run: Pass, x: Any) -> Any:
             if x.link is None:
                 run.abort(Rerun(LoopOnly.STRIDES, "whether a write is seen here"))
             parent = latest(run, x.link.parent)
-            with torch.set_grad_enabled(x.link.grad_mode), _outside_checkpoints():
+            with _catching_up(x.link.grad_mode):
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
             x.memory.views.append(weakref.ref(x))
@@ -132,11 +133,18 @@ def latest(run: Pass, x: Any) -> Any:
     return x
 
 
-def _outside_checkpoints() -> contextlib.AbstractContextManager[Any]:
-    """For work that is done on first use, and that a recomputation would therefore not repeat."""
-    if not _torch.is_checkpoint_hook(_torch.saved_tensor_hook()):
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+@contextlib.contextmanager
+def _catching_up(grad_mode: bool) -> Iterator[None]:
+    """Take a view again as it was first taken, whatever modes are on where it is next used."""
+    with contextlib.ExitStack() as modes:
+        if grad_mode and torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        if _torch.is_checkpoint_hook(_torch.saved_tensor_hook()):  # it would not repeat this
+            modes.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+            )
+        with torch.set_grad_enabled(grad_mode):
+            yield
 
 
 def has_twin(run: Pass, plain: Tensor) -> bool:
@@ -163,7 +171,8 @@ def make_twin(run: Pass, plain: Tensor) -> BatchedNested:
             base = plain if plain.numel() == base.numel() and plain.is_contiguous() else base
         if base.requires_grad and base.is_leaf:
             run.abort(Rerun(LoopOnly.BAD_CALL, "a write to a leaf that requires grad"))
-        root = batched(base)
+        with _autograd.where_made(base):
+            root = batched(base)
         root.memory, root.seen, root.row_major = memory, memory.version, base.is_contiguous()
         memory.base, memory.twins[id(base)], run.has_twins = base, (base, root), True
     return latest(run, plain)
@@ -185,7 +194,7 @@ def _twin(run: Pass, memory: Memory, plain: Tensor) -> BatchedNested:
             return dense(run, root.packed.reshape(run.count, index_count)[:, index])
 
         index_count, root = base.numel(), memory.twins[id(base)][1]
-        with _outside_checkpoints():
+        with _catching_up(not base.is_inference()):
             twin = take(latest(run, root))
         overlaps = index.unique().numel() < index.numel() if not run.traced else 0 in index.stride()
         attach(twin, root, Link(root, take, True, opaque=overlaps))
@@ -237,7 +246,7 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
         new = root.packed.reshape(-1).index_put((places,), values).view(root.packed.shape)
     else:
         new = expand(value, root.dims, root.axes).packed
-    if (detached or not torch.is_grad_enabled()) and not torch.is_inference_mode_enabled():
+    if detached or not torch.is_grad_enabled():
         new = _with_history_of(root.packed, new)
     root.packed = new
     _note_write(root)
@@ -293,7 +302,7 @@ def _with_history_of(old: Tensor, new: Tensor) -> Tensor:
     """An unrecorded write changes the values and leaves the autograd history, as in torch."""
     if not (old.requires_grad or new.requires_grad or _torch.functorch_active()):
         return new
-    with torch.enable_grad():
+    with _catching_up(True):
         kept = old.clone(memory_format=torch.contiguous_format)
     kept.nestvmap_stands_for = getattr(old, "nestvmap_stands_for", old)  # type: ignore[attr-defined]
     with torch.no_grad():
