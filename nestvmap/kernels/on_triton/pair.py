@@ -160,7 +160,7 @@ def pair_minkowski_backward(grad: Tensor, found: Tensor, x: Tensor, y: Tensor, *
     if p == 0:
         return x.new_zeros(x.shape)
     (total, heads, k), out = x.shape, x.new_empty(x.shape)
-    columns = tile(k, 32)
+    columns = tile(k, 16)  # wider tiles spill registers
     grid.launch(
         _pull, grid.slots(xo, total, _SIDE) * heads * cdiv(k, columns),
         out, grad.contiguous(), found.contiguous(), strided(x), strided(y),
