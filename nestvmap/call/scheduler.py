@@ -152,7 +152,10 @@ class Call:
             self._by_structure(chosen, mutable or type(forms[part[0]]) is int)
 
     def _work(self, chunk_size: int | None) -> None:
+        holes = heap.Holes()
         while self.pending:
+            if self.sizer is not None and self.sizer.room:
+                holes.release()
             task = heapq.heappop(self.pending)
             if self.loop_only is not None and not task.plain:
                 task = replace(task, plain=True, cause=self.loop_only)

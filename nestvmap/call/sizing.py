@@ -38,7 +38,7 @@ class Sizer:
     def fit(self, group: Group, indices: Sequence[int]) -> tuple[int, bool]:
         """How many of these examples to run next, and whether they are best run one by one."""
         if not self.room:
-            room = self.base * (1 if group.unpacked else PACKED_ROOM)
+            room: float = self.base * (1 if group.unpacked else PACKED_ROOM)
             if group.nbytes <= room * budget.SLACK:
                 return len(indices), False
             self.room[1] = room

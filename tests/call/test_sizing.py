@@ -1,5 +1,7 @@
 """Passes size themselves, with no option, no warning and the same results."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from layouts import each
@@ -107,3 +109,12 @@ def test_a_large_shared_part_counts_for_every_example():
     prefix = torch.randn(40, 1)
     first, *rest = kinds_seen(lambda x: torch.cat([prefix, x]).sum(), batch((1, 2, 1, 4) * 20, 1))
     assert not first and all(rest)
+
+
+def test_holes_in_the_heap_are_released_only_when_they_have_grown(monkeypatch):
+    free, trims = iter([40, 100, 110, 10, 150, 180]), []
+    usage = lambda: SimpleNamespace(free=(next(free) + 5) << 20, top=5 << 20)
+    library = SimpleNamespace(mallinfo2=usage, malloc_trim=trims.append)
+    monkeypatch.setattr(heap, "_glibc", lambda: library)
+    holes = heap.Holes()
+    assert [holes.release() or len(trims) for _ in range(6)] == [0, 0, 1, 1, 1, 2]
