@@ -134,6 +134,10 @@ def copy_cases(*dims: int) -> dict[str, Case]:
     def pad(length: int, x: Tensor) -> Tensor:
         return torch.cat([x, x.new_full((length, *x.shape[1:]), 1)])[None, :length]
 
+    def runs(b: Batch, x: Tensor, padded: Tensor) -> Tensor:
+        starts = torch.arange(padded.shape[0], device=x.device) * padded.shape[1]
+        return copy_runs(padded.flatten(0, 1), starts, b.x, b.tx)
+
     return {
         "broadcast": Case(
             lambda b, x, v: kernels.segment_broadcast(v, b.x, b.tx),
@@ -142,9 +146,7 @@ def copy_cases(*dims: int) -> dict[str, Case]:
             "x",
         ),
         "copy_runs": Case(
-            lambda b, x, padded: copy_runs(
-                padded.flatten(0, 1), torch.arange(b.count, device=b.device) * b.max_x, b.x, b.tx
-            ),
+            runs,
             lambda b, x, padded: padded[0, : len(x)],
             [("x", 0), ("b", "longest", *dims)],
             "x",
