@@ -14,7 +14,7 @@ from nestvmap._compat import _torch
 from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.number import Number
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, constant_size, make_size, require_same, same
+from nestvmap.batching.size import Size, constant_size, make_size, read_size, require_same, same
 from nestvmap.batching.state import Pass, current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.kernels.segment import copy_runs
@@ -48,7 +48,7 @@ def as_size(x: Any) -> Any:
         return +x if isinstance(x, Number) and isinstance(x, int) else x.__index__()
     if x.dtype.is_floating_point or x.dtype.is_complex or not same(x.numel(), 1):
         raise Decline("a size is not an integer")
-    return make_size(x.run, x.packed.reshape(-1).long())
+    return read_size(x.run, x.packed.reshape(-1).long(), (None, None))
 
 
 def reorder(x: BatchedNested, axes: Sequence[int]) -> BatchedNested:

@@ -144,6 +144,18 @@ class LoopOnly(Reason):
         "Python depends on a value after a draw that a later pass cannot repeat",
         "Draw outside torch.func's transforms, checkpoints and control flow, or use nestvmap.cond.",
     )
+    CARRY = (
+        "cond, while_loop or scan carries a {}, which cannot differ between examples",
+        "Carry a tensor or a list instead, or close over it if it never changes.",
+    )
+    OUTER_VARIABLE = (
+        "a branch or a trip changes a variable or an object of the function around it",
+        "Return the new value, or pass the object as an operand or in the carry.",
+    )
+    SAME_DRAW = (
+        'a branch or a trip draws random numbers, with randomness="same"',
+        "Draw before cond, while_loop or scan.",
+    )
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (
         "batched, it raised {}",

@@ -21,6 +21,7 @@ _LOGGERS = logging, logging.Logger, logging.LoggerAdapter
 _LOGS = [warnings.warn, *(getattr(logger, level) for logger in _LOGGERS for level in _LEVELS)]
 _TEXT_MAKERS = str, repr, ascii, format, str.format
 _TEXT_STEPS = "FORMAT_", "CONVERT_VALUE", "BUILD_STRING"
+_READERS = frozenset(("exc_info", "exception", "format_exc"))
 _DEBUGGERS = "pdb", "bdb", "_pydevd_bundle"
 _CACHE = type(functools.cache(id))
 
@@ -107,7 +108,8 @@ def _may_be_read(frame: FrameType | None) -> bool:
         if frame.f_code.co_exceptiontable and package(frame) not in ("torch", "nestvmap"):
             names = [step.name for step in flow_of(frame.f_code).steps if step.name != "NOT_TAKEN"]
             pairs = zip(names, names[2:])
-            if any(a == "CHECK_EXC_MATCH" and b.startswith("STORE_") for a, b in pairs):
+            binds = any(a == "CHECK_EXC_MATCH" and b.startswith("STORE_") for a, b in pairs)
+            if binds or not _READERS.isdisjoint(frame.f_code.co_names):
                 return True
         frame = frame.f_back
     return False

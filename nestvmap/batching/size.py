@@ -98,6 +98,12 @@ def make_size(
     return alike[-1]
 
 
+def read_size(run: Pass, values: Tensor, bounds: algebra.Bounds = (0, None)) -> Size:
+    """A size that depends on a tensor's values, and so perhaps on a random draw."""
+    run.reads_values = True
+    return make_size(run, values, bounds)
+
+
 def constant_size(run: Pass, k: int) -> Size:
     """A fixed size as a ragged one."""
     if ("constant", k) not in run.cache:

@@ -55,6 +55,7 @@ class Pass:
         self.budget = 0  # the bytes that one buffer should stay within; 0 for no limit
         self.ops = 0  # how many of the user's ops have run batched
         self.weights = 0  # the bytes of shared weights that its products have read
+        self.reads_values = False  # some size or number has come from a tensor's values
         self.inner: Pass | None = None  # the pass of a branch or loop body that is running in it
         self.alive = True
         self.plain = False  # it is down to one example, and its wrappers have become plain tensors

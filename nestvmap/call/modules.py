@@ -13,7 +13,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,21 +25,13 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.signals import Signal
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.call.contents import MISSING, TABLES, WHOLE, Change, Contents, differences, identity
 from nestvmap.interpreter.reach import reachable
 
-_MISSING: Any = object()
-_TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict)]
-_HOOKS = frozenset(name for name in _TABLES if "hook" in name)
+_HOOKS = frozenset(name for name in TABLES if "hook" in name)
 _NO_VALUES = _HOOKS | {"_modules", "_non_persistent_buffers_set"}
 _SWAPPED = "_parameters", "_buffers"  # `functional_call` writes to these directly, and back
 _NOT_STATE = (nn.Module, types.FunctionType, types.MethodType, functools.partial)
-
-
-class Change(NamedTuple):
-    holder: dict[str, Any]
-    name: str
-    old: Any
-    new: Any
 
 
 class Journal:
@@ -47,24 +39,24 @@ class Journal:
 
     def __init__(self, module: nn.Module) -> None:
         own, self.module = vars(module), weakref.ref(module)
-        tables = {"": own} | {name: own[name] for name in _TABLES if name in own}
+        tables = {"": own} | {name: own[name] for name in TABLES if name in own}
         self.tables = {kind: (t, dict(t)) for kind, t in tables.items() if kind not in _SWAPPED}
         self.swapped = [(tables[kind], dict[str, Any]()) for kind in _SWAPPED if kind in tables]
         self.assigned: dict[str, Any] = {}
 
     def note(self, name: str, value: Any) -> None:
         for table, before in self.swapped:
-            before.setdefault(name, table.get(name, _MISSING))
+            before.setdefault(name, table.get(name, MISSING))
         self.assigned[name] = value
 
     def changes(self) -> list[Change]:
         found = [
-            Change(table, name, before.get(name, _MISSING), table.get(name, _MISSING))
+            change
             for kind, (table, before) in self.tables.items()
             if kind not in _HOOKS
-            for name in table.keys() | before.keys()
+            for change in differences(table, before)
         ] + [
-            Change(table, name, old, table.get(name, _MISSING))
+            Change(table, name, old, table.get(name, MISSING))
             for table, before in self.swapped
             for name, old in before.items()
             if name not in table or table[name] is self.assigned[name]  # or else swapped back
@@ -72,11 +64,8 @@ class Journal:
         return [change for change in found if change.old is not change.new]
 
     def restore(self) -> None:
-        for table, name, old, _ in self.changes():
-            if old is _MISSING:
-                del table[name]
-            else:
-                table[name] = old
+        for change in self.changes():
+            change.undo()
         for table, before in (self.tables[kind] for kind in _HOOKS & self.tables.keys()):
             for key in table.keys() - before.keys():  # a hook that is gone was meant to go
                 del table[key]
@@ -90,6 +79,14 @@ class Modules:
         self.touched: dict[int, Journal] = {}  # by the id of each module that was assigned to
         self._attached: list[Any] = []  # what the call has given to modules so far
         self._outside: Storages | None = None
+        self._contents: Contents | None = None
+
+    def watch(self, wanted: bool = True) -> None:
+        """Call before a pass or an example: whether to see changes that are no assignment."""
+        if not wanted:
+            self._contents = None
+        elif self._contents is None or self._resized() or self._contents.changes():
+            self._contents = Contents(self._roots)
 
     def note(self, module: nn.Module, name: str, value: Any) -> None:
         """Call before one of the module's attributes is set."""
@@ -99,11 +96,18 @@ class Modules:
         journal.note(name, value)
 
     def _changes(self) -> list[Change]:
+        found = self._assignments() + (self._contents.changes() if self._contents else [])
+        return list({(id(c.holder), identity(c.name)): c for c in found}.values())
+
+    def _assignments(self) -> list[Change]:
         return [c for j in self.touched.values() if j.module() is not None for c in j.changes()]
+
+    def _resized(self) -> bool:
+        return self._contents is not None and self._contents.resized()
 
     def changed(self) -> bool:
         """Whether a module now differs from what it was before this pass or example."""
-        return any(not _equal(change.old, change.new) for change in self._changes())
+        return self._resized() or any(not _equal(c.old, c.new) for c in self._changes())
 
     def was_set_up(self) -> bool:
         """Whether a module has set a flag or gained an object, as it does on first use.
@@ -111,7 +115,7 @@ class Modules:
         Tensors and numbers do not count: they are caches or state, and can be taken back.
         """
         return any(
-            (old is _MISSING or old is None or type(old) is bool)
+            (old is MISSING or old is None or type(old) is bool)
             and not all(map(_is_data, _leaves(new)))
             for _, _, old, new in self._changes()
         )
@@ -119,14 +123,18 @@ class Modules:
     def accept(self) -> None:
         """Let the changes stand, and start afresh."""
         if self._outside is None:
-            self._attached += [change.new for change in self._changes()]
+            self._attached += [change.new for change in self._assignments()]
         self.touched = {}
 
     def restore(self) -> None:
         """Take the changes back, and start afresh."""
         for journal in self.touched.values():
             journal.restore()
-        self.touched = {}
+        if self._contents is not None:
+            for change in self._contents.changes():
+                change.undo()
+            self._contents.remove_new_hooks()
+        self.touched, self._contents = {}, None
 
     def outside(self) -> Storages:
         """The tensors that the function could reach before the call."""
@@ -147,14 +155,16 @@ class Modules:
         """
         escaped = run.has_twins or run.live_tensors() or run.live_numbers()
         if not (escaped or self.touched):
-            return False
+            return self.changed()
         with _torch.no_torch_function():
             changes, stores = self._changes(), list(self._stores(run)) if escaped else []
-            assigned = {(id(change.holder), change.name) for change in changes}
-            lists = {id(change.new) for change in changes if type(change.new) is list}
+            assigned = {(id(c.holder), identity(c.name)) for c in changes}
+            lists = {id(c.new) for c in changes if type(c.new) is list}
+            lists |= {id(c.holder) for c in changes if c.name is WHOLE}
             only_records = (
                 in_step
-                and all((id(held), key) in assigned or id(held) in lists for held, key in stores)
+                and not self._resized()
+                and all((id(x), identity(key)) in assigned or id(x) in lists for x, key in stores)
                 and all(_is_record(change, run.shared) for change in changes)
             )
             varies = any(_varies(run, x) for holder, key in stores for x in _leaves(holder[key]))

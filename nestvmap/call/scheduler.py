@@ -80,6 +80,7 @@ class Call:
         self.pending: list[Task] = []  # a heap
         self.finished: list[tuple[Group, Finished]] = []
         self.examples: list[outputs.Results] = []  # of those that ended on plain tensors
+        self.furthest = -1  # no pass has given a result for an example after this one
         self.shared = Storages()
         self.loop_only: Rerun | None = None  # why no more passes can run
         self.in_step = True  # all examples so far have taken one way through the function
@@ -201,11 +202,12 @@ class Call:
             if pending and pending[0].indices[0] < i:
                 self._add(replace(task, indices=task.indices[place:]))
                 break
+            self.modules.watch(ahead := i < self.furthest)
             out = run_example(self._call, self.mapped, i, self.guard, task.draws)
             self.recorder.raise_failure()
             self.examples.append(outputs.flatten(out, self.out_dims, (i,)))
-            if self.modules.touched:
-                if self.finished and self.modules.changed():
+            if ahead or self.modules.touched:
+                if ahead and self.modules.changed():
                     self._discard_after(i)
                 self.modules.accept()
             self._show_progress()
@@ -215,6 +217,7 @@ class Call:
     def _pass(self, task: Task) -> None:
         self.recorder.passes += 1
         self.guard.rewind()
+        self.modules.watch()
         group, writes = task.group.take(task.indices), len(self.guard.overwritten)
         hidden, tape, finished = HiddenDraws(), Tape(task.draws), None
         most, calls = 0 if self.sizer is None else self.sizer.base, TALLY.calls
@@ -232,8 +235,10 @@ class Call:
             run.close()
             if run.pinned and changed and run.count > 1:  # its graph cannot be cut to one example
                 run.spoil(Rerun(LoopOnly.MODULE_STATE))
+            # The change may come from a branch that the first example does not take.
+            first_alone = run.branched and changed and run.count > 1
             # Set-up that has finished stands, as it may have reached further than the modules.
-            repeats = run.spoiled is not None or run.tainted
+            repeats = run.spoiled is not None or run.tainted or first_alone
             if finished is None or (repeats and not self.modules.was_set_up()):
                 self.modules.restore()
                 changed = False
@@ -250,7 +255,8 @@ class Call:
         if repeats or run.spoiled is not None:
             self.guard.undo(writes)
             plain = run.spoiled is not None
-            self._add(Task(run.indices, task.group, plain, run.spoiled, tape.draws, run.ops))
+            for part in (run.indices[:1], run.indices[1:]) if first_alone else (run.indices,):
+                self._add(Task(part, task.group, plain, run.spoiled, tape.draws, run.ops))
         elif run.plain:
             assert finished is not None and run.cause is not None
             self.recorder.looped(run.cause)
@@ -258,6 +264,7 @@ class Call:
         else:
             assert finished is not None
             self.finished.append((task.group, finished))
+            self.furthest = max(self.furthest, run.indices[-1])
         if changed or self.loop_only is not None:
             self._discard_after(run.indices[0])
         for dropped in run.dropped:
@@ -304,7 +311,7 @@ class Call:
             count = bisect.bisect_right(indices, index)
             self._add(Task(indices[count:], group))
             kept.append((group, finished if count == len(indices) else finished.first(count)))
-        self.finished = kept
+        self.finished, self.furthest = kept, min(self.furthest, index)
 
     def _queue(self, dropped: Dropped, task: Task, retry: bool) -> None:
         """Decide how the examples that a pass has dropped will run."""

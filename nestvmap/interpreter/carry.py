@@ -6,8 +6,11 @@ key-value cache. So a snapshot is taken before and after each, and the snapshots
 
 from __future__ import annotations
 
+import collections
 import copy
 import enum
+import functools
+import random
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,12 +24,16 @@ from nestvmap.batching import narrowing
 from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import Number
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import make_number
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.interpreter.inner import Inner, in_order
 from nestvmap.interpreter.run import Run
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_CONTAINERS = tuple, list, dict, set, collections.deque
+_OBJECTS = object, types.SimpleNamespace
 _CLOSED = (Tensor, Number, torch.nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType)
 
 
@@ -48,17 +55,42 @@ class Share:
     row_major: bool = False
 
 
+def _find_slots(kind: type) -> tuple[str, ...] | None:
+    """The attributes that are outside `__dict__`. None if an object of this type is a leaf."""
+    maker = next(
+        base
+        for base in kind.__mro__
+        if type(vars(base).get("__new__")) is types.BuiltinFunctionType
+    )
+    # Any other class that is written in C has state that no attribute shows.
+    if issubclass(kind, _CLOSED) or not (issubclass(kind, _CONTAINERS) or maker in _OBJECTS):
+        return None
+    members = [vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base)]
+    names = [n for items in members for n, x in items if type(x) is types.MemberDescriptorType]
+    return tuple(names) if names or kind.__dictoffset__ or issubclass(kind, _CONTAINERS) else None
+
+
+_slots: Callable[[type], tuple[str, ...] | None] = functools.lru_cache(maxsize=256)(_find_slots)
+
+
 def _entries(x: Any) -> dict[tuple[bool, Any], Any] | None:
-    kind = type(x)
-    if issubclass(kind, _CLOSED):
+    if (slots := _slots(type(x))) is None:
         return None
     found: dict[tuple[bool, Any], Any] = {}
-    if issubclass(kind, (tuple, list, dict)):
+    if isinstance(x, set):
+        found = {(False, item): None for item in x}
+    elif isinstance(x, _CONTAINERS):
         items = x.items() if isinstance(x, dict) else enumerate(x)
         found = {(False, key): value for key, value in items}
-    elif not kind.__dictoffset__:
-        return None
+    found |= {(True, name): getattr(x, name) for name in slots if hasattr(x, name)}
     return found | {(True, name): value for name, value in getattr(x, "__dict__", {}).items()}
+
+
+def _may_change(leaf: Any) -> bool:
+    """Whether a step could change this in a way that no snapshot shows, as for a NumPy array."""
+    kind = type(leaf)
+    hidden = hasattr(kind, "__next__") or issubclass(kind, random.Random)
+    return hidden or (kind.__hash__ is None and hasattr(kind, "__setitem__"))
 
 
 def snapshot(x: Any, leaf: Callable[[Any], Any] = lambda x: x, seen: Any = None) -> Any:
@@ -87,18 +119,26 @@ def restore(node: Any, seen: set[int] | None = None) -> Any:
 
 def _fill(x: Any, entries: dict[tuple[bool, Any], Any]) -> None:
     items = {key: value for (is_attribute, key), value in entries.items() if not is_attribute}
-    if isinstance(x, list):
-        x[:] = items.values()
+    attributes = {key: value for (is_attribute, key), value in entries.items() if is_attribute}
+    if isinstance(x, (list, collections.deque)):
+        x.clear()
+        x.extend(items.values())
+    elif isinstance(x, set):
+        x.clear()
+        x.update(items)
     elif isinstance(x, dict):
         if list(x) != list(items):
             x.clear()
         for key, value in items.items():
             x[key] = value
+    for name in _slots(type(x)) or ():
+        if name in attributes:
+            object.__setattr__(x, name, attributes.pop(name))
+        elif hasattr(x, name):
+            object.__delattr__(x, name)
     if hasattr(x, "__dict__"):
         vars(x).clear()
-        vars(x).update(
-            {key: value for (is_attribute, key), value in entries.items() if is_attribute}
-        )
+        vars(x).update(attributes)
 
 
 @dataclass
@@ -128,6 +168,8 @@ def put_aside(inner: Inner, tree: Any, places: Sequence[int]) -> Part:
             x = alias.latest(inner, x)
             if type(x) is not BatchedNested and policy.is_new(inner.token, x):
                 policy.adopt(inner.outer.token, x)
+        elif _may_change(x):
+            inner.spoil(Rerun(LoopOnly.CARRY, type(x).__name__))
         if type(x) is not BatchedNested or x.run is not inner:
             return x
         return outer_of[id(x)] if id(x) in outer_of else share(x)
@@ -141,8 +183,8 @@ def let_go(part: Part, later: Part) -> None:
 
     Merging would copy them anyway, and until then every narrowing would cut their tensors.
     """
-    in_use = {id(node.holder) for node in _nodes(later.tree, set())}
-    for node in _nodes(part.tree, set()):
+    in_use = {id(node.holder) for node in nodes(later.tree, set())}
+    for node in nodes(part.tree, set()):
         if id(node.holder) in in_use:
             continue
         if isinstance(node.holder, tuple):
@@ -152,27 +194,28 @@ def let_go(part: Part, later: Part) -> None:
             node.holder = empty
 
 
-def _nodes(x: Any, seen: set[int]) -> Iterator[Node]:
+def nodes(x: Any, seen: set[int]) -> Iterator[Node]:
     if type(x) is Node and id(x) not in seen:
         seen.add(id(x))
         yield x
         for value in x.entries.values():
-            yield from _nodes(value, seen)
+            yield from nodes(value, seen)
 
 
 def _like(holder: tuple[Any, ...], items: list[Any]) -> Any:
     return getattr(holder, "_make", type(holder))(items)
 
 
-def form(x: Any, seen: set[int] | None = None) -> Hashable:
-    """Equal for snapshots that can be merged."""
-    seen = set() if seen is None else seen
+def form(x: Any, ordered: bool = True, seen: dict[int, int] | None = None) -> Hashable:
+    """Equal for snapshots that can be merged. Without `ordered`, dicts may differ in order."""
+    seen = {} if seen is None else seen
     if type(x) is Node:
         if id(x) in seen and not isinstance(x.holder, tuple):
-            return "the same object again"
-        seen.add(id(x))
+            return "the same object again", ordered and seen[id(x)]
+        seen[id(x)] = len(seen)
         kind: Any = tuple if type(x.holder) is torch.Size else type(x.holder)
-        return kind, frozenset((key, form(value, seen)) for key, value in x.entries.items())
+        parts = [(key, form(value, ordered, seen)) for key, value in x.entries.items()]
+        return kind, tuple(parts) if ordered and issubclass(kind, dict) else frozenset(parts)
     if type(x) is Share:
         if x.is_number:
             return next(kind for kind, dtype in _DTYPES.items() if dtype == x.batch.dtype)
@@ -217,6 +260,7 @@ class _Merger:
     def __init__(self, run: Run, parts: Sequence[Part], aliases: bool) -> None:
         self.run, self.places, self.aliases = run, [part.places for part in parts], aliases
         self.done: dict[tuple[int, ...], Any] = {}
+        self.made_from: dict[int, BatchedNested] = {}  # by the id of a share
 
     def merge(self, values: list[Any]) -> Any:
         key, first = tuple(map(id, values)), values[0]
@@ -266,7 +310,9 @@ class _Merger:
         )
         for x in values if self.aliases else ():
             if type(x) is Share:
-                memories = [] if x.memory is None else [x.memory]
+                other = self.made_from.setdefault(id(x), merged)  # a branch returned it twice
+                memories = [] if other is merged else [alias.memory_of(run, other)]
+                memories += [] if x.memory is None else [x.memory]
             else:
                 passes = run.lineage() if isinstance(run, Inner) else [run]
                 memories = [alias.memory_of(each, x) for each in passes]

@@ -19,14 +19,17 @@ from nestvmap.batching import narrowing
 from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.memory import alias
 from nestvmap.batching.number import Number
+from nestvmap.batching.randomness import HiddenDraws
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
+from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.errors import RaggedShapeError
 from nestvmap.interpreter import carry as carried
 from nestvmap.interpreter import rows
 from nestvmap.interpreter.carry import Part
+from nestvmap.interpreter.closures import Closures
 from nestvmap.interpreter.inner import Inner, as_tensor, in_order, run_inside
 from nestvmap.interpreter.run import REWRITES, Run, running
 from nestvmap.nested import Partition
@@ -52,11 +55,11 @@ def cond(
             _finish(inner, parts, (branch(*carried.restore(before)), operands), None)
 
         owners = as_tensor([i for i, answer in enumerate(answers) if answer == side])
-        if (parts := run_inside(run, owners, body)) is None:
+        if (parts := _inside(run, owners, body, before, branch)) is None:
             return cond(pred, true_fn, false_fn, carried.restore(before))
         sides.append(parts)
     results = [[part.tree.entries[False, 0] for part in parts] for parts in sides]
-    if {*map(carried.form, results[0])}.isdisjoint(map(carried.form, results[1])):
+    if not set.intersection(*({carried.form(x, ordered=False) for x in side} for side in results)):
         raise run.recorder.fail(
             RaggedShapeError(
                 f"cond: the branches' results do not fit together. true_fn ({_name(true_fn)}) "
@@ -101,7 +104,8 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: 
                 return _finish(inner, parts, (state, given), None)
 
     done = Part(as_tensor([i for i, on in enumerate(going) if not on]), before)
-    parts = run_inside(run, as_tensor([i for i, on in enumerate(going) if on]), body)
+    owners = as_tensor([i for i, on in enumerate(going) if on])
+    parts = _inside(run, owners, body, before, cond_fn, body_fn)
     if parts is None:
         carry = carried.restore(before)[0]
         return while_loop(cond_fn, body_fn, trip(carry)) if pred else carry
@@ -128,7 +132,7 @@ def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool = Fa
     carry, ys = init, []
     for x in list(zip(*[leaf.unbind() for leaf in leaves]))[:: -1 if reverse else 1]:
         carry, y = _pair(step(carry, pytree.tree_unflatten(list(x), spec)))
-        ys.append(y)
+        ys.append(pytree.tree_map_only(Tensor, torch.clone, y))  # a later step may write to it
     if not ys:
         return carry, None
     stack = lambda *column: None if column[0] is None else torch.stack(column)
@@ -155,6 +159,9 @@ class _Scan:
             first = n.partition.offsets(run.host)[self.order[ranks]]
             self.rows = first + (lengths[ranks] - 1 - steps if reverse else steps)
         self.columns = [run.apply(self._by_step, x) for x in leaves]
+        self.memories = [
+            run.apply(lambda run, x: alias.memory_of(run, run.own(x)), x) for x in leaves
+        ]
 
     def _by_step(self, run: Run, x: Tensor) -> Sequence[Any]:
         x = run.own(x)
@@ -166,8 +173,9 @@ class _Scan:
 
     def _slices(self, inner: Inner, t: int) -> list[Any]:
         xs = [narrowing.adopt(inner, column[t], range(self.left[t])) for column in self.columns]
-        for x in () if inner.plain else xs:
-            alias.memory_of(inner, x)
+        for x, theirs in zip(() if inner.plain else xs, self.memories):
+            x.memory = inner.memory_for(theirs)
+            x.seen = x.memory.version
         return xs
 
     def _keep(self, inner: Inner, t: int, xs: list[Any], y: Any) -> Any:
@@ -176,7 +184,7 @@ class _Scan:
         if inner.plain:
             return None
         if any(x.memory.version for x in xs):
-            inner.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to a slice of a scan's xs"))
+            inner.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to a scan's xs"))
         if spec != self.y_spec or not all(x is None or isinstance(x, Tensor) for x in leaves):
             raise TypeError(
                 "scan: y must be a tensor, None, or the same pytree of those each time."
@@ -200,7 +208,7 @@ class _Scan:
 
     def result(self) -> Any:
         run = self.run
-        found = run_inside(run, self.order, self._body)
+        found = _inside(run, self.order, self._body, self.before, self.step)
         if found is not None:
             ys = run.apply(self._stacked, [part for part in found if type(part) is not Part])
         if found is None or run.plain:
@@ -220,6 +228,23 @@ class _Scan:
         except (Decline, RuntimeError) as error:
             run.abort(Rerun(LoopOnly.BAD_CALL, f"scan cannot stack its ys: {error}", spoils=True))
         return pytree.tree_unflatten(ys, self.y_spec)
+
+
+def _inside(
+    run: Run, owners: Tensor, body: Callable[[Inner, list[Any]], None], before: Any, *functions: Any
+) -> Any:
+    """`run_inside`, for the user's `functions`. They may change only the snapshot `before`."""
+
+    def watched(inner: Inner, parts: list[Any]) -> None:
+        closures = Closures(functions, (node.holder for node in carried.nodes(before, set())))
+        hidden = HiddenDraws() if run.randomness == "same" else None
+        body(inner, parts)
+        if closures.changed(THREAD.call):
+            inner.spoil(Rerun(LoopOnly.OUTER_VARIABLE))
+        if hidden and (inner.drew or hidden.drawer(torch_may_have=True)):
+            inner.spoil(Rerun(LoopOnly.SAME_DRAW))  # the others would be behind in the generator
+
+    return run_inside(run, owners, watched)
 
 
 def _ask(pred: Any) -> tuple[Any, Any]:
@@ -269,7 +294,10 @@ def _merged(run: Run, parts: list[Part]) -> Any:
             target.copy_(value)
     if run.plain:  # a write needed the loop
         run.give_up(run.cause)  # type: ignore[arg-type]
-    return run.apply(carried.merge, parts)
+    known = len(run.numbers)
+    merged = run.apply(carried.merge, parts)
+    run.reads_values |= len(run.numbers) != known
+    return merged
 
 
 def _pair(out: Any) -> Any:

@@ -44,8 +44,8 @@ class Inner(Run):
         self.mode, self.shared, self.has_twins = outer.mode, outer.shared, outer.has_twins
         self.lifted: dict[int, tuple[BatchedNested, Any]] = {}  # by the id of the outer tensor
         self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
-        self.uses_outer = False
         self.maps = False  # its examples are the slices of a dense vmap
+        self.uses_outer, self.reads_values = False, outer.reads_values
 
     @property
     def owners(self) -> Tensor:
@@ -109,12 +109,15 @@ class Inner(Run):
             grid_of(self, ()).reserve(each)
         with _autograd.where_made(x.packed):
             y = from_batch(self, narrowing.take(to_batch(x), self.owners))
-        theirs = alias.memory_of(self.outer, x)
-        known = (ours for ours, outer in self.outer_memories.items() if outer is theirs)
         # If a view of it has been written to here, it starts out stale.
-        y.memory, y.row_major = next(known, None) or alias.Memory(), x.row_major
-        self.outer_memories[y.memory] = theirs
+        y.memory, y.row_major = self.memory_for(alias.memory_of(self.outer, x)), x.row_major
         return y
+
+    def memory_for(self, theirs: alias.Memory) -> alias.Memory:
+        """What stands here for a memory of the outer pass."""
+        known = (ours for ours, outer in self.outer_memories.items() if outer is theirs)
+        self.outer_memories[ours := next(known, None) or alias.Memory()] = theirs
+        return ours
 
     def written(self) -> list[tuple[BatchedNested, BatchedNested]]:
         """The outer tensors that this pass has written to, each with its lifted form."""
@@ -182,7 +185,8 @@ def run_inside(
             raise
         finally:
             outer.ops += inner.ops
-            outer.drew |= inner.drew
+            outer.drew, outer.branched = outer.drew or inner.drew, True
+            outer.reads_values |= inner.reads_values
             outer.pinned |= inner.pinned
             outer.tape.unrepeatable |= bool(inner.tape.draws)
             draws = inner.tape.draws

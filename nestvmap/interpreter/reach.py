@@ -29,13 +29,13 @@ def reachable(roots: Iterable[Any], closed: tuple[type, ...] = ()) -> Iterator[A
         if issubclass(kind, closed):
             continue
         if kind is types.FunctionType:
-            pending += (x.__closure__, x.__defaults__, *map(x.__globals__.get, _names(x.__code__)))
+            pending += (x.__closure__, x.__defaults__, *map(x.__globals__.get, names(x.__code__)))
         else:
             pending += gc.get_referents(x)
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            yield from _names(constant)
+            yield from names(constant)

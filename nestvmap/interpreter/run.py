@@ -36,7 +36,12 @@ from nestvmap.interpreter.tape import Draw, Tape
 from nestvmap.kernels.thresholds import TALLY
 from nestvmap.report import Recorder, user_line
 
-BY_VALUE = Divergence.TENSOR_CONDITION, Divergence.TENSOR_AS_NUMBER, Divergence.TENSOR_AS_LIST
+BY_VALUE = (
+    Divergence.TENSOR_CONDITION,
+    Divergence.TENSOR_AS_NUMBER,
+    Divergence.TENSOR_AS_LIST,
+    Divergence.CARRY,
+)
 ACCUMULATES = frozenset(resolve("Tensor.backward autograd.backward"))
 # Ops that are first offered to `function(run, *args, **kwargs)`, which runs as user code does. It
 # may return NotImplemented.
@@ -73,6 +78,7 @@ class Run(Dispatcher):
         self.spoiled: Rerun | None = None  # why its results will not do, and the loop must run
         self.tainted = False  # its gradients will not do, but those of a pass of this width would
         self.pinned = False  # a backward pass will run the user's code for each of its examples
+        self.branched = False  # some of the function has run for only some of its examples
         self.lacks_history = lambda: True  # whether its inputs were packed without theirs
         self.repeating = False  # it has been woken
         self._asleep: list[Any] = []
@@ -227,7 +233,7 @@ class Run(Dispatcher):
                 if (
                     isinstance(signal, Split)
                     and self.tape.unrepeatable
-                    and signal.reason in BY_VALUE
+                    and (signal.reason in BY_VALUE or (self.reads_values and not signal.once))
                 ):
                     # Dropped examples would draw again, and so get a second chance at this branch.
                     self._become_plain(Rerun(LoopOnly.RANDOM_BRANCH))

@@ -1,6 +1,7 @@
 """A module that keeps state gives the loop's results, and is left as the loop leaves it."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -188,3 +189,61 @@ def test_a_value_kept_outside_a_module_still_raises():
     vmap(lambda x: kept.setdefault("x", x))(batch(NON_EMPTY))
     with pytest.raises(nestvmap.NestvmapError, match="had returned"):
         kept["x"] + 1
+
+
+def in_a_dict(self, x):
+    self.table["n"] = self.table.get("n", 0) + 4 * bool(x.shape[0] > self.table.get("n", 0))
+    return x * self.table["n"]
+
+
+def in_an_object(self, x):
+    self.options.step += 1
+    return x * self.options.step
+
+
+def in_a_branch(self, x):
+    nestvmap.cond(x.shape[0] > 3, lambda: self.items.append(1), lambda: None)
+    return x * len(self.items)
+
+
+def by_deleting(self, x):
+    scale = getattr(self, "first", 1)
+    vars(self).pop("first", None)
+    return x * scale
+
+
+def in_a_module_list(self, x):
+    while x.shape[0] > len(self.layers):
+        self.layers.append(nn.Identity())
+    return x * len(self.layers)
+
+
+def by_a_hook(self, x):
+    self.child.register_forward_hook(lambda *args: args[2] + 1)
+    return self.child(x)
+
+
+def half_run(self, x):
+    handle = self.child.register_forward_hook(lambda *args: args[2] * 2)
+    self.items.append(1)
+    y = self.child(x) * len(self.items)
+    if type(x) is not torch.Tensor:
+        raise ValueError("only when batched")
+    handle.remove()
+    return y * self.items.pop()
+
+
+@pytest.mark.parametrize("chunk_size", [None, 3])
+@pytest.mark.parametrize(
+    "f", [in_a_dict, in_an_object, in_a_branch, by_deleting, in_a_module_list, by_a_hook, half_run]
+)
+def test_state_that_changes_without_an_assignment(f, chunk_size):
+    module = nn.Module()
+    module.table, module.items, module.options = {}, [], types.SimpleNamespace(step=0)
+    module.first, module.layers, module.child = 2, nn.ModuleList(), nn.Identity()
+    twin = copy.deepcopy(module)
+    g = vmap(lambda x: f(module, x), fallback="allow", split="allow", chunk_size=chunk_size)
+    for lengths in ((3, 5, 2, 5, 4), (6, 2, 9, 3)):
+        xs = batch(lengths, 2)
+        assert_close(list(g(xs)), [f(twin, x) for x in xs])
+    assert_close(f(module, xs[0]), f(twin, xs[0]))

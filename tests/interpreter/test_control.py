@@ -1,7 +1,11 @@
 """`cond`, `while_loop` and `scan` against the plain Python that they stand for."""
 
+import collections
 import dataclasses
+import functools
+import random
 
+import numpy as np
 import pytest
 import torch
 from layouts import each
@@ -40,7 +44,7 @@ CONDS = {
     "value": lambda x: cond(x.sum() > 0, lambda: x.sum(0), lambda: x.flatten()),
     "shared": lambda x: cond(long(x), lambda: W, lambda: torch.ones(3, 1)) * x.sum(),
     "numbers": lambda x: x * cond(long(x), lambda: (2, 0.5), lambda: (x.shape[0], 1.5))[0],
-    "tree": lambda x: cond(long(x), lambda: {"a": x, "b": None}, lambda: {"b": None, "a": -x}),
+    "tree": lambda x: cond(long(x), lambda: {"a": x, "b": None}, lambda: {"a": -x, "b": None}),
     "nested": lambda x: cond(
         long(x), lambda: cond(x.shape[0] > 4, lambda: x * 2, lambda: x * x.shape[0]), lambda: x + 1
     ),
@@ -245,3 +249,117 @@ def test_a_python_loop_is_pointed_to_these():
     ):
         with pytest.warns(nestvmap.PerformanceWarning, match=f"nestvmap.{name}"):
             vmap(f)(batch(NON_EMPTY))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    n: int = 0
+
+
+def counted(x, state, add):
+    """`state` after one `add(state)` for each row."""
+
+    def body(i, state):
+        add(state)
+        return i + 1, state
+
+    return while_loop(lambda i, _: i < x.shape[0], body, (0, state))[1]
+
+
+def running_total(x):
+    def step(total, row):
+        total += row
+        return total, total
+
+    return scan(step, torch.zeros(2), x)[1]
+
+
+def assigns_outside(x):
+    trips = 0
+
+    def add(_):
+        nonlocal trips
+        trips += 1
+
+    counted(x, None, add)
+    return trips
+
+
+def fills_an_outer_dict(x):
+    scale = {"by": 1}
+    cond(long(x), lambda: scale.update(by=2), lambda: None)
+    return x * scale["by"]
+
+
+def returned_twice(x):
+    a, b = cond(long(x), lambda: (x * 2,) * 2, lambda: (x * 3, x * 4))
+    return a.add_(1), b
+
+
+def writes_to_xs(x):
+    y = x * 1
+    return scan(lambda i, row: (y[i + 1 :].add_(row).ndim + i - 1, row), 0, y)[1]
+
+
+def carries_a_slice_of_xs(x):
+    y = x * 1
+    scan(lambda _, row: (row, None), y[0], y)[0].add_(1)
+    return y
+
+
+BATCHED = {
+    "slots": lambda x: counted(x, Slotted(), lambda s: setattr(s, "n", s.n + 1)).n,
+    "deque": lambda x: counted(x, collections.deque([0], 1), lambda q: q.append(q[0] + 2))[0],
+    "y is written later": running_total,
+}
+NOT_BATCHED = {
+    "set": lambda x: len(counted(x, set(), lambda s: s.add(len(s)))),
+    "array": lambda x: counted(x, np.zeros(1), lambda a: np.add(a, 1, out=a)).item(),
+    "iterator": lambda x: next(counted(x, iter(range(99)), next)),
+    "generator": lambda x: counted(x, random.Random(0), random.Random.random).randrange(99),
+    "order": lambda x: sum(
+        [*cond(long(x), lambda: {"a": x, "b": -x}, lambda: {"b": x * 2, "a": x}).values()][:1]
+    ),
+    "nonlocal": assigns_outside,
+    "outer dict": fills_an_outer_dict,
+    "returned twice": returned_twice,
+    "writes to xs": writes_to_xs,
+    "slice of xs": carries_a_slice_of_xs,
+}
+
+
+@pytest.mark.parametrize("name", [*BATCHED, *NOT_BATCHED])
+def test_state_that_changes_in_place(name):
+    options = {} if name in BATCHED else {"fallback": "allow", "split": "allow", "gradients": False}
+    check((BATCHED | NOT_BATCHED)[name], batch(NON_EMPTY, 2), **options)
+
+
+def test_objects_with_hidden_state_are_not_merged():
+    def f(x):
+        double, shift = functools.partial(torch.mul, 2), functools.partial(torch.add, 3)
+        return cond(long(x), lambda: double, lambda: shift)(x)
+
+    with pytest.raises(nestvmap.RaggedShapeError, match="do not fit together"):
+        vmap(f)(batch(NON_EMPTY, 2))
+
+
+def test_both_branches_get_the_same_draw():
+    def f(x):
+        return cond(long(x), torch.rand, torch.rand, (2,)) + torch.rand(2)
+
+    out = vmap(f, randomness="same", fallback="allow")(batch(NON_EMPTY, 2))
+    assert (out == out[0]).all()
+
+
+@pytest.mark.parametrize("heads", [lambda r: r.item() > 0.5, lambda r: r[r > 0.5].shape[0]])
+def test_a_branch_on_a_draw_from_a_branch_is_fair(heads):
+    drawn = []
+
+    def f(x):
+        r = cond(long(x), torch.rand, torch.rand, (1,))
+        drawn.append(type(r))
+        return 1 if heads(r) else 0
+
+    torch.manual_seed(0)
+    vmap(f, randomness="different", fallback="allow", split="allow")(batch((2, 5) * 20, 2))
+    assert drawn.count(torch.Tensor) >= 38  # no example got a second draw after its answer

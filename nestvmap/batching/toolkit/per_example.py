@@ -13,7 +13,7 @@ from torch import Tensor
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import Frame
 from nestvmap.batching.number import Number
-from nestvmap.batching.size import Size, make_size
+from nestvmap.batching.size import Size, read_size
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, to_batch
 from nestvmap.batching.toolkit.creation import reserve
@@ -77,7 +77,7 @@ def batch_of(results: Sequence[Tensor], ragged: Sequence[int]) -> BatchedNested:
     """One tensor for each example, packed as a batch in which the dims `ragged` are ragged."""
     run, dims = current(), list[Any](results[0].shape)
     for d in ragged:
-        dims[d] = make_size(run, torch.tensor([t.shape[d] for t in results], device=run.host))
+        dims[d] = read_size(run, torch.tensor([t.shape[d] for t in results], device=run.host))
     return _joined(iter(results), Frame(run, dims))
 
 

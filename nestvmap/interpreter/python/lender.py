@@ -17,7 +17,7 @@ from torch import Tensor
 from nestvmap._compat import _symbols, _torch
 from nestvmap.batching import sites
 from nestvmap.batching.bytecode import flow_of
-from nestvmap.batching.number import PYTHON, Number, Real
+from nestvmap.batching.number import PYTHON, Number, Real, held_by
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Split
 from nestvmap.batching.size import NUMBERS
@@ -147,7 +147,9 @@ class Lender:
             return False
         has_tensors = bool(run.live_tensors())  # their sizes and views hold numbers too
         kept = [x for x in run.live_numbers() if type(x) is Real or not has_tensors]
-        if not (kept := [x for x in kept if not x.caches]):
+        caches = {cache for x in run.numbers for cache in x.caches}
+        cached = {id(x) for cache in caches for x in held_by(cache)}
+        if not (kept := [x for x in kept if not x.caches and id(x) not in cached]):
             return False
         self.plan.refused = True
         if run.count > 1:

@@ -1,6 +1,7 @@
 """`len`, `int`, `float`, `min`, `max`, `math` and `item` stay batched, and leave no trace."""
 
 import builtins
+import functools
 import math
 import sys
 import threading
@@ -238,3 +239,20 @@ def test_a_function_that_has_been_learnt_still_compiles():
 def test_the_users_own_function_of_that_name_is_left_alone():
     scope = {"__name__": "own", "min": lambda a, b: b}
     check(eval("lambda x: x * min(1, len(x))", scope), batch(NON_EMPTY))
+
+
+@pytest.mark.parametrize("maxsize", [None, 4])
+def test_a_cache_that_returns_a_number(maxsize):
+    scale = functools.lru_cache(maxsize)(lambda n: n**-0.5)
+    check(lambda x: x * scale(len(x)), batch(NON_EMPTY, 2))
+    assert scale(4) == 0.5
+
+
+def test_a_message_that_a_handler_reads_through_sys():
+    def f(x):
+        try:
+            raise ValueError(f"{x.shape[0]}")
+        except ValueError:
+            return str(sys.exc_info()[1])
+
+    assert vmap(f, split="allow")(batch((3, 5), 2)) == ["3", "5"]

@@ -31,7 +31,7 @@ def as_number(x: Any) -> Any:
         raise Decline("a tensor is not a real number")
     if type(x) is not BatchedNested:
         return x.item()
-    values = scalar_values(x).to(x.run.host)
+    values, x.run.reads_values = scalar_values(x).to(x.run.host), True
     return make_number(x.run, values.double() if x.is_floating_point() else values.long())
 
 

@@ -48,6 +48,7 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
             if name != "item":
                 lender.meet(run, values)
             elif _fits_a_number(values) and lender.lends(run):
+                run.reads_values = True
                 return lender.lend(gather(run, values.tolist()))
         return convert(run.decide(values, Divergence.TENSOR_AS_NUMBER))
 

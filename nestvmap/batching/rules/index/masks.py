@@ -12,7 +12,7 @@ from nestvmap.batching.layout import Frame, agree, as_size, batched, positions, 
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.shape.reshape import reshaped
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import make_size
+from nestvmap.batching.size import read_size
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.checks import require_all, require_shared
 from nestvmap.batching.toolkit.creation import reserve_copy
@@ -38,13 +38,13 @@ def _hits(mask: BatchedNested) -> BatchedNested:
     offsets = line.grid.offsets(line.device)
     if run.traced:
         running = torch.constant_pad_nd(line.packed.cumsum(0), (1, 0))
-        size = make_size(run, running.index_select(0, offsets).diff(), (0, None))
+        size = read_size(run, running.index_select(0, offsets).diff())
         wanted = torch.arange(size.partition.total, device=line.device)
         hits = wrap(run, torch.searchsorted(running, wanted + 1) - 1, (size,), (0,))
         run.cache[key] = hits, mask.packed  # one mask gives one size, however often it is used
         return hits
     rows = line.packed.nonzero().view(-1)
-    return wrap(run, rows, (make_size(run, torch.searchsorted(rows, offsets).diff()),), (0,))
+    return wrap(run, rows, (read_size(run, torch.searchsorted(rows, offsets).diff()),), (0,))
 
 
 def coordinates(mask: BatchedNested) -> list[BatchedNested]:

@@ -22,7 +22,7 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.registry import Op, rule
 from nestvmap.batching.rules.reduce.sorting import can_match_ties, in_order, ranking
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, make_size, require_same
+from nestvmap.batching.size import Size, read_size, require_same
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.batching.toolkit.checks import decline_below, require_nonempty, require_shared
 from nestvmap.batching.toolkit.dims import ragged_dims_in
@@ -58,7 +58,7 @@ def _distinct(
     differs = values != values.roll(1, 0)
     differs = differs.flatten(1).any(1) if values.ndim > 1 else differs
     first = differs | (lines.partition.positions(device) == 0)
-    size = make_size(run, kernels.segment_sum(first.long(), lines.offsets), (0, None))
+    size = read_size(run, kernels.segment_sum(first.long(), lines.offsets))
     starts = torch.nonzero_static(first, size=size.partition.total)[:, 0]
     dims = (size,) if dim is None else [size if d in x.axes else n for d, n in enumerate(x.dims)]
     out = [wrap(run, values.index_select(0, starts), dims)]
@@ -259,7 +259,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
     elif least < 0:
         raise Decline("minlength is negative")
     needed = ids.new_zeros(run.count).scatter_reduce(0, owners, ids + 1, "amax")
-    size = larger(make_size(run, needed, (0, None)), least)
+    size = larger(read_size(run, needed), least)
     amounts = torch.ones_like(ids)
     if weights is not None:
         decline_below(1, [x.dims[0]], "an empty example gives integers")

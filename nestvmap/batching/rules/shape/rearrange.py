@@ -17,7 +17,7 @@ from nestvmap.batching.rules.shape.reshape import reshaped
 from nestvmap.batching.rules.shape.slicing import sliced
 from nestvmap.batching.rules.shape.views import movedim, transpose
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import Size, make_size, same
+from nestvmap.batching.size import Size, read_size, same
 from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import require_all
@@ -187,7 +187,7 @@ def _repeated_positions(repeats: Tensor, n: Any) -> Tensor:
     line = flat_ragged(expand(repeats, [n]))
     run, device, counts = line.run, line.device, line.packed.long()
     run.require(counts >= 0, "a count is negative")
-    size = make_size(run, kernels.segment_sum(counts, line.grid.offsets(device)), (0, None))
+    size = read_size(run, kernels.segment_sum(counts, line.grid.offsets(device)))
     rows = torch.repeat_interleave(counts, output_size=size.partition.total)
     return wrap(run, line.grid.coordinate(0, device).index_select(0, rows), (size,), (0,))
 
