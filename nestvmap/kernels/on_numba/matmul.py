@@ -64,6 +64,7 @@ def _outer(queue: Any, offsets: Any, out: int, x: Any, y: Any, size: Any) -> Non
                 target = dense(out + (s * heads + h) * k * n, n)
                 fetch(rows_of(x, row, h), rows, k)
                 fetch(rows_of(y, row, h), rows, n)
+                fetch(target, k, n)
                 gemm(target, flipped(rows_of(x, row, h)), rows_of(y, row, h), (k, n, rows), False)
 
 
