@@ -9,6 +9,7 @@ NO_DEVICE = {
         bad_indices_raise[fixed*] bad_indices_raise[shared] bad_indices_raise[write]
         an_offset_beyond_its_own_example_raises a_label_beyond_its_own_classes_raises*
         max_unpool_stays_in_its_example a_level_beyond_one_raises
+        an_index_that_fits_one_tensor_and_not_the_next
     """,
     "torch promises no order here, and only on the CPU is its choice repeated": """
         unsorted_topk* topk[*-ties] topk[*-awkward] topk[*-integers] topk[*-two*] topk[*-outlier]
