@@ -7,14 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from nestvmap import jagged
+from nestvmap import jagged, vmap
 from nestvmap._compat import _registry
 from nestvmap._compat._registry import MISSING, NAMES, PATCHES, Feature
 from nestvmap.compiler import tracer  # noqa: F401  (it patches Dynamo)
-from nestvmap.interpreter import hooks
 
-hooks.add()
-jagged([[1]])
+vmap(torch.sin)(jagged([[1.0]]))  # the other patches go in on first use
 
 ROOT = Path(__file__).parent.parent.parent
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))

@@ -25,7 +25,8 @@ def hidden(path):
     if name == "__dict__":
         parent, _, name = parent.rpartition(".")
     owner = pkgutil.resolve_name(parent) if ".ops." not in path else torch.ops.aten
-    stock, own = getattr(owner, name), name in vars(owner)
+    getattr(owner, name)  # which makes it, if it is made on demand
+    stock, own = vars(owner).get(name), name in vars(owner)
     if own and ".ops." not in path:
         delattr(owner, name)
     else:  # inherited, or made on demand
