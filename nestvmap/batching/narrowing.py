@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,11 @@ from nestvmap.nested.partition import from_array
 
 # The gradients of these products are products too, so they are finite if the operands are.
 _PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "ConvolutionBackward")
+# These only move or add gradients.
+_LINEAR = re.compile(
+    "(Add|Sub|Neg|Sum|View|UnsafeView|Expand|Clone|Cat|Slice|Select|IndexSelect|Squeeze|Unsqueeze"
+    "|T|Transpose|Permute|SplitWithSizes|Embedding|Relu)Backward"
+)
 
 
 def as_index(places: Sequence[int]) -> Any:
@@ -142,6 +148,8 @@ def taints_gradients(tensors: Sequence[BatchedNested], first_node: int, level: i
     try:
         with torch.no_grad():
             for node in _autograd.nodes_behind(buffers, first_node):
+                if _LINEAR.match(type(node).__name__):
+                    continue
                 product = type(node).__name__.startswith(_PRODUCTS)
                 found = (_autograd.saved_tensors if product else _autograd.backward_of_zeros)(node)
                 for t in found:

@@ -11,6 +11,7 @@ import copy
 import enum
 import functools
 import random
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,9 @@ def _find_slots(kind: type) -> tuple[str, ...] | None:
     # Any other class that is written in C has state that no attribute shows.
     if issubclass(kind, _CLOSED) or not (issubclass(kind, _CONTAINERS) or maker in _OBJECTS):
         return None
-    members = [vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base)]
+    # The standard library's slots belong to values that never change, such as a path.
+    own = [b for b in kind.__mro__ if b.__module__.partition(".")[0] not in sys.stdlib_module_names]
+    members = [vars(base).items() for base in own if "__slots__" in vars(base)]
     names = [n for items in members for n, x in items if type(x) is types.MemberDescriptorType]
     return tuple(names) if names or kind.__dictoffset__ or issubclass(kind, _CONTAINERS) else None
 

@@ -6,6 +6,7 @@ All examples would see that change, and not only those that took the branch.
 from __future__ import annotations
 
 import collections
+import functools
 import gc
 import operator
 import types
@@ -33,12 +34,14 @@ class Closures:
                 continue
             seen.add(id(x))
             if kind is types.FunctionType:
-                pending += x.__closure__ or ()
-            elif kind is types.MethodType:
+                pending += *(x.__closure__ or ()), *(x.__defaults__ or ())
+            elif kind is functools.partial:
+                pending += x.func, *x.args, *x.keywords.values()
+            elif kind in (types.MethodType, types.BuiltinMethodType):
                 pending.append(x.__self__)
             elif kind is types.CellType or issubclass(kind, _CONTAINERS):
                 self._before.append((x, x, held := _held(x)))
-                pending += held if kind is types.CellType else ()
+                pending += [y for y in held if kind is types.CellType or type(y) in _CONTAINERS]
             elif kind.__dictoffset__:
                 self._before.append((x, vars(x), _held(vars(x))))
 

@@ -189,7 +189,9 @@ class _Scan:
             raise TypeError(
                 "scan: y must be a tensor, None, or the same pytree of those each time."
             )
-        batches = [x if x is None else to_batch(batched(inner.own(x))) for x in leaves]
+        leaves = [x if x is None else inner.own(x) for x in leaves]
+        leaves = [x if x is None or is_batched(x) else x.clone() for x in leaves]
+        batches = [x if x is None else to_batch(batched(x)) for x in leaves]
         return as_tensor(inner.indices) + self.starts[t], batches
 
     def _body(self, inner: Inner, parts: list[Any]) -> None:
@@ -253,7 +255,9 @@ def _ask(pred: Any) -> tuple[Any, Any]:
     answers = None if run is None else run.apply(_truths, pred)
     if answers is None or run.plain:
         return None, bool(pred)
-    return (run, answers) if any(answers) and not all(answers) else (None, answers[0])
+    if all(answers) or not any(answers):
+        return None, answers[0]
+    return (run, answers) if run.apply(Run.may_branch) else (None, bool(pred))
 
 
 def _truths(run: Run, pred: Any) -> list[bool] | None:

@@ -271,6 +271,15 @@ class Run(Dispatcher):
         self.narrow_to(kept)
         self._tried = _autograd.next_node_number()
 
+    def may_branch(self) -> bool:
+        """Whether some examples may leave a value unused. Backward then gives their rows zeros."""
+        watched = self.tainted or self.spoiled or self.checkpoints or self.hook is not None
+        if not watched and self._tried < _autograd.next_node_number():
+            if narrowing.taints_gradients(self.live_tensors(), self._tried, self.level):
+                return False
+            self._tried = _autograd.next_node_number()
+        return True
+
     def narrow_to(self, places: Sequence[int]) -> None:
         narrowing.narrow(self, places, exact=not (self.tainted or self.spoiled))
 

@@ -334,6 +334,23 @@ def test_state_that_changes_in_place(name):
     check((BATCHED | NOT_BATCHED)[name], batch(NON_EMPTY, 2), **options)
 
 
+def root_for_some(x):
+    root = (x.sum() * 0 + x.shape[0] - 4).sqrt()
+    return cond(x.shape[0] > 4, lambda: root * x.sum(), lambda: x.sum())
+
+
+def root_left_over(x):
+    def body(left, total, root):
+        return left - 1, total + root, (x.sum() * 0 + left - 1).sqrt()
+
+    return while_loop(lambda left, *_: left > 0, body, (x.shape[0], x.sum(), x.sum()))[1]
+
+
+@pytest.mark.parametrize("f", [root_for_some, root_left_over, grad(root_for_some)])
+def test_a_value_that_an_example_leaves_unused_adds_no_nan(f):
+    check(f, batch((5, 2, 7, 4, 1), 2), split="allow")
+
+
 def test_objects_with_hidden_state_are_not_merged():
     def f(x):
         double, shift = functools.partial(torch.mul, 2), functools.partial(torch.add, 3)
