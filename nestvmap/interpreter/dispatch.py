@@ -96,14 +96,14 @@ class Dispatcher(Pass):
         found = operands(args, [])
         if kwargs:
             operands(kwargs.values(), found)
-        varies = foreign = False
+        varies = foreign = from_data = False
         for x in found:
             if type(x) is BatchedNested:
                 if x.run is not self:
                     return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
                 if x.memory is not None and x.seen != x.memory.version:
                     alias.latest(self, x)
-                varies = True
+                varies, from_data = True, from_data or not x.from_numbers
             elif type(x) in NUMBERS:
                 if x.canonical is not None or x.run is not self:
                     return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
@@ -124,7 +124,12 @@ class Dispatcher(Pass):
                 self.abort(Rerun(LoopOnly.OWN_BACKWARD, name_of(op)))
         if not traits.simple or "out" in kwargs or "inplace" in kwargs:
             return self._with_effects(op, traits, (args, kwargs), found, varies)
-        return self._pure(op, (args, kwargs), found, varies)
+        out = self._pure(op, (args, kwargs), found, varies)
+        if varies and not from_data:
+            for x in operands((out,), []):
+                if type(x) is BatchedNested:
+                    x.from_numbers = True
+        return out
 
     def _pure(
         self, op: Op, call: fallback.Call, found: list[Any], varies: bool, draws: bool = False

@@ -12,21 +12,23 @@ import sys
 import types
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nestvmap._compat import _symbols, _torch
 from nestvmap.batching import sites
 from nestvmap.batching.bytecode import flow_of
+from nestvmap.batching.memory import alias
 from nestvmap.batching.number import PYTHON, Number, Real, held_by
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Split
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD, Pass
-from nestvmap.batching.tensor import EXACT_SIZES
+from nestvmap.batching.tensor import EXACT_SIZES, to_batch
 from nestvmap.interpreter.python import strict
 from nestvmap.interpreter.python.plans import plan_for, shadow_for, takes_numbers
 from nestvmap.interpreter.python.shadows import Shadow
 from nestvmap.interpreter.python.twins import TWINS, broadcast_shapes
+from nestvmap.interpreter.reach import reachable
 from nestvmap.report import user_line
 
 # One step of arithmetic on per-example numbers costs about as much as this many small plain ops.
@@ -140,16 +142,11 @@ class Lender:
     def recall(self) -> bool:
         """Call when the pass holds no more values. Returns whether the function has kept a number.
 
-        That number becomes the first example's, and the other examples have to run again.
+        That number becomes the first example's, and the other examples have to run again. So does
+        a tensor that was made from numbers alone, which real ones would have left plain.
         """
         run = self.run
-        if not self.lent:
-            return False
-        has_tensors = bool(run.live_tensors())  # their sizes and views hold numbers too
-        kept = [x for x in run.live_numbers() if type(x) is Real or not has_tensors]
-        caches = {cache for x in run.numbers for cache in x.caches}
-        cached = {id(x) for cache in caches for x in held_by(cache)}
-        if not (kept := [x for x in kept if not x.caches and id(x) not in cached]):
+        if not (self.lent and (kept := self._kept())):
             return False
         self.plan.refused = True
         if run.count > 1:
@@ -157,23 +154,68 @@ class Lender:
             signal = Split(Divergence.PYTHON_RESULT, range(run.count), name)
             signal.line = self._line
             run.answer(signal)
-        first = {id(x): x.item() for x in kept}
-        for number in kept:
-            number.stays = True
-        for holder in gc.get_referrers(*kept):
-            if holder is not run.numbers:
-                _replace(holder, first)
+        first = {}
+        for x in kept:
+            x.stays = True
+            first[id(x)] = x.item() if type(x) in NUMBERS else run.apply(_first_example, x)
+        run.live_numbers()  # which empties the pass's cache
+        _replace(kept, first, run.numbers)
         return True
 
+    def _kept(self) -> list[Any]:
+        tensors, numbers = self.run.live_tensors(), self.run.live_numbers()
+        caches = {cache for x in numbers for cache in x.caches}
+        cached = {id(x) for cache in caches for x in held_by(cache)}
+        found = [x for x in numbers if not x.caches] + [x for x in tensors if x.from_numbers]
+        found = [x for x in found if id(x) not in cached]
+        if not (tensors and found):
+            return found
+        # Tensors hold sizes and other tensors too, and a module's values are looked after.
+        stored = set(map(id, reachable([THREAD.call], (nn.Module,))))
+        return [x for x in found if type(x) is Real or id(x) in stored]
 
-def _replace(holder: Any, real: dict[int, Any]) -> None:
-    """Put real numbers into a container. Where that cannot be done, an `Exact` remains."""
+
+def _first_example(run: Pass, x: Any) -> Tensor:
+    return to_batch(alias.latest(run, x))[0].clone()
+
+
+def _replace(values: list[Any], real: dict[int, Any], ours: Any, depth: int = 2) -> None:
+    """Put real values into whatever holds these. Where that cannot be done, an `Exact` remains."""
+    tuples = []
+    for holder in gc.get_referrers(*values):
+        if type(holder) is tuple or (issubclass(type(holder), tuple) and hasattr(holder, "_make")):
+            tuples.append(holder)
+        elif holder is not ours and holder is not values and holder is not tuples:
+            _fill(holder, real)
+    if tuples and depth:
+        real.update({id(x): _rebuilt(x, real) for x in tuples})
+        _replace(tuples, real, values, depth - 1)
+
+
+def _rebuilt(x: Any, real: dict[int, Any]) -> Any:
+    return getattr(x, "_make", tuple)([real.get(id(part), part) for part in x])
+
+
+def _fill(holder: Any, real: dict[int, Any]) -> None:
     kind = type(holder)
     if kind is types.CellType:
         holder.cell_contents = real[id(holder.cell_contents)]
-    elif issubclass(kind, (list, dict, collections.deque)):
-        for key, x in list(holder.items() if issubclass(kind, dict) else enumerate(holder)):
+    elif issubclass(kind, (list, collections.deque)):
+        for place, x in enumerate(list(holder)):
             if id(x) in real:
-                holder[key] = real[id(x)]
-    elif kind.__dictoffset__ and not issubclass(kind, Number):
-        _replace(vars(holder), real)
+                holder[place] = real[id(x)]
+    elif kind is dict and isinstance(holder.get("run"), Pass):
+        pass  # the attributes of a per-example value
+    elif issubclass(kind, (dict, set)):
+        keys = [real.get(id(key), key) for key in holder]
+        if any(type(x) in NUMBERS for x in _torch.pytree.tree_leaves(keys)):
+            return  # hashing that key would ask the pass
+        held = [real.get(id(x), x) for x in holder.values()] if issubclass(kind, dict) else None
+        if any(id(key) in real for key in holder):
+            holder.clear()
+        if held is None:
+            holder.update(keys)
+        for key, x in zip(keys, held or ()):
+            holder[key] = x
+    elif kind.__dictoffset__ and not issubclass(kind, (Number, Tensor)):
+        _fill(vars(holder), real)

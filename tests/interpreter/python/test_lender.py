@@ -256,3 +256,26 @@ def test_a_message_that_a_handler_reads_through_sys():
             return str(sys.exc_info()[1])
 
     assert vmap(f, split="allow")(batch((3, 5), 2)) == ["3", "5"]
+
+
+def test_a_table_that_is_cached_outside_a_module():
+    cache = {"table": torch.zeros(0)}
+
+    def f(x):
+        if len(cache["table"]) < len(x):
+            cache["n"], cache["table"] = len(x), torch.arange(len(x)).cos()
+        return x * cache["table"][: len(x)] * cache["n"]
+
+    for lengths in ((3, 5, 2, 7, 1), (6, 9, 8, 4)):
+        xs, before = batch(lengths), dict(cache)
+        got, after = vmap(f, fallback="allow", split="allow")(xs), dict(cache)
+        cache.update(before)
+        assert_close((list(got), after), ([f(x) for x in xs], cache))
+
+
+@pytest.mark.parametrize("keep", [lambda log, v: log.add((0, (v,))), lambda log, v: log.add(v)])
+def test_numbers_that_are_kept_in_tuples_and_sets_become_real(keep):
+    log, xs = set(), batch(NON_EMPTY)
+    vmap(lambda x: keep(log, x[0].item()), fallback="allow", split="allow")(xs)
+    leaves = torch.utils._pytree.tree_leaves(list(log))
+    assert {x for x in leaves if type(x) is float} == {x[0].item() for x in xs}
