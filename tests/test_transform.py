@@ -263,8 +263,12 @@ class Owner(torch.nn.Module):
     def with_self(self, x):
         return self.layer(x)
 
+    @vmap
+    def __private(self, x):
+        return self.layer(x)
+
     def forward(self, xs):
-        whole = self.of_module, self.of_method, self.decorated, self.with_self
+        whole = self.of_module, self.of_method, self.decorated, self.with_self, self.__private
         return [*(f(xs) for f in whole), self.without_self(xs, 1)]
 
 

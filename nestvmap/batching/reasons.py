@@ -156,6 +156,14 @@ class LoopOnly(Reason):
         'a branch or a trip draws random numbers, with randomness="same"',
         "Draw before cond, while_loop or scan.",
     )
+    CHANGED_OBJECT = (
+        "it changes `{}`, an object that the caller passed in",
+        "Keep the new value in a variable, or change a copy.copy of the object.",
+    )
+    TENSOR_AS_TEXT = (
+        "it turns a tensor into text, and returns text",
+        "Return the tensor, and format it outside the function.",
+    )
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (
         "batched, it raised {}",

@@ -19,6 +19,7 @@ from nestvmap.batching.size import NUMBERS, Size, make_size
 from nestvmap.batching.state import THREAD, Pass, outlived
 from nestvmap.nested import Jagged, Partition
 
+AS_TEXT = "as text"  # in a pass's notes: some text describes all examples at once
 EXACT_SIZES = "exact sizes"  # in a pass's notes: true while the user's code needs real ints
 
 
@@ -130,6 +131,7 @@ class BatchedNested(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         if self.run is None or not self.run.alive:
             return "BatchedNested(<its vmap call has returned>)"
+        self.run.notes[AS_TEXT] = True
         if self.run.traced:
             shapes = repr(list(self.dims))
         else:

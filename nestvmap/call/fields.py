@@ -10,6 +10,7 @@ import abc
 import collections
 import contextlib
 import functools
+import operator
 import typing
 from collections.abc import Callable, Hashable, ItemsView, Iterator, Sequence, ValuesView
 from typing import Any
@@ -17,20 +18,13 @@ from typing import Any
 import torch
 
 from nestvmap._compat import _torch
-from nestvmap.batching.reasons import Divergence, Reason
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import make_size
 from nestvmap.batching.state import THREAD, outlived
 from nestvmap.call import objects, trees
 
 _UNREAD: Any = object()
-
-
-class Written(Reason):
-    FIELD = (
-        "it changes `{}`, an object that the caller passed in",
-        "Keep the new value in a variable, or change a copy.copy of the object.",
-    )
 
 
 class Field:
@@ -48,7 +42,7 @@ class Field:
             raise outlived("field")
         values = [self.values[i] for i in run.indices]
         firsts: dict[Hashable, int] = {}
-        places = [firsts.setdefault(_key(x), i) for i, x in enumerate(values)]
+        places = [firsts.setdefault(trees.likeness(x), i) for i, x in enumerate(values)]
         place = 0
         if len(firsts) > 1:
             with _torch.no_torch_function():
@@ -59,6 +53,10 @@ class Field:
             self.original, self.value = values[place], value
         if not run.plain and hasattr(value, "__array_interface__"):
             _keep_earlier_values(run, value)
+        for leaf in trees.leaves_of(value, lambda kind: False):
+            if type(leaf) is set or objects.can_open(type(leaf)):
+                lent = run.notes.setdefault("lent", {})
+                lent.setdefault(id(leaf), (self.name, _snapshot(leaf, set(), opened=True)))
         return value
 
 
@@ -68,20 +66,6 @@ def _keep_earlier_values(run: Any, array: Any) -> None:
         if array.flags.writeable:
             memory = torch.from_numpy(array)
             run.guard.overwritten.append((memory, memory.clone()))
-
-
-def _key(x: Any) -> Hashable:
-    """Equal for values that can stand in for one another."""
-    kind: Any = type(x)
-    if kind is float or kind is complex:
-        return kind, repr(x)
-    if kind is not torch.Size and (node := trees.open_node(x)) is not None:
-        return node.form, *map(_key, node.children)
-    try:
-        hash(x)
-    except TypeError:
-        return id(x)
-    return id(x) if isinstance(x, torch.Tensor) else (kind, x)
 
 
 def _read(x: Any) -> Any:
@@ -243,20 +227,48 @@ def check_unchanged(run: Any) -> None:
     """In the loop a change to a mapped object reaches the caller, so only the loop will do."""
     for name, made, before in run.notes.pop("objects", ()):
         if not _unchanged(made, before):
-            (run.abort if run.traced else run.spoil)(Rerun(Written.FIELD, name))
+            (run.abort if run.traced else run.spoil)(Rerun(LoopOnly.CHANGED_OBJECT, name))
 
 
-def _stored(x: Any) -> dict[Any, Any] | None:
+def take_back(run: Any) -> None:
+    """Undo changes to the caller's own objects in fields, and leave those changes to the loop."""
+    for name, before in run.notes.pop("lent", {}).values():
+        if _restore(before):
+            run.spoil(Rerun(LoopOnly.CHANGED_OBJECT, name))
+
+
+def _restore(snapshot: tuple[Any, Any]) -> bool:
+    """Put an object back as it was. Returns whether it had changed."""
+    x, parts = snapshot
+    if parts is None:
+        return False
+    inner = [_restore(part) for part in parts.values()]
+    now, values = _stored(x, opened=True) or {}, [value for value, _ in parts.values()]
+    if list(now) == list(parts) and all(map(operator.is_, now.values(), values)):
+        return any(inner)
+    if isinstance(x, list):
+        x[:] = values
+    elif isinstance(x, set):
+        x.clear()
+        x.update(values)
+    else:
+        objects.fill(objects.clear(x), [key for _, key in parts], values)
+    return True
+
+
+def _stored(x: Any, opened: bool = False) -> dict[Any, Any] | None:
     kind = type(x)
+    if kind is set:
+        return {id(item): item for item in x}
     if issubclass(kind, (list, tuple)):
         return dict(enumerate(tuple.__iter__(x) if issubclass(kind, tuple) else x))
-    if issubclass(kind, dict) or objects.is_record(kind):
+    if opened or issubclass(kind, dict) or objects.is_record(kind):
         return {(type(key), key): value for key, value in zip(*objects.state(x))}
     return None
 
 
-def _snapshot(x: Any, seen: set[int]) -> tuple[Any, Any]:
-    if id(x) in seen or (stored := _stored(x)) is None:
+def _snapshot(x: Any, seen: set[int], opened: bool = False) -> tuple[Any, Any]:
+    if type(x) in trees.ATOMS or id(x) in seen or (stored := _stored(x, opened)) is None:
         return x, None
     return x, {key: _snapshot(value, seen | {id(x)}) for key, value in stored.items()}
 
@@ -264,7 +276,8 @@ def _snapshot(x: Any, seen: set[int]) -> tuple[Any, Any]:
 def _unchanged(x: Any, snapshot: tuple[Any, Any]) -> bool:
     old, parts = snapshot
     if type(old) is Field:
-        return (x is old or x is old.value) and _key(old.value) == _key(old.original)
+        same = x is old or x is old.value
+        return same and trees.likeness(old.value) == trees.likeness(old.original)
     if parts is None or (stored := _stored(x)) is None:
         return x is old
     # A private attribute that is new is taken for a cache.

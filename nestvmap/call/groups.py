@@ -211,7 +211,7 @@ def _open_all(
     """The first item's node, and the form and the children of every item."""
     node = open_one(items[0])
     if node is None and all(map(operator.is_, items, itertools.repeat(items[0]))):
-        return None, [_form(items[0])], ()
+        return None, [None], ()
     if node is None and (len(kinds) == 1 or kinds <= trees.ATOMS):
         return None, list(map(_form, items)), ()
     if kinds == {dict}:
@@ -268,8 +268,6 @@ def _form(item: Any) -> Any:
     if isinstance(item, Tensor):
         plain = kind in PACKABLE and item.layout == torch.strided and not item.is_nested
         return Tensor if plain else id(item)
-    try:
-        hash(item)
-    except TypeError:
-        return id(item)
-    return kind, item
+    if kind in trees.ATOMS or torch.compiler.is_dynamo_compiling():
+        return (kind, item) if kind.__hash__ is not None else id(item)
+    return trees.likeness(item)

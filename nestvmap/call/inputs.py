@@ -76,6 +76,8 @@ def parameter_names(f: Callable[..., Any]) -> Sequence[str]:
 def is_method_of(f: Any, kind: type) -> bool:
     """Whether `f` was defined in this class or a base, and a decorator has taken its place."""
     owner, _, name = f.__qualname__.rpartition(".")
+    if name.startswith("__") and not name.endswith("__"):
+        name = f"_{owner.rpartition('.')[2].lstrip('_')}{name}"
     return any(c.__qualname__ == owner and vars(c).get(name, f) is not f for c in kind.__mro__)
 
 

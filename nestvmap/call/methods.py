@@ -50,13 +50,13 @@ def attach(vmap: Map) -> None:
     def torch_function(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """`torch.exp(batch)` is `batch.exp()`."""
         name, kwargs = getattr(op, "__name__", ""), kwargs or {}
-        if op is torch.where and len(args) == 3:
-            args = args[1], args[0], args[2]
+        if "out" in kwargs or (op is torch.where and len(args) + len(kwargs) < 3):
+            _refuse(name)
         spelled = op is getattr(torch, name, None) or op is getattr(Tensor, name, None)
+        if spelled and name in POINTWISE:
+            return _elementwise(vmap, op, args, kwargs)
         first = Jagged if name in REDUCTIONS or name in _IN_PLACE else (Jagged, Tensor)
-        if name in methods and spelled and args and isinstance(args[0], first) and (
-            "out" not in kwargs
-        ):  # fmt: skip
+        if name in methods and spelled and args and isinstance(args[0], first):
             return methods[name](*args, **kwargs)
         _refuse(name)
 
@@ -64,6 +64,7 @@ def attach(vmap: Map) -> None:
 
     def getitem(self: Jagged, index: Any) -> Any:
         """`batch[:, 1:]` and `batch[..., 0]` index each example. Any other index picks examples."""
+        index = (index,) if index is ... else index
         if type(index) is not tuple or not index or not all(isinstance(i, _BASIC) for i in index):
             return pick(self, index)
         if index[0] is not ... and index[0] != slice(None):
@@ -98,16 +99,31 @@ def _method(vmap: Map, name: str) -> Callable[..., Any]:
 
 
 def _pointwise(vmap: Map, name: str, first: Any, *args: Any, **kwargs: Any) -> Any:
-    if name[0] == "_" and not all(isinstance(x, (Jagged, Tensor, numbers.Number)) for x in args):
-        return NotImplemented
-    operands = [first, *args, *kwargs.values()]
+    if name[0] == "_":
+        args = tuple([torch.tensor(x) if _is_array(x) else x for x in args])
+        if not all(isinstance(x, (Jagged, Tensor, numbers.Number)) for x in args):
+            return NotImplemented
+
+    def method(x: Any, *rest: Any, **options: Any) -> Any:
+        if name in _REFLECTED:
+            return getattr(operator, f"__{name[3:]}")(rest[0], x)
+        return getattr(x, name)(*rest, **options)
+
+    out = _elementwise(vmap, method, (first, *args), kwargs)
+    return first if name in _IN_PLACE else out
+
+
+def _is_array(x: Any) -> bool:
+    return not isinstance(x, (Jagged, Tensor, numbers.Number)) and hasattr(x, "__array_interface__")
+
+
+def _elementwise(vmap: Map, f: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    operands = [*args, *kwargs.values()]
     batch = next(x for x in operands if isinstance(x, Jagged))
-    count, keys = 1 + len(args), list(kwargs)
+    count, keys = len(args), list(kwargs)
 
     def op(*given: Any) -> Any:
-        if name in _REFLECTED:
-            return getattr(operator, f"__{name[3:]}")(given[1], given[0])
-        return getattr(given[0], name)(*given[1:count], **dict(zip(keys, given[count:])))
+        return f(*given[:count], **dict(zip(keys, given[count:])))
 
     if all(_fits_buffer(x, batch) for x in operands):
         return batch._with(op(*[x._parts[0] if isinstance(x, Jagged) else x for x in operands]))
@@ -122,8 +138,7 @@ def _pointwise(vmap: Map, name: str, first: Any, *args: Any, **kwargs: Any) -> A
         if rank == batch.ndim and isinstance(x, Tensor) and x.shape[0] == 1 and not x.is_nested:
             operands[i], rank = x[0], 0
         dims.append(0 if rank == batch.ndim else None)
-    out = vmap(op, tuple(dims))(*operands)
-    return batch if name in _IN_PLACE else out
+    return vmap(op, tuple(dims))(*operands)
 
 
 def _fits_buffer(x: Any, batch: Jagged) -> bool:
@@ -136,11 +151,15 @@ def _fits_buffer(x: Any, batch: Jagged) -> bool:
 
 
 def _reduce(vmap: Map, name: str, batch: Jagged, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if name in ("max", "min") and isinstance(dim, (Jagged, Tensor)):
+        return _pointwise(vmap, f"{name}imum", batch, dim, *args, **kwargs)
+    if dim is None:
+        dim = kwargs.pop("axis", None)  # torch takes NumPy's names too
     several = isinstance(dim, (tuple, list))
     given = [] if dim is None else list(dim) if several else [dim]
-    if not all(isinstance(d, int) and not isinstance(d, bool) for d in given):
+    if not all(isinstance(d, numbers.Integral) and not isinstance(d, bool) for d in given):
         raise TypeError(f"Jagged.{name} takes a dim or several first, not {dim!r}.")
-    dims = [batch._wrap_dim(d) - 1 for d in given]
+    dims = [batch._wrap_dim(int(d)) - 1 for d in given]
     if dims and -1 not in dims:
         own = dims if several else dims[0]
         return vmap(lambda x: getattr(x, name)(own, *args, **kwargs))(batch)
@@ -151,6 +170,6 @@ def _reduce(vmap: Map, name: str, batch: Jagged, dim: Any = None, *args: Any, **
         )
     if args:
         raise TypeError(f"Without a dim, Jagged.{name} takes its options by name.")
-    keep = kwargs.pop("keepdim", False)
+    keep = kwargs.pop("keepdim", False) or kwargs.pop("keepdims", False)
     out = getattr(batch._parts[0], name)(**kwargs)
     return out.view([1] * batch.ndim) if keep else out

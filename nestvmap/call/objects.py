@@ -104,6 +104,15 @@ def blank(kind: Any, own_dict: bool) -> Any:
     return x
 
 
+def clear(x: Any) -> Any:
+    """Remove all that `state` finds."""
+    if isinstance(x, dict):
+        _dict_base(type(x)).clear(x)
+    for key in state(x)[0]:
+        object.__delattr__(x, key)
+    return x
+
+
 def fill(x: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
     kind: Any = type(x)
     for key, value in zip(keys, values):

@@ -115,7 +115,7 @@ def _visit(
                         f"vmap: `{name}` is a {type(value).__name__}. The function must return "
                         "tensors, numbers, strings or None, in pytrees, dataclasses or objects."
                     )
-                forms[name], value = "no number", Objects([value], private or not text)
+                forms[name], value = "text or an object", Objects([value], private)
             elif private:
                 value = Objects([value], True)
         return trees.take(into.leaves, Leaf(value, dim, name))

@@ -16,7 +16,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
 from nestvmap.batching.state import THREAD
-from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
+from nestvmap.batching.tensor import AS_TEXT, BatchedNested, from_batch, to_batch
 from nestvmap.call import fields, outputs, writeback
 from nestvmap.call.groups import Column, Group
 from nestvmap.call.inputs import Mapped
@@ -58,7 +58,10 @@ def run_pass(
 ) -> Finished | None:
     """Call the function on `group`. Returns None if it did not reach its end."""
     lender = Lender(run, THREAD.call)
-    finished = _run(run, lender, call, group, out_dims)
+    try:
+        finished = _run(run, lender, call, group, out_dims)
+    finally:
+        fields.take_back(run)
     if finished is not None and not run.spoiled and lender.recall() and not run.plain:
         return finished.first(1)
     return finished
@@ -120,6 +123,8 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
 def _leave(run: Run, group: Group, values: list[Any], out: Any, out_dims: Any) -> Finished:
     fields.check_unchanged(run)
     results = outputs.flatten(out, out_dims, run.indices)
+    if AS_TEXT in run.notes and any(type(x.value) is outputs.Objects for x in results.leaves):
+        run.spoil(Rerun(LoopOnly.TENSOR_AS_TEXT))
     for leaf in results.leaves:
         if run.plain:
             leaf.value = run.real(leaf.value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +88,7 @@ def object_node(kind: Any, keys: Any, children: Sequence[Any], own_dict: bool) -
 
 
 def leaves_of(x: Any, opens: Callable[[type], bool] = objects.is_record) -> Iterator[Any]:
-    """What a tree holds, also within the objects of the classes that `opens` accepts."""
+    """What a tree holds, once each, also within objects of the classes that `opens` accepts."""
     pending, seen = [x], {}
     while pending:
         x = pending.pop()
@@ -103,10 +103,40 @@ def leaves_of(x: Any, opens: Callable[[type], bool] = objects.is_record) -> Iter
             yield x
 
 
-def tensors(x: Any) -> list[Tensor]:
+def tensors(x: Any, around: tuple[int, ...] = ()) -> list[Tensor]:
+    """The tensors in a tree or record. One that is in two places is listed twice."""
     if isinstance(x, Tensor):
         return [x]
-    return [leaf for leaf in leaves_of(x) if isinstance(leaf, Tensor)]
+    if type(x) in ATOMS or id(x) in around:
+        return []
+    if (node := open_node(x)) is None and not objects.is_record(type(x)):
+        return []
+    children, around = objects.state(x)[1] if node is None else node.children, (*around, id(x))
+    return [t for child in children if type(child) not in ATOMS for t in tensors(child, around)]
+
+
+def likeness(x: Any, around: tuple[int, ...] = ()) -> Hashable:
+    """Equal for values that can stand in for one another. An int if only the object itself can.
+
+    `==` is not enough: it overlooks the sign of zero, time zones and attributes left out of it.
+    """
+    kind: Any = type(x)
+    if kind in ATOMS:
+        return kind, repr(x) if kind is float else x
+    if id(x) in around or isinstance(x, Tensor):
+        return id(x)
+    around = (*around, id(x))
+    if kind is not torch.Size and (node := open_node(x)) is not None:
+        return node.form, *[likeness(child, around) for child in node.children]
+    try:
+        hash(x)
+    except TypeError:
+        return id(x)
+    plain = objects.can_open(kind)
+    if kind.__eq__ is object.__eq__ or kind is Jagged:
+        return id(x) if plain else (kind, id(x))
+    keys, values = objects.state(x)
+    return kind, x, None if plain else repr(x), keys, *[likeness(v, around) for v in values]
 
 
 def holds_values(x: Any) -> bool:

@@ -3,6 +3,8 @@
 import collections
 import copy
 import dataclasses
+import datetime
+import decimal
 import json
 import pickle
 import types
@@ -123,6 +125,83 @@ def test_changes_to_an_object_reach_the_caller():
         vmap(f)(items)
     assert_close([item.x for item in items], [x + 1 for x in xs])
     check(lambda item: item.x.mul_(2), items, gradients=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    weight: int = dataclasses.field(compare=False)
+
+
+class Plain:
+    def __init__(self):
+        self.calls = 0
+
+
+ZONES = [datetime.timezone(datetime.timedelta(hours=h)) for h in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (Source("a", 1), Source("a", 2)),
+        (decimal.Decimal("1"), decimal.Decimal("1.0")),
+        (np.float32(0), -np.float32(0)),
+        [datetime.datetime(2020, 1, 1, h, tzinfo=zone) for h, zone in enumerate(ZONES)],
+    ],
+)
+def test_equal_values_need_not_be_alike(pair):
+    values = [*pair, copy.deepcopy(pair[0])]
+    in_fields = [Item(torch.ones(1), value) for value in values]
+    for f, items in [(lambda v: repr(v), values), (lambda item: repr(item.text), in_fields)]:
+        report = nestvmap.explain(f)(items)
+        assert report.result == list(map(repr, values)) and report.passes == 2
+
+
+@pytest.mark.parametrize("pair", [lambda x: (x, x), lambda x: Item(x, x), lambda x: ([x],) * 2])
+def test_a_tensor_in_two_places_of_an_item(pair):
+    def f(item):
+        first, second = pytree.tree_leaves(vars(item) if isinstance(item, Item) else item)
+        first.add_(1)
+        return second.sum()
+
+    assert vmap(f, fallback="allow")([pair(torch.zeros(n)) for n in (2, 3)]).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("in_field", [True, False])
+def test_an_object_without_tensors_is_changed_once(in_field):
+    def f(x, note):
+        note.calls += 1
+        note.total = x.sum()
+        return x
+
+    xs, notes = [torch.ones(n) for n in (2, 3)], [Plain(), Plain()]
+    options = {"split": "allow", "fallback": "allow"}
+    if in_field:
+        vmap(lambda item: f(item.x, item.text), **options)(list(map(Item, xs, notes)))
+    else:
+        vmap(f, **options)(xs, notes)
+    assert [(note.calls, note.total.item()) for note in notes] == [(1, 2), (1, 3)]
+
+
+def test_a_set_in_a_field_is_changed_once():
+    def f(item):
+        item.text.add(len(item.text))
+        return item.x.numpy().sum()
+
+    items = [Item(torch.ones(n), set()) for n in (2, 3)]
+    vmap(f, split="allow", fallback="allow")(items)
+    assert [item.text for item in items] == [{0}, {0}]
+
+
+def test_a_tensor_as_text():
+    xs = batch((2, 3))
+    assert vmap(lambda x: f"x is {x}", fallback="allow")(xs) == [f"x is {x}" for x in xs]
+
+
+@pytest.mark.parametrize("lengths", [(2,), (2, 3)])
+def test_a_field_of_a_result_has_a_value_for_each_example(lengths):
+    assert vmap(lambda x: Item(x, ZONES[0]))(batch(lengths)).text == [ZONES[0]] * len(lengths)
 
 
 def test_graphs_refer_to_themselves():

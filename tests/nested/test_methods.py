@@ -70,6 +70,20 @@ def test_gradients_and_compile():
         assert_same_gradients(list(g(jagged(xs), 1)), [f(x, 0) for x in xs], xs)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda b: b.sum(axis=1), lambda b: torch.mean(b, axis=-1, keepdims=True),
+        lambda b: b.amax(np.int64(1)), lambda b: torch.where(b > 0, 0.0, b),
+        lambda b: torch.where(b > 0, 1, 0), lambda b: torch.pow(2, b), lambda b: torch.max(b, -b),
+        lambda b: b[...], lambda b: b.sign() == np.ones(4),
+    ],
+)  # fmt: skip
+def test_other_spellings(use):
+    xs = [x.detach() for x in sequences([2, 3], 4)]
+    assert_close(list(use(jagged(xs))), [torch.as_tensor(use(x[None]))[0] for x in xs])
+
+
 def test_what_a_tensor_has():
     ids = jagged([[1, 2], [1]])
     assert (ids == 1).tolist() == [[True, False], [True]]
