@@ -293,7 +293,8 @@ def with_triton() -> Iterator[None]:
         if not hasattr(on_triton, op) or getattr(on_triton, op)(*args) is NotImplemented:
             return stock(op, args, elements)
         with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
-            with backend.use_backend("torch"):
+            # Among equal values, Triton chooses as the reference does.
+            with backend.use_backend("reference" if op in on_triton.order.__all__ else "torch"):
                 out = stock(op, _map(_on_host, args), elements)
             return _map(_on_device, out)
 

@@ -29,9 +29,9 @@ NO_DEVICE = {
     "compiling is tested on the CPU": "*compile*",
 }
 NOT_SIMULATED = {
-    "the rule rounds as CUDA's kernel does, and the loop runs the CPU's": """
+    "the rule rounds or breaks ties as CUDA's kernel does, and the loop runs the CPU's": """
         half_precision_rounds_a_scalar_where_torch_does* outputs_that_torch_treats_apart
-        points_on_pixel_centres_get_torchs_gradient*
+        points_on_pixel_centres_get_torchs_gradient* unique[floats_with_nans*]
     """,
     "the simulated device lacks the op": """
         windows_and_frequencies sparse_gradient_of_a_shared_table
