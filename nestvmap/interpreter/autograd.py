@@ -103,9 +103,18 @@ def grad(run: Run, outputs: Any, inputs: Any, grad_outputs: Any = None, **option
     return run.apply(lambda run: tuple(g if g is None else x.like(g) for x, g in zip(xs, grads)))
 
 
-def _may_be_another(x: BatchedNested) -> bool:
-    """Whether for some examples `x` may be the very tensor that a branch was given."""
+def _is_merged(x: BatchedNested) -> bool:
+    """Whether `x` is a copy of what inner passes had, so that their uses of it would be missed."""
     return x.memory is not None and x.memory.is_merged and x.link is None and not x.packed.is_leaf
+
+
+def _can_reach_all_uses(run: Run, xs: Sequence[BatchedNested]) -> bool:
+    """Ops from before narrowing used a wider buffer. A pass that starts this narrow will not."""
+    if any(was_narrowed(alias.in_graph(x)) for x in xs):
+        if not run.dropped:  # examples left a loop's body, and would again
+            return False
+        run.tainted = True
+    return True
 
 
 def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
@@ -115,7 +124,7 @@ def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
     if not all(type(x) is BatchedNested for x in (*ys, *xs)):
         return None
     run.check_context(True)
-    if any(map(_may_be_another, xs)):
+    if any(map(_is_merged, xs)):
         return None
     if isinstance(run, Inner):  # lifted tensors have lost their ties to one another
         lifted = [y for _, y in run.lifted.values() if y.packed.requires_grad]
@@ -131,7 +140,8 @@ def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
             cotangents.append(expand(g, y.dims, y.axes).packed)
         else:
             return None
-    run.tainted |= any(was_narrowed(alias.in_graph(x)) for x in xs)
+    if not _can_reach_all_uses(run, xs):
+        return None
     return [y.packed for y in ys], cotangents, xs
 
 
@@ -155,7 +165,7 @@ def _hook_on_examples(run: Run, x: Tensor, hook: Callable[[Tensor], Any]) -> Any
     if run.plain or type(x := _own(run, x)) is not BatchedNested or holds_examples(hook):
         return NotImplemented
     run.check_context(True)
-    if _may_be_another(x):
+    if _is_merged(x) or not _can_reach_all_uses(run, [x]):
         return NotImplemented
     if x.source is not None or not x.packed.requires_grad or isinstance(run, Inner):
         return NotImplemented  # a hook on an input outlives the call
@@ -171,7 +181,6 @@ def _hook_on_examples(run: Run, x: Tensor, hook: Callable[[Tensor], Any]) -> Any
             return None
         return repacked(layout, [old if g is None else g for old, g in zip(examples, new)])
 
-    run.tainted |= was_narrowed(alias.in_graph(x))  # earlier uses would pass the hook by
     return alias.in_graph(x).register_hook(each)
 
 

@@ -248,6 +248,8 @@ def write_back(run: Run, parts: Sequence[Part]) -> list[tuple[Tensor, Tensor]]:
     """The outer tensors that inner passes wrote to, each with its new value for all examples."""
     targets = {key: x for part in parts for key, (x, _) in part.written.items()}
     merger = _Merger(run, parts, aliases=False)
+    for x in targets.values():
+        alias.memory_of(run, x).is_merged = True
     return [
         (x, merger.merge([part.written[key][1] if key in part.written else x for part in parts]))
         for key, x in targets.items()
@@ -311,6 +313,7 @@ class _Merger:
         merged.row_major = all(
             x.row_major if type(x) in (Share, BatchedNested) else x.is_contiguous() for x in values
         )
+        alias.memory_of(run, merged).is_merged = True
         for x in values if self.aliases else ():
             if type(x) is Share:
                 other = self.made_from.setdefault(id(x), merged)  # a branch returned it twice
@@ -321,7 +324,6 @@ class _Merger:
                 memories = [alias.memory_of(each, x) for each in passes]
             for memory in memories:
                 alias.memory_of(run, merged).entangle(memory)
-                merged.memory.is_merged |= type(x) is not Share
         return merged
 
 

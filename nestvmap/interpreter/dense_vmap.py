@@ -18,6 +18,7 @@ from nestvmap.batching.tensor import is_batched, to_batch
 from nestvmap.interpreter import rows
 from nestvmap.interpreter.inner import Inner, as_tensor, in_order, run_inside
 from nestvmap.interpreter.run import Run
+from nestvmap.interpreter.transforms import Pullback
 
 pytree = _torch.pytree
 
@@ -33,6 +34,11 @@ class DenseVmap:
 
     def result(self, args: Any, kwargs: dict[str, Any]) -> Any:
         run, self.kwargs = self.run, kwargs
+        simple = (self.in_dims, self.out_dims, len(args), kwargs) == (0, 0, 1, {})
+        if simple and type(self.func) is Pullback:  # as in `jacrev`
+            out = self.func.mapped(run, *args)
+            if out is not NotImplemented:
+                return out
         self.leaves, self.spec = pytree.tree_flatten(args)
         run.apply(self._slice)
         if run.plain:
@@ -131,6 +137,7 @@ class DenseVmap:
                 y = rows.stacked(in_order(column, places), self.n, self.fixed)
             except (Decline, RuntimeError) as error:
                 self._refuse(run, f"cannot stack its results: {error}")
+            alias.memory_of(run, y).is_merged = len(self.flat_out_dims) > 1
             viewed = [memory for _, _, memories in parts for memory in memories[k]]
             for memory in viewed:
                 alias.memory_of(run, y).entangle(memory)

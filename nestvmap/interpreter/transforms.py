@@ -22,7 +22,14 @@ from nestvmap.batching.narrowing import adopt, places_in
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same, same
-from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, packed_of, to_batch
+from nestvmap.batching.tensor import (
+    BatchedNested,
+    from_batch,
+    is_batched,
+    packed_of,
+    to_batch,
+    wrap,
+)
 from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Partition
 
@@ -249,8 +256,19 @@ def vjp(
 ) -> Any:
     inside = _Inside(scope, *_of_chosen(scope, func, argnums, primals, {}), has_aux)
     out, pull, aux = _unseen(scope, stock, inside.run, inside.primals.packed, has_aux=True)
+    pullback = Pullback(inside, pull, isinstance(argnums, int))
+    out = inside.out.holding(out, same=True)
+    return (out, pullback, inside.aux.holding(aux, same=True)) if has_aux else (out, pullback)
 
-    def pullback(cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:
+
+class Pullback:
+    """What `vjp` returns. `pull` is torch's own, on buffers."""
+
+    def __init__(self, inside: _Inside, pull: Any, single: bool) -> None:
+        self.inside, self.pull, self.single = inside, pull, single
+
+    def __call__(self, cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:
+        inside, pull, scope = self.inside, self.pull, self.inside.scope
         if not torch.compiler.is_dynamo_compiling() and scope.inner is not None:
             pull_rows = lambda slots: pull(slots, retain_graph, create_graph)[0]
             grads = _pull_inside(scope, inside, pull_rows, cotangents)
@@ -258,10 +276,45 @@ def vjp(
             scope.apply(_check_context)
             (grads,) = _unseen(scope, pull, inside.out.pack(cotangents), retain_graph, create_graph)
             grads = inside.primals.holding(grads)
-        return grads[0] if isinstance(argnums, int) else grads
+        return grads[0] if self.single else grads
 
-    out = inside.out.holding(out, same=True)
-    return (out, pullback, inside.aux.holding(aux, same=True)) if has_aux else (out, pullback)
+    def mapped(self, run: Any, cotangents: Any) -> Any:
+        """A dense vmap of this over a fixed dim 0, which needs no inner pass; or NotImplemented."""
+        leaves, spec = pytree.tree_flatten(cotangents)
+        usable = run is self.inside.scope and spec == self.inside.out.spec
+        if not usable or (stacks := run.apply(self._stacks, leaves)) is None:
+            return NotImplemented
+        (grads,) = _unseen(run, torch.func.vmap(self.pull, 1, 1), stacks)
+        leaves = [run.apply(_stack_like, *pair) for pair in zip(self.inside.primals.forms, grads)]
+        grads = pytree.tree_unflatten(leaves, self.inside.primals.spec)
+        return grads[0] if self.single else grads
+
+    def _stacks(self, run: Any, leaves: list[Any]) -> list[Tensor] | None:
+        """The cotangents in the results' layouts, with the mapped dim after the rows."""
+        results, primals = self.inside.out.forms, self.inside.primals.forms
+        if any(_narrowed(run, form) for form in (*results, *primals)):
+            return None
+        if not (leaves and all(isinstance(x, Tensor) and x.ndim for x in leaves)):
+            return None
+        run.check_context(True)
+        leaves = list(map(run.own, leaves))
+        count = leaves[0].shape[0]
+        shapes = [(count, *form.dims) for form in results]
+        if type(count) is not int or not count:
+            return None
+        for x, shape in zip(leaves, shapes):
+            if x.ndim != len(shape) or not all(map(same, x.shape, shape)):
+                return None
+        for form in (*results, *primals):
+            form.grid.reserve(count * form.packed.shape[1:].numel() * form.packed.itemsize)
+        return [
+            expand(x, shape, [a + 1 for a in form.axes]).packed
+            for x, shape, form in zip(leaves, shapes, results)
+        ]
+
+
+def _stack_like(run: Any, form: BatchedNested, packed: Tensor) -> BatchedNested:
+    return wrap(run, packed, (packed.shape[1], *form.dims), tuple([a + 1 for a in form.axes]))
 
 
 def _pull_inside(scope: Any, inside: _Inside, pull: Any, cotangents: Any) -> Any:

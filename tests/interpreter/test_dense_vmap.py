@@ -16,7 +16,13 @@ def energy(x):
     return ((x[:, None] - x @ W).square().sum(-1) + 1).rsqrt().sum()
 
 
+def stacked_cotangents(x):
+    _, pull = torch.func.vjp(lambda a, w: ((a @ w).sin().T, a @ a.T), x, W)
+    return vmap(pull)((W[:, :, None] * x.T, torch.stack([x @ x.T, (x.sin() @ x.T).T])))
+
+
 VMAPS = {
+    "stacked cotangents": stacked_cotangents,
     "rows": lambda x: vmap(lambda row: (row @ W).softmax(0))(x),
     "closure": lambda x: vmap(lambda row: (x @ row).softmax(0) @ x)(x),
     "ragged result": lambda x: vmap(lambda row: x @ row, out_dims=1)(x),

@@ -233,8 +233,28 @@ def view_from_a_vmap(x):
     return h @ columns[1]
 
 
+def descent(x):
+    def step(z, i):
+        return z - torch.autograd.grad(z.sin().sum(), z, create_graph=True)[0] / 9, i + 1
+
+    return nestvmap.while_loop(lambda z, i: i < x.shape[0], step, (x @ W, 0))[0]
+
+
+def between_results(inner):
+    def f(x):
+        u, v = inner(lambda t: (h := t @ W, h.sin()), x)
+        return torch.autograd.grad(u.sum() + v.sum(), u, create_graph=True)
+
+    return f
+
+
 ALIAS = Clipped.apply
 LOOP = {
+    "between a vmap's results": between_results(lambda g, x: torch.func.vmap(g)(x)),
+    "between a branch's results": between_results(
+        lambda g, x: nestvmap.cond(x.shape[0] > 3, g, lambda t: g(-t), (x,))
+    ),
+    "in a while_loop": descent,
     "an idle branch": through_an_idle_branch,
     "a view from a vmap": view_from_a_vmap,
     "a hook after a split": late_hook,

@@ -43,7 +43,7 @@ class Memory:
         self.base: Tensor | None = None  # once it has a twin: that plain tensor
         self.twins: dict[int, tuple[Tensor, BatchedNested]] = {}
         self.is_input = False
-        self.is_merged = False  # its tensor came out of branches, and may be one that went in
+        self.is_merged = False  # its values were gathered from inner passes
         self.views: list[weakref.ref[BatchedNested]] = []  # taken since the last write in place
         self.peers: list[Memory] = []  # with this one, those that may be the same memory
 
