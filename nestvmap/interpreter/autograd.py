@@ -103,9 +103,13 @@ def grad(run: Run, outputs: Any, inputs: Any, grad_outputs: Any = None, **option
     return run.apply(lambda run: tuple(g if g is None else x.like(g) for x, g in zip(xs, grads)))
 
 
-def _is_merged(x: BatchedNested) -> bool:
-    """Whether `x` is a copy of what inner passes had, so that their uses of it would be missed."""
-    return x.memory is not None and x.memory.is_merged and x.link is None and not x.packed.is_leaf
+def _misses_uses(x: BatchedNested) -> bool:
+    """Whether, in the loop, `x` may have uses that do not pass its buffer here.
+
+    It may be the very tensor that an op was given, or one that an inner pass went on to use.
+    """
+    merged = x.memory is not None and x.memory.is_merged and x.link is None
+    return (merged or x.may_be_operand) and not x.packed.is_leaf
 
 
 def _can_reach_all_uses(run: Run, xs: Sequence[BatchedNested]) -> bool:
@@ -124,7 +128,7 @@ def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
     if not all(type(x) is BatchedNested for x in (*ys, *xs)):
         return None
     run.check_context(True)
-    if any(map(_is_merged, xs)):
+    if any(map(_misses_uses, xs)):
         return None
     if isinstance(run, Inner):  # lifted tensors have lost their ties to one another
         lifted = [y for _, y in run.lifted.values() if y.packed.requires_grad]
@@ -165,7 +169,7 @@ def _hook_on_examples(run: Run, x: Tensor, hook: Callable[[Tensor], Any]) -> Any
     if run.plain or type(x := _own(run, x)) is not BatchedNested or holds_examples(hook):
         return NotImplemented
     run.check_context(True)
-    if _is_merged(x) or not _can_reach_all_uses(run, [x]):
+    if _misses_uses(x) or not _can_reach_all_uses(run, [x]):
         return NotImplemented
     if x.source is not None or not x.packed.requires_grad or isinstance(run, Inner):
         return NotImplemented  # a hook on an input outlives the call

@@ -255,6 +255,9 @@ LOOP = {
         lambda g, x: nestvmap.cond(x.shape[0] > 3, g, lambda t: g(-t), (x,))
     ),
     "in a while_loop": descent,
+    "an idle op": lambda x: torch.autograd.grad(
+        (y := x.flatten(1)).sin().sum() + x.sum(), y, create_graph=True
+    ),
     "an idle branch": through_an_idle_branch,
     "a view from a vmap": view_from_a_vmap,
     "a hook after a split": late_hook,

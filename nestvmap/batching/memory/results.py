@@ -23,6 +23,13 @@ DETACHES = frozenset(resolve("detach Tensor.data"))
 (DATA,) = resolve("Tensor.data")
 CONSTANTS = frozenset((int, type(None), type(...), Size))
 OVERLAPS = frozenset(resolve("expand expand_as broadcast_to unfold"))
+# These return the very tensor that they got, if there is nothing to do.
+IDLE = frozenset(
+    resolve(
+        "flatten contiguous conj real Tensor.sum_to_size atleast_1d atleast_2d atleast_3d "
+        "broadcast_tensors"
+    )
+)
 
 
 def give_aliasing(
@@ -70,6 +77,8 @@ def _alias_one(
     y.row_major = row_major
     if y.packed.requires_grad and any(packed_of(x) is y.packed for x in tensors):
         y.packed = y.packed[...]  # `autograd.grad` and hooks tell tensors apart by their nodes
+    if op in IDLE and kind in (VIEW, MAYBE) and any(x.ndim == y.ndim for x in tensors):
+        y.may_be_operand = True
     if kind is VIEW:
         alias.attach(y, tensors[0], _link(run, op, call, tensors[0], place))
     elif kind is MAYBE:
