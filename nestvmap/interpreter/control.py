@@ -222,10 +222,13 @@ class _Scan:
         if run.plain:
             return None
         places = self.rows[torch.cat([at for at, _ in steps])]
+        columns = list(zip(*[batches for _, batches in steps]))
         try:
+            if any(len({y.dtype for y in column if y is not None}) > 1 for column in columns):
+                raise Decline("they differ in dtype")  # which each example promotes for itself
             ys = [
                 None if column[0] is None else rows.stacked(in_order(column, places), self.n, False)
-                for column in zip(*[batches for _, batches in steps])
+                for column in columns
             ]
         except (Decline, RuntimeError) as error:
             run.abort(Rerun(LoopOnly.BAD_CALL, f"scan cannot stack its ys: {error}", spoils=True))

@@ -1,5 +1,6 @@
 """A size is an int to all Python, and likewise a per-example float or bool."""
 
+import collections
 import datetime
 import decimal
 import fractions
@@ -37,6 +38,7 @@ USES = {
     "stdev": lambda n: statistics.stdev(k for k in (n, 2, 4)),
     "Fraction": lambda n: fractions.Fraction(n) + n,
     "Decimal": lambda n: Decimal(n) / 4,
+    "deque": lambda n: list(collections.deque(range(4), maxlen=n)),
     "Decimal by its module": lambda n: decimal.Decimal.from_float(n) * n,
     "timedelta": lambda n: timedelta(seconds=n),
     "timedelta on lines": lambda n: datetime.timedelta(

@@ -380,3 +380,11 @@ def test_a_branch_on_a_draw_from_a_branch_is_fair(heads):
     torch.manual_seed(0)
     vmap(f, randomness="different", fallback="allow", split="allow")(batch((2, 5) * 20, 2))
     assert drawn.count(torch.Tensor) >= 38  # no example got a second draw after its answer
+
+
+def test_an_example_is_not_promoted_by_later_steps_of_others():
+    def f(x):
+        ys = scan(lambda total, row: (total + row.sum(), total), torch.tensor(3), x)[1]
+        return ys.element_size()
+
+    assert vmap(f, fallback="allow", split="allow")(batch((1, 3), 2)).tolist() == [8, 4]

@@ -6,6 +6,7 @@ of a function that names one is traced, and each line that calls one gets real n
 
 from __future__ import annotations
 
+import collections
 import re
 import types
 from typing import Any
@@ -25,6 +26,8 @@ _OUR_TYPES = re.compile(r"(?<![\w.])(Size|Real|Flag)\b")
 
 
 def _is_strict(x: Any) -> bool:
+    if x is collections.deque:  # for its `maxlen`
+        return True
     if type(x) is types.ModuleType:
         return x.__name__ in MODULES
     if type(x) is types.BuiltinFunctionType:
@@ -50,7 +53,8 @@ def _is_strict_by_name(flow: Flow, i: int) -> bool:
 def suspect(code: types.CodeType, scope: dict[str, Any], cells: list[Any]) -> bool:
     """Whether this code may call such a function."""
     names = code.co_names
-    if not MODULES.isdisjoint(names) or any(map(_is_strict, [*map(scope.get, names), *cells])):
+    known = [*map(scope.get, names), *cells]
+    if not MODULES.isdisjoint(names) or "deque" in names or any(map(_is_strict, known)):
         return True
     if not any(name == "pow" or name.endswith("Tensor") for name in names):
         return False
