@@ -149,6 +149,7 @@ def _as_batch(value: Any, name: str) -> str:
     if any(hasattr(value, x) for x in ("__arrow_c_array__", "__arrow_c_stream__", "column_name")):
         return f"nestvmap.jagged({name})"
     listable = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+    listable &= not objects.can_open(type(value))  # a graph or a cache iterates over its parts
     return f"list({name})" if listable else "a list of examples"
 
 

@@ -83,7 +83,7 @@ def attach(vmap: Map) -> None:
 def _refuse(what: str) -> NoReturn:
     raise TypeError(
         f"{what} cannot take a Jagged like this. Write a function for one example, and call "
-        "nestvmap.vmap(function)(batch)."
+        "nestvmap.vmap(function)(batch). For the rows of all examples at once, use batch.values()."
     )
 
 

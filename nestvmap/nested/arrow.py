@@ -45,15 +45,13 @@ def _from_column(column: Any) -> Parts:
     levels: list[Tensor] = []  # for each depth, the length of every list there
     fixed: list[int | None] = []
     while True:
-        if isinstance(column.type, pyarrow.BaseExtensionType):
-            column = pyarrow.chunked_array(
-                [chunk.storage for chunk in column.chunks], column.type.storage_type
-            )
         if column.null_count:
             place = compute.index(column.is_null(), True).as_py()
             raise RaggedShapeError(
                 f"`data{_path(place, levels)}` is null. Fill or drop the nulls first."
             )
+        if isinstance(column.type, pyarrow.BaseExtensionType):
+            column = _storage(column)
         if not hasattr(column.type, "value_field"):
             break
         fixed.append(getattr(column.type, "list_size", None))
@@ -74,6 +72,22 @@ def _from_column(column: Any) -> Parts:
         partitions = [Partition(n.clamp(min=0)) for n in sizes[:depth]]
     packed = _tensor(column).view(int(levels[depth - 1].sum()), *inner)
     return layout.assemble(packed, partitions, tuple(range(depth)))
+
+
+def _storage(column: Any) -> Any:
+    """An extension column as lists. Arrow stores its tensors flat, so they get their dims."""
+    import pyarrow
+
+    kind = column.type
+    column = pyarrow.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type)
+    if kind.extension_name != "arrow.fixed_shape_tensor" or not all(kind.shape):
+        return column
+    if kind.permutation and kind.permutation != sorted(kind.permutation):
+        raise TypeError("`data` holds permuted Arrow tensors. Convert with to_numpy_ndarray().")
+    lists = column.combine_chunks().flatten()
+    for size in reversed(kind.shape):
+        lists = pyarrow.FixedSizeListArray.from_arrays(lists, size)
+    return pyarrow.chunked_array([lists])
 
 
 def _sizes(levels: list[Tensor], count: int) -> list[Tensor]:

@@ -290,6 +290,7 @@ def test_text_in_a_tensordict():
         (lambda xs: (xs[0], xs[0]), r"pass list\(x\)"),
         (lambda xs: dict(enumerate(xs)).values(), r"Pass list\(x\)"),
         (lambda xs: pyarrow.array([[1], [2, 3]]), r"Pass nestvmap.jagged\(x\)"),
+        (lambda xs: Data(xs[0]), "Pass a list of examples"),
         (lambda xs: (x for x in xs), r"Pass list\(x\)"),
         (lambda xs: [x.tolist() for x in xs], r"nestvmap.jagged\(x\)"),
     ],

@@ -48,3 +48,13 @@ def test_there_and_back(shapes):
 def test_bad_columns(rows, error, message):
     with pytest.raises(error, match=message):
         jagged(pa.array(rows))
+
+
+def test_fixed_shape_tensors_keep_their_dims():
+    dense = torch.arange(18).view(3, 2, 3)
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(dense.numpy())
+    assert jagged(column.slice(1)).tolist() == dense[1:].tolist()
+    lists = pa.ListArray.from_arrays([0, 1, 3], column)
+    assert jagged(lists).tolist() == [dense[:1].tolist(), dense[1:].tolist()]
+    with pytest.raises(TypeError, match="permuted"):
+        jagged(pa.FixedShapeTensorArray.from_numpy_ndarray(dense.mT.numpy()))
