@@ -136,10 +136,20 @@ def _concatenate(items: list[Tensor], axes: Axes) -> Tensor:
         fixed = shape[last + 1 :]
         if fixed.numel():  # each example's own order is the packed one
             return _torch.flatten_dense_tensors(items).view(-1, *fixed)
+    if not torch.compiler.is_compiling():
+        items = list(map(_with_contiguous_gradient, items))
     if last - first == len(axes) - 1:
         return heap.cat([x.flatten(first, last) for x in items], first).movedim(first, 0)
     order = [*axes, *layout.fixed_axes(len(shape), axes)]
     return heap.cat([x.permute(order).flatten(0, len(axes) - 1) for x in items])
+
+
+def _with_contiguous_gradient(x: Tensor) -> Tensor:
+    """A contiguous result, as a view that does not pass the batch's order on to its gradient.
+
+    Torch's CPU backward of `batch_norm` misreads one image's gradient if its channels come last.
+    """
+    return x.view(-1).view(x.shape) if x.grad_fn is not None and x.is_contiguous() else x
 
 
 def _differ(sizes: tuple[int, ...]) -> bool:

@@ -38,6 +38,11 @@ def _each(op: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
     return separately(op, [x, *arguments], ragged_dims_in(shape_of(x)))
 
 
+def _on_lines(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`op` on flattened images: torch's backward pass can mistake one image's memory format."""
+    return lambda x, *rest: op(x.flatten(2), *rest).view(x.shape) if x.ndim > 3 else op(x, *rest)
+
+
 def _wide(x: Tensor, *parameters: Tensor | None) -> BatchedNested:
     """`x` in the dtype of the computation, if torch accepts it with these parameters."""
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -212,7 +217,7 @@ def batch_norm(
     if running_mean is not None or running_var is not None or eps <= 0:
         raise Decline("the running statistics are updated, or eps is not positive")
     if calls_beat(_PASSES, input):
-        return _each(F.batch_norm, input, None, None, weight, bias, True, momentum, eps)
+        return _each(_on_lines(F.batch_norm), input, None, None, weight, bias, True, momentum, eps)
     n, _, *rest = shape_of(input)
     _require_several(product([n, *rest]))
     plain = standardised(_wide(input, weight, bias), [0, *range(2, input.ndim)], eps)
@@ -235,7 +240,8 @@ def instance_norm(
     if running_mean is not None or running_var is not None:
         raise Decline("the running statistics are updated")
     if calls_beat(_PASSES, input):
-        return _each(F.instance_norm, input, None, None, weight, bias, True, momentum, eps)
+        op = _on_lines(F.instance_norm)
+        return _each(op, input, None, None, weight, bias, True, momentum, eps)
     _require_several(product(shape_of(input)[2:]))
     plain = standardised(_wide(input, weight, bias), range(2, input.ndim), eps)
     return _channel_affine(plain, weight, bias, input.dtype)

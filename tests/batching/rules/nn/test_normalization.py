@@ -117,3 +117,18 @@ def test_batch_norm_gradients_for_a_batch_of_one():
         return (F.batch_norm(image, mean, var, weight) * scale).sum()
 
     check(f, [torch.randn(2, 3, 4)])
+
+
+NORMS = [F.instance_norm, lambda x: F.batch_norm(x, None, None, training=True)]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("sides", [((160, 190), (170, 150)), ((600, 650), (700, 600))])
+def test_gradients_for_images_that_get_a_call_or_a_run_each(norm, sides):
+    """A gradient that comes through `unbind` has its channels last."""
+    f = lambda x: norm(x[None])
+    xs = [x.requires_grad_() for x in batch(3, *sides)]
+    results = nestvmap.vmap(f)(xs).unbind(), [f(x) for x in xs]
+    weights = [torch.randn(y.shape) for y in results[1]]
+    grads = [torch.autograd.grad(ys, xs, weights) for ys in results]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
