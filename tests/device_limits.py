@@ -16,6 +16,7 @@ NO_DEVICE = {
         topk[*-half] kthvalue[ties] kthvalue[awkward] kthvalue[integers] kthvalue[two*]
         kthvalue[outlier] kthvalue[half] mode[ties] mode[awkward] mode[integers] mode[two*]
         mode[outlier] mode[half] median[nanmedian-*] the_mean_beside_a_variance_treats_infinity*
+        ties_in_a_long_vector_of_integers*
     """,
     "a GPU's variance overflows in float32": "statistics.py::test_magnitudes_and_nans*",
     "they measure the CPU's memory, against its budget": """
@@ -32,6 +33,7 @@ NOT_SIMULATED = {
     "the rule rounds or breaks ties as CUDA's kernel does, and the loop runs the CPU's": """
         half_precision_rounds_a_scalar_where_torch_does* outputs_that_torch_treats_apart
         points_on_pixel_centres_get_torchs_gradient* unique[floats_with_nans*]
+        the_largest_difference_in_pdist_can_be_nan
     """,
     "the simulated device lacks the op": """
         windows_and_frequencies sparse_gradient_of_a_shared_table

@@ -99,12 +99,17 @@ def _to_shared(x: BatchedNested, points: Tensor, p: float, mode: str) -> Batched
     return x.like(out.view(*x.packed.shape[:-1], points.shape[0]))
 
 
+def _may_give_nan(x: BatchedNested) -> bool:
+    """On the CPU, the largest difference is NaN in `pdist`, where `cdist` passes over a NaN."""
+    return x.packed.is_cpu and not x.run.traced and not bool(x.packed.isfinite().all())
+
+
 @rule("torch.pdist")
 def pdist(input: Any, p: float = 2) -> Tensor:
     if input.ndim != 2 or is_batched(p):
         raise Decline("the input is not a matrix, or p differs between examples")
     n = input.dims[0]
-    if is_large((n, n), input.device, _PDIST_INDICES):
+    if is_large((n, n), input.device, _PDIST_INDICES) or (p == math.inf and _may_give_nan(input)):
         return separately(lambda x: torch.pdist(x, p), [input], ragged_dims_in([n]))
     square: Any = cdist(input, input, p, EXACT)
     with input.run.mode:

@@ -51,6 +51,8 @@ def attention(
             raise Decline("the mask has the wrong dtype or comes with is_causal")
         if mask.ndim < 2:
             raise Decline("the mask has fewer than two dims")
+    if is_causal is True and type(scale) in (int, float) and scale <= 0:
+        q, scale = q * scale, 1.0  # torch's flash kernel would scale the -inf that hides a key
     plain = type(is_causal) is bool and (scale is None or type(scale) is float) and not dropout_p
     if plain and _suit_kernel(q, k, v, enable_gqa) and (mask is None or _hides_no_key(mask, k)):
         return _by_kernel(q, k, v, is_causal, scale)

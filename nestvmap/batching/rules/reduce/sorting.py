@@ -17,15 +17,18 @@ from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.checks import require_nonempty
-from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
+from nestvmap.batching.toolkit.dims import all_fixed, ragged_dims_in, reduced_dims
 from nestvmap.batching.toolkit.lines import (
     element_at,
     fixed_dims,
     take_along,
     wrap_reduced,
 )
+from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.kernels.order import segment_argsort, segment_select, segment_topk
 from nestvmap.kernels.thresholds import thresholds_for
+
+_RADIX = 2**15  # torch sorts a vector of this many integers by another method than a matrix's rows
 
 
 def can_match_ties(x: BatchedNested) -> bool:
@@ -59,11 +62,22 @@ def ranking(lines: Lines, descending: bool = False, stable: bool = True) -> Tens
     return segment_argsort(lines.packed, lines.offsets, bool(descending), stable)
 
 
+def _ties_depend_on_rank(x: BatchedNested, dim: int, stable: bool | None) -> bool:
+    """Whether torch may order equal values otherwise if the lines are sorted together."""
+    if stable or x.dtype.is_floating_point or not can_match_ties(x):
+        return False
+    n = x.dims[dim]
+    return (n.partition.max if type(n) is Size else n) >= _RADIX
+
+
 @rule("sort")
 def sort(
     input: BatchedNested, dim: int = -1, descending: bool = False, *, stable: bool | None = False
 ) -> Any:
     dim = input.wrap_dim(dim)
+    if input.ndim and _ties_depend_on_rank(input, dim, stable):
+        each = lambda x: x.sort(dim, descending)
+        return torch.return_types.sort(separately(each, [input], ragged_dims_in(input.dims)))
     if dim not in input.axes:
         op = lambda packed, d: packed.sort(dim=d, descending=descending, stable=stable)
         return along_fixed(op, input, dim)
@@ -77,7 +91,7 @@ def argsort(
     input: BatchedNested, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:
     dim = input.wrap_dim(dim)
-    if dim not in input.axes:
+    if dim not in input.axes or _ties_depend_on_rank(input, dim, stable):
         return sort(input.like(input.packed.detach()), dim, descending, stable=stable).indices
     lines = Lines(input, [dim])
     return lines.along(ranking(lines, descending, stable))

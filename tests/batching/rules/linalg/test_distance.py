@@ -45,3 +45,9 @@ def test_a_nan_stays_in_its_example():
 
 def test_pdist():
     check(lambda x: (F.pdist(x), torch.pdist(x, p=1)), batch((2, 5, 3, 9), 3))
+
+
+def test_the_largest_difference_in_pdist_can_be_nan():
+    xs = batch((4, 0, 1, 3), 2)
+    xs[0][1, 0] = torch.nan
+    check(lambda x: torch.pdist(x.detach(), torch.inf), xs)

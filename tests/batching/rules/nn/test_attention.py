@@ -190,3 +190,19 @@ def test_one_query_for_ragged_grouped_keys(causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
     check(f, batch(2, 6, 1, 4), batch(2, 2, NON_EMPTY, 4), batch(2, 2, NON_EMPTY, 3))
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0])
+@pytest.mark.parametrize("backend", ["torch", "reference"])
+def test_causal_attention_with_a_scale_that_is_not_positive(scale, backend):
+    def by_definition(x):
+        hidden = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
+        return (x @ x.T * scale).masked_fill(hidden, -torch.inf).softmax(-1) @ x
+
+    xs = [x.requires_grad_() for x in batch(LENGTHS, 4)]
+    with nestvmap.kernels.use_backend(backend):
+        got = nestvmap.vmap(lambda x: attend(x, x, x, is_causal=True, scale=scale))(xs).unbind()
+        results = [torch.cat(got), torch.cat([by_definition(x) for x in xs])]
+        grads = [torch.autograd.grad(y.square().sum(), xs) for y in results]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*grads)

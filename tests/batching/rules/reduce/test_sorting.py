@@ -90,3 +90,8 @@ def test_compiled():
         return x.sort(0), x.argsort(0, True), x.topk(1, 0), x.topk(n // 2, 0), x.kthvalue(n, 0)
 
     check_compiled(f, batch(NON_EMPTY, 2))
+
+
+@pytest.mark.parametrize("lengths", [(2**15, 0, 1, 20), (2**15, 2**15)])
+def test_ties_in_a_long_vector_of_integers(lengths):
+    check(lambda x: (*x.sort(), x.argsort()), batch(lengths, dtype=torch.int64))
