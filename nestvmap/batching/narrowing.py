@@ -32,7 +32,8 @@ def as_index(places: Sequence[int]) -> Any:
     """Places in rising order as a slice if they have no gap, since that takes a view."""
     if places and places[-1] - places[0] + 1 == len(places):
         return slice(places[0], places[-1] + 1)
-    return from_array(array("q", places))
+    with _torch.lasting():  # it may cut tensors from outside the current torch.func transform
+        return from_array(array("q", places))
 
 
 def places_in(whole: Sequence[int], part: Sequence[int]) -> Sequence[int]:

@@ -179,7 +179,8 @@ def test_gradients_turned_on_inside():
 def test_grad_around_grad_inside_with_a_split():
     w, xs = torch.randn(2, 3), batch(NON_EMPTY, 3)
     f = lambda w, x: grad(lambda w: loss(w, x) * (2 if x.shape[0] > 3 else 1))(w).square().sum()
-    got = grad(lambda w: nestvmap.vmap(f, (None, 0), split="allow")(w, xs).sum())(w)
+    mapped = nestvmap.vmap(f, (None, 0), split="allow", fallback="error")
+    got = grad(lambda w: mapped(w, xs).sum())(w)
     assert_close(got, grad(lambda w: sum(f(w, x) for x in xs))(w), rtol=1e-4, atol=1e-4)
 
 
