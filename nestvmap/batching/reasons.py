@@ -156,6 +156,10 @@ class LoopOnly(Reason):
         'a branch or a trip draws random numbers, with randomness="same"',
         "Draw before cond, while_loop or scan.",
     )
+    OBJECT_AS_KEY = (
+        "a mapped {} is compared or used as a key",
+        "Look the value up outside the function, and map over the results too.",
+    )
     CHANGED_OBJECT = (
         "it changes `{}`, an object that the caller passed in",
         "Keep the new value in a variable, or change a copy.copy of the object.",

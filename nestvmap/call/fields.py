@@ -127,7 +127,29 @@ def _for_objects(kind: Any) -> dict[str, Any]:
     methods: dict[str, Any] = {"__getattribute__": __getattribute__, "__reduce_ex__": __reduce_ex__}
     if hasattr(kind, "__getattr__"):
         methods["__getattr__"] = _getter(kind.__getattr__)
-    return methods
+    return methods | _for_identity(kind) if kind.__eq__ is object.__eq__ else methods
+
+
+def is_known_by_identity(kind: Any) -> bool:
+    """Whether a class with fields has chosen to be equal only to itself, as keys often do."""
+    return kind.__eq__ is object.__eq__ and objects.has_fields(kind) and bool(watching(kind))
+
+
+def _for_identity(kind: Any) -> dict[str, Any]:
+    def needs_loop() -> None:
+        if THREAD.run is not None and not THREAD.run.busy:
+            THREAD.run.spoil(Rerun(LoopOnly.OBJECT_AS_KEY, kind.__name__))
+
+    def __eq__(self: Any, other: Any) -> Any:
+        if other is not self and isinstance(other, kind):
+            needs_loop()
+        return NotImplemented
+
+    def __hash__(self: Any) -> int:
+        needs_loop()
+        return kind.__hash__(self)
+
+    return {"__eq__": __eq__, "__hash__": __hash__}
 
 
 def read_all(x: Any, attributes_only: bool = False) -> None:

@@ -201,7 +201,8 @@ def _transpose(
             del columns[before:]
             parts.append(fields.lazily(field, _by_number(column, indices)))
             lazy = True
-    build = trees.join(fields.watch(node, type(first)) if lazy else node, parts, here)
+    watched = lazy or (opened and fields.is_known_by_identity(type(first)))
+    build = trees.join(fields.watch(node, type(first)) if watched else node, parts, here)
     return fields.protect(build, name) if here is not None and not around else build
 
 

@@ -318,3 +318,15 @@ def test_large_results_come_back_in_order():
 def test_the_advice_fits_the_cause(f, item, advice):
     with pytest.raises(nestvmap.SplitError, match=advice):
         vmap(f, split="error")([item(torch.ones(n, 2)) for n in (1, 3)])
+
+
+def test_a_record_known_by_its_identity_is_found_in_a_table():
+    @dataclasses.dataclass(eq=False)
+    class Key:
+        x: torch.Tensor
+
+    items = [Key(torch.ones(n)) for n in (2, 3, 4)]
+    table = {item: i for i, item in enumerate(items)}
+    assert vmap(lambda item: table.get(item, -1), fallback="allow")(items).tolist() == [0, 1, 2]
+    assert vmap(lambda item: item in items[1:], fallback="allow")(items).tolist() == [0, 1, 1]
+    assert vmap(lambda item: item.x.sum(), fallback="error")(items).tolist() == [2, 3, 4]
