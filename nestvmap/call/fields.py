@@ -137,8 +137,9 @@ def is_known_by_identity(kind: Any) -> bool:
 
 def _for_identity(kind: Any) -> dict[str, Any]:
     def needs_loop() -> None:
-        if THREAD.run is not None and not THREAD.run.busy:
-            THREAD.run.spoil(Rerun(LoopOnly.OBJECT_AS_KEY, kind.__name__))
+        run: Any = THREAD.run
+        if run is not None and not run.busy:
+            run.spoil(Rerun(LoopOnly.OBJECT_AS_KEY, kind.__name__))
 
     def __eq__(self: Any, other: Any) -> Any:
         if other is not self and isinstance(other, kind):
