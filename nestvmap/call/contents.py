@@ -7,13 +7,14 @@ containers are copied beforehand. The search is shallow, as it runs in every cal
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import itertools
 import operator
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -122,6 +123,15 @@ class Contents:
         """Whether a hook has come or gone, or a large container has another length."""
         hooks_differ = list(map(len, self._hooks)) != self._hook_counts
         return hooks_differ or any(len(x) != length for x, length in self._large)
+
+    @contextlib.contextmanager
+    def overlooking_hooks(self) -> Iterator[None]:
+        """Hooks that come or go meanwhile count as having always been so."""
+        counts, keys = list(map(len, self._hooks)), set(itertools.chain(*self._hooks))
+        yield
+        for i, table in enumerate(self._hooks):
+            self._hook_counts[i] += len(table) - counts[i]
+            self._hook_keys |= table.keys() - keys
 
     def remove_new_hooks(self) -> None:
         """A hook that is gone was meant to go."""

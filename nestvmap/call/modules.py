@@ -23,7 +23,7 @@ from nestvmap.batching.memory import alias
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.number import Number
 from nestvmap.batching.signals import Signal
-from nestvmap.batching.state import Pass
+from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.call.contents import MISSING, TABLES, WHOLE, Change, Contents, differences, identity
 from nestvmap.interpreter.reach import reachable
@@ -194,6 +194,18 @@ class Modules:
                     _belongs(run, x) for x in _leaves(value, tuple)
                 ):
                     yield holder, key
+
+
+@contextlib.contextmanager
+def unfollowed() -> Iterator[None]:
+    """What is assigned or hooked to modules meanwhile is not the model's state."""
+    followed, THREAD.modules = THREAD.modules, None
+    contents = followed and followed._contents
+    try:
+        with contents.overlooking_hooks() if contents else contextlib.nullcontext():
+            yield
+    finally:
+        THREAD.modules = followed
 
 
 def _leaves(value: Any, containers: Any = (tuple, list)) -> list[Any]:

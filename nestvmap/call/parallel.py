@@ -19,8 +19,7 @@ import torch.utils.checkpoint
 from torch import Tensor, distributed, nn
 
 from nestvmap._compat import _parallel, _torch
-from nestvmap.batching.state import THREAD
-from nestvmap.call import objects, trees
+from nestvmap.call import modules, objects, trees
 from nestvmap.errors import NestvmapError
 from nestvmap.nested import Jagged
 
@@ -76,13 +75,9 @@ class Wrappers:
                     f"at every call, and they may run the function more or less often. {remedy}"
                 ))  # fmt: skip
         elif (key := id(module if state is None else state)) not in self._open:
-            followed, THREAD.modules = THREAD.modules, None  # what it sets is not the model's state
-            try:
-                with _torch.no_torch_function():
-                    self._open[key] = self._start(module, state)
-                    self._gradients += [(p, p.grad) for p in module.parameters() if p.is_leaf]
-            finally:
-                THREAD.modules = followed
+            with modules.unfollowed(), _torch.no_torch_function():
+                self._open[key] = self._start(module, state)
+                self._gradients += [(p, p.grad) for p in module.parameters() if p.is_leaf]
 
     def _start(self, module: nn.Module, state: Any) -> _parallel.Finish | None:
         if state is None:

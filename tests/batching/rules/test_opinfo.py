@@ -47,8 +47,10 @@ FALL_BACK = """
     native_dropout_backward nn.functional.adaptive_avg_pool2d nn.functional.conv1d
     nn.functional.conv2d nn.functional.conv_transpose2d nn.functional.conv_transpose3d
     nn.functional.grid_sample nn.functional.linear_cross_entropy.chunked
-    nn.functional.linear_cross_entropy.chunked_none ormqr qr scatter slice svd
+    nn.functional.linear_cross_entropy.chunked_none ormqr scatter slice svd
 """.split()  # noqa: SIM905
+if torch.__version__ < "2.14":
+    FALL_BACK.append("qr")  # since removed from torch
 SPLIT = """
     signal.windows.bartlett signal.windows.blackman signal.windows.cosine
     signal.windows.gaussian signal.windows.general_cosine signal.windows.general_hamming
