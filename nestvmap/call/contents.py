@@ -87,7 +87,7 @@ class Contents:
             for name in own.keys() - _STOCK:
                 if _has_state(type(own[name])):
                     self._add(own[name], DEEPEST)
-        self._copies = [dict(x) if isinstance(x, dict) else list(x) for x in self._small]
+        self._copies: list[Any] = [dict(x) if isinstance(x, dict) else list(x) for x in self._small]
         self._held = gc.get_referents(*self._small)
         self._hook_counts = list(map(len, self._hooks))
         self._hook_keys = set(itertools.chain(*filter(None, self._hooks)))
@@ -125,13 +125,17 @@ class Contents:
         return hooks_differ or any(len(x) != length for x, length in self._large)
 
     @contextlib.contextmanager
-    def overlooking_hooks(self) -> Iterator[None]:
-        """Hooks that come or go meanwhile count as having always been so."""
+    def overlooking(self, module: nn.Module) -> Iterator[None]:
+        """New hooks, and this module's new attributes, count as having been there all along."""
+        own, before = vars(module), dict(vars(module))
         counts, keys = list(map(len, self._hooks)), set(itertools.chain(*self._hooks))
         yield
-        for i, table in enumerate(self._hooks):
-            self._hook_counts[i] += len(table) - counts[i]
-            self._hook_keys |= table.keys() - keys
+        added = map(operator.sub, map(len, self._hooks), counts)
+        self._hook_counts = list(map(operator.add, self._hook_counts, added))
+        self._hook_keys |= set(itertools.chain(*self._hooks)) - keys
+        for x, copy in zip(self._small, self._copies):
+            if x is own:
+                copy.update((k, v) for k, v in own.items() if before.get(k, MISSING) is not v)
 
     def remove_new_hooks(self) -> None:
         """A hook that is gone was meant to go."""

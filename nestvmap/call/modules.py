@@ -197,12 +197,12 @@ class Modules:
 
 
 @contextlib.contextmanager
-def unfollowed() -> Iterator[None]:
-    """What is assigned or hooked to modules meanwhile is not the model's state."""
+def unfollowed(wrapper: nn.Module) -> Iterator[None]:
+    """What a DDP or FSDP module sets up meanwhile is not the model's state."""
     followed, THREAD.modules = THREAD.modules, None
     contents = followed and followed._contents
     try:
-        with contents.overlooking_hooks() if contents else contextlib.nullcontext():
+        with contents.overlooking(wrapper) if contents else contextlib.nullcontext():
             yield
     finally:
         THREAD.modules = followed

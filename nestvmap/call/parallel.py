@@ -75,7 +75,7 @@ class Wrappers:
                     f"at every call, and they may run the function more or less often. {remedy}"
                 ))  # fmt: skip
         elif (key := id(module if state is None else state)) not in self._open:
-            with modules.unfollowed(), _torch.no_torch_function():
+            with modules.unfollowed(module), _torch.no_torch_function():
                 self._open[key] = self._start(module, state)
                 self._gradients += [(p, p.grad) for p in module.parameters() if p.is_leaf]
 

@@ -91,6 +91,13 @@ def within_a_budget(model, xs):
     return report.result
 
 
+def in_one_pass(model, xs):
+    report = explain(model)([x[:2] for x in xs])
+    assert report.passes == 1, report
+    report.result.sum().mul(0).backward()
+    return mapped(model, xs)
+
+
 def checkpoint_inside(model, xs):
     return mapped(lambda x: checkpoint(model, x, use_reentrant=False), xs)
 
@@ -216,7 +223,7 @@ CASES = {
     for wrap in (replicated, sharded)
     for call in (
         mapped, in_the_loop, within_a_budget, checkpoint_around, evaluated_first,
-        in_two_calls,
+        in_two_calls, in_one_pass,
     )
 }  # fmt: skip
 
