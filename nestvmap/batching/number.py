@@ -87,6 +87,8 @@ class Number:
         run = self.run
         if not run.alive:
             raise outlived("size")
+        if not run.busy:
+            run.asked = True
         return self if run.inner is None else run.innermost().lift(self)
 
     def item(self, reason: Reason = Divergence.SIZE_AS_NUMBER) -> Any:

@@ -64,9 +64,11 @@ class Size(Number, torch.SymInt):  # type: ignore[misc, override]
             self.run.require(self.values >= k, reason)
 
     def item(self, reason: Reason = Divergence.SIZE_AS_NUMBER) -> Any:
+        self.run.asked = True
         return super().item(reason) if self.constant is None else self.constant
 
     def __index__(self) -> int:
+        self.run.asked = True
         return self.digits(sys._getframe(1)) if self.constant is None else self.constant
 
     __int__ = __index__

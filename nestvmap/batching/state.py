@@ -56,6 +56,7 @@ class Pass:
         self.ops = 0  # how many of the user's ops have run batched
         self.weights = 0  # the bytes of shared weights that its products have read
         self.reads_values = False  # some size or number has come from a tensor's values
+        self.asked = False  # Python has used a per-example value, on which it may branch
         self.inner: Pass | None = None  # the pass of a branch or loop body that is running in it
         self.alive = True
         self.plain = False  # it is down to one example, and its wrappers have become plain tensors
@@ -159,6 +160,7 @@ class Pass:
         self, answers: Tensor | Sequence[Any], reason: Reason, subject: str = "", once: bool = False
     ) -> Any:
         """The answer that all examples give to a question from Python, after a split if need be."""
+        self.asked = True
         if self.traced:
             self.abort(Rerun(NotCompiled.VALUE_NEEDED, reason.about(subject)))
         if isinstance(answers, Tensor):

@@ -96,6 +96,7 @@ class Group:
     chosen: Sequence[int] | None  # None: the whole batch, whose size a graph must not depend on
     columns: list[Column]
     build: trees.Build
+    harmless: bool = False  # a pass has shown that no example draws or writes to what it was given
 
     @property
     def indices(self) -> Sequence[int]:

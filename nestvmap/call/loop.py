@@ -34,13 +34,23 @@ def run_example(
     i: int,
     guard: Guard,
     draws: Sequence[Draw],
+    guarded: bool = True,
 ) -> Any:
-    """`call` on example `i` of the mapped arguments, which has already made these draws."""
+    """`call` on example `i` of the mapped arguments, which has already made these draws.
+
+    The guard costs a few microseconds an op, so it stays out where it is known to have no work.
+    """
     own = [argument.examples[i] for argument in mapped]
     tensors = own
     if not _torch.ORDINARY.issuperset(map(type, own)):
         tensors = [t for x in own for t in trees.tensors(x)]
         own = list(map(trees.copied, own))  # containers of its own, as in a pass
+    if not guarded:
+        try:
+            return call(own)
+        except Exception:
+            run_example(call, mapped, i, guard, draws)  # only the guard sees which op fails
+            raise
     guard.begin(i, tensors, Tape(draws) if draws else None)
     guard.rewind()
     try:

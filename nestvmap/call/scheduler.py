@@ -198,12 +198,13 @@ class Call:
         event = task.cause and self.recorder.looped(task.cause)
         self.recorder.raise_failure()
         start, pending = time.perf_counter(), self.pending
+        guarded = task.cause is not None or not task.group.harmless
         for place, i in enumerate(task.indices):
             if pending and pending[0].indices[0] < i:
                 self._add(replace(task, indices=task.indices[place:]))
                 break
             self.modules.watch(ahead := i < self.furthest)
-            out = run_example(self._call, self.mapped, i, self.guard, task.draws)
+            out = run_example(self._call, self.mapped, i, self.guard, task.draws, guarded)
             self.recorder.raise_failure()
             self.examples.append(outputs.flatten(out, self.out_dims, (i,)))
             if ahead or self.modules.touched:
@@ -265,6 +266,9 @@ class Call:
             assert finished is not None
             self.finished.append((task.group, finished))
             self.furthest = max(self.furthest, run.indices[-1])
+            # With no question asked, every example of the group runs the ops that this pass ran.
+            doubts = run.asked, run.branched, run.drew, drawer, changed, finished.written
+            task.group.harmless |= not any(doubts)
         if changed or self.loop_only is not None:
             self._discard_after(run.indices[0])
         for dropped in run.dropped:

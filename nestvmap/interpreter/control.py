@@ -266,6 +266,7 @@ def _ask(pred: Any) -> tuple[Any, Any]:
 def _truths(run: Run, pred: Any) -> list[bool] | None:
     if run.plain or not isinstance(pred, (Tensor, Number)) or not is_batched(x := run.own(pred)):
         return None
+    run.asked = True
     run.check_context(True)
     if type(x) is BatchedNested and not same(x.numel(), 1):
         return None

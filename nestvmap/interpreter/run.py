@@ -154,10 +154,11 @@ class Run(Dispatcher):
     def _fit(self, out: BatchedNested, found: list[Any]) -> None:
         """Narrow if a result is beyond the budget. Rules ask beforehand where it may be far."""
         with _torch.no_torch_function():
-            packed = out.packed
+            packed, asked = out.packed, self.asked
             held = math.prod(n for n, step in zip(packed.shape, packed.stride()) if step)
             shared = [x.numel() * x.element_size() for x in found if not is_batched(x)]
             out.grid.reserve(held * packed.element_size() // len(packed), max(shared, default=0))
+            self.asked = asked  # that arithmetic on sizes was not the user's
 
     def _step(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.plain:

@@ -1,5 +1,6 @@
 """Passes size themselves, with no option, no warning and the same results."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -57,6 +58,63 @@ def test_large_examples_run_alone_and_keep_their_ragged_dims(container):
     out = vmap(lambda x: (kinds.append(type(x)), x[:5])[1], fallback="error")(container(xs))
     assert kinds[1:] == [torch.Tensor] * 2 and isinstance(out, nestvmap.Jagged)
     assert_close(list(out), [x[:5] for x in xs])
+
+
+def large(*first):
+    """Examples that run singly after a pass of the first, where the last is the longest."""
+    return [torch.ones(n, 2) for n in (*first, 300, 301, 900)]
+
+
+def test_examples_that_run_alone_are_not_watched_after_a_pass_that_asked_nothing():
+    def f(x):
+        watched.append(torch.overrides.has_torch_function((WIDE,)))
+        return (x * 2).relu_().sum(0)
+
+    watched = []
+    assert_close(vmap(f)(large(299)), torch.stack([x.sum(0) * 2 for x in large(299)]))
+    assert watched == [True, False, False, False]
+
+
+LAST_ONLY = {
+    "comparison": lambda g: g["x"].shape[0] > 500,
+    "len": lambda g: len(g["x"]) > 500,
+    "range": lambda g: 500 in range(g["x"].shape[0]),
+    "math": lambda g: math.sqrt(g["x"].shape[0]) > 25,
+    "text": lambda g: str(g["x"].shape[0]) == "900",
+    "shape": lambda g: g["x"].shape == (900, 2),
+    "unbind": lambda g: len(g["x"].unbind()) > 500,
+    "split": lambda g: len(g["x"].split(500)) > 1,
+    "squeeze": lambda g: g["x"][::500].squeeze().ndim > 1,
+    "tensor": lambda g: g["x"].sum() > 1000,
+    "item": lambda g: g["x"].sum().item() > 1000,
+    "tolist": lambda g: len(g["x"].tolist()) > 500,
+    "equal": lambda g: not g["x"].equal(g["x"][:500]),
+    "number": lambda g: g["n"] > 500,
+    "field": lambda g: g["name"] == "900",
+}
+
+
+@pytest.mark.parametrize("branch", ["if", "cond"])
+@pytest.mark.parametrize("effect", ["write", "draw"])
+@pytest.mark.parametrize("name", LAST_ONLY)
+def test_a_branch_that_only_a_later_large_example_takes_is_watched(name, effect, branch):
+    shared = torch.zeros(())
+    act = (lambda: shared.add_(1)) if effect == "write" else (lambda: torch.rand(()))
+
+    def f(g):
+        if branch == "cond":
+            return nestvmap.cond(LAST_ONLY[name](g), act, lambda: g["x"].sum())
+        return act() if LAST_ONLY[name](g) else g["x"].sum()
+
+    examples = [{"x": x, "n": len(x), "name": str(len(x))} for x in large(299)]
+    with pytest.raises(nestvmap.NestvmapError, match=r"outside the vmap call|randomness"):
+        vmap(f, fallback="allow", split="allow")(examples)
+    assert shared == 0
+
+
+def test_an_error_in_an_example_that_is_not_watched_names_the_op_and_the_example():
+    with pytest.raises(nestvmap.RaggedShapeError, match=r"view.* example 2 of 4"):
+        vmap(lambda x: x.view(-1, 4).sum())(large(298))
 
 
 def test_a_large_list_that_is_no_batch():
