@@ -223,6 +223,7 @@ class Call:
         hidden, tape, finished = HiddenDraws(), Tape(task.draws), None
         most, calls = 0 if self.sizer is None else self.sizer.base, TALLY.calls
         THREAD.run = run = Run(task.indices, self.guard, tape, self._inputs, most)
+        run.fewest = 0 if self.sizer is None else self.sizer.fewest(run.count)
         try:
             try:
                 finished = run_pass(run, self._call, group, self.out_dims)

@@ -60,6 +60,13 @@ class Sizer:
         more = indices[: count * AHEAD]  # asking again after every few would cost too much
         return len(more) if _mean_bytes(group, more) > mean * 0.75 else count, True
 
+    def fewest(self, count: int) -> int:
+        """If fewer of `count` examples fit, the rest will run singly, so one is enough for now.
+
+        That may prove wrong once weights are seen, which costs at most one pass in `AHEAD`.
+        """
+        return 0 if self.has_weights else min(FEWEST, count // AHEAD)
+
     def learn(self, group: Group, indices: Sequence[int], signal: Shrink) -> None:
         """These examples together needed `signal.excess` times the budget."""
         power = min(signal.ragged_dims / max(group.ragged_dims, 1), 3)

@@ -79,6 +79,7 @@ class Run(Dispatcher):
         self.tainted = False  # its gradients will not do, but those of a pass of this width would
         self.pinned = False  # a backward pass will run the user's code for each of its examples
         self.branched = False  # some of the function has run for only some of its examples
+        self.fewest = 0  # if fewer examples than this fit the budget, it keeps just one
         self.lacks_history = lambda: True  # whether its inputs were packed without theirs
         self.repeating = False  # it has been woken
         self._asleep: list[Any] = []
@@ -251,7 +252,8 @@ class Run(Dispatcher):
                     self._drop(signal, kept, others)
                 elif isinstance(signal, Shrink):
                     self.recorder.postponed(str(signal), signal.line)
-                    self._drop(signal, range(signal.keep), [range(signal.keep, self.count)])
+                    keep = 1 if signal.keep < self.fewest else signal.keep
+                    self._drop(signal, range(keep), [range(keep, self.count)])
                 else:
                     assert isinstance(signal, Rerun) and not self.plain
                     self._become_plain(signal)
