@@ -6,6 +6,7 @@ costs more than calling torch's own op on each. Every such switch takes its numb
 
 from __future__ import annotations
 
+import functools
 import threading
 from dataclasses import dataclass
 
@@ -33,6 +34,12 @@ class Thresholds:
     # Sorts, scans, solvers and ctc_loss pad into several blocks, with a call each, rather than one.
     padding_elements: int = 2**15
 
+    # MKL on AMD processors copies the right-hand matrix of a product before it starts. So a few
+    # rows times a large weight are computed transposed, once a pass's weights exceed the cache.
+    thin_rows: int = 8
+    thin_weight_elements: int = 2**18
+    thin_after_bytes: int = 2**25
+
     # The `torch` kernels, attention among them, make a call for each bucket of similar examples.
     one_bucket_elements: int = 2**17  # a padded batch up to this size is a single bucket
     bucket_elements: int = 2**19  # the largest bucket; on the CPU it stays in cache
@@ -57,6 +64,12 @@ ACCELERATOR = Thresholds(
     bucket_elements=2**26,
     own_bucket_elements=2**26,
 )
+
+
+@functools.cache
+def copies_weights() -> bool:
+    """Whether this machine's matrix product is the one that `thin_rows` is about."""
+    return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def thresholds_for(device: torch.device) -> Thresholds:

@@ -210,10 +210,11 @@ def _is_tiny(x: Tensor, y: Tensor) -> bool:
 
 def reserve_for(x: BatchedNested, outputs: int, inputs: int, weight: Tensor) -> None:
     """Call before a shared `weight` makes `outputs` elements of each `inputs` elements of `x`."""
-    if not (budget := x.run.budget):
+    if x.run.traced:
         return
-    x.run.weights += (shared := weight.numel() * weight.itemsize)
-    if outputs > inputs > 0 and x.packed.numel() * outputs * 8 > budget * inputs:
+    budget, shared = x.run.budget, weight.numel() * weight.itemsize
+    x.run.weights += shared
+    if budget and outputs > inputs > 0 and x.packed.numel() * outputs * 8 > budget * inputs:
         row = x.packed.shape[1:].numel() * outputs // inputs
         x.grid.reserve(row * weight.itemsize, shared)
 

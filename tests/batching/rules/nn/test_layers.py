@@ -1,9 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 
 import nestvmap
+from nestvmap.batching.rules.nn import layers
+from nestvmap.kernels import thresholds
 
 
 def shared(*shape):
@@ -24,6 +28,18 @@ def test_linear(dims):
         )
 
     check(f, batch(*dims), batch(2, 3), batch(2))
+
+
+@pytest.mark.parametrize("dims", [((2, 0, 1), 3), (1, (2, 0, 1), 3), (3,)])
+@pytest.mark.parametrize("bias", [None, (), (1,), (2,)])
+def test_linear_of_a_few_rows_is_computed_transposed(dims, bias, monkeypatch):
+    monkeypatch.setattr(thresholds, "copies_weights", lambda: True)
+    monkeypatch.setattr(thresholds.CPU, "thin_after_bytes", 0)
+    monkeypatch.setattr(thresholds.CPU, "thin_weight_elements", 0)
+    w, b = shared(2, 3), None if bias is None else shared(*bias)
+    with mock.patch.object(layers, "_transposed_linear", wraps=layers._transposed_linear) as spy:
+        check(lambda x: F.linear(x, w, b).relu_(), batch(*dims))
+    assert spy.called == w.is_cpu
 
 
 def test_linear_with_ragged_weights():
