@@ -32,6 +32,9 @@ def _blank(cls: type, shape: Any, **options: Any) -> Tensor:
 # Without one of these, a pass could miss what makes it differ from the loop. So the loop runs, and
 # a substitute only has to let a pass start.
 make_wrapper = private("torch.Tensor._make_wrapper_subclass", Feature.BATCHING, _blank)
+with_torch_function = private(
+    "torch._C._EnableTorchFunction", Feature.BATCHING, contextlib.nullcontext
+)
 no_torch_function = private(
     "torch._C.DisableTorchFunction", Feature.BATCHING, contextlib.nullcontext
 )

@@ -161,7 +161,7 @@ def _form(x: Any) -> Any:
 
 def gather(run: Pass, results: list[Any]) -> Any:
     """The examples' results, all of one form, as one value: a plain one if they agree."""
-    first = results[0]
+    first, run.asked = results[0], True
     if type(first) is tuple:
         return tuple(gather(run, list(column)) for column in zip(*results))
     if _form(first) not in (int, float):
@@ -319,6 +319,8 @@ def branch(a: Any, comparison: Callable[..., Any], b: Any) -> bool:
     In eager mode this may split the batch. When traced it guards on the inputs' lengths.
     """
     run = next((x.run for x in (a, b) if isinstance(x, Number)), None)
+    if run is not None:
+        run.asked = True
     if run is not None and run.traced:
         answer = algebra.compare(comparison, _bounds(a, guarded=True), _bounds(b, guarded=True))
         if answer is not None:

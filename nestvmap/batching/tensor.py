@@ -97,8 +97,11 @@ class BatchedNested(Tensor):
     def shape(self) -> torch.Size:  # type: ignore[override]
         if self.run is None or not self.run.alive:
             raise outlived("tensor")
-        if self.run.notes.get(EXACT_SIZES) and not self.run.busy:
-            return torch.Size(map(exact, self.dims))
+        if not self.run.busy:
+            if self.axes:  # Python can compare two sizes unseen, by their identity
+                self.run.asked = True
+            if self.run.notes.get(EXACT_SIZES):
+                return torch.Size(map(exact, self.dims))
         return torch.Size(self.dims)
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
@@ -132,7 +135,7 @@ class BatchedNested(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         if self.run is None or not self.run.alive:
             return "BatchedNested(<its vmap call has returned>)"
-        self.run.notes[AS_TEXT] = True
+        self.run.notes[AS_TEXT] = self.run.asked = True
         if self.run.traced:
             shapes = repr(list(self.dims))
         else:

@@ -6,6 +6,7 @@ shapes.
 
 from __future__ import annotations
 
+import dis
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,21 +46,37 @@ def run_example(
     if not _torch.ORDINARY.issuperset(map(type, own)):
         tensors = [t for x in own for t in trees.tensors(x)]
         own = list(map(trees.copied, own))  # containers of its own, as in a pass
-    if not guarded:
-        try:
-            return call(own)
-        except Exception:
-            run_example(call, mapped, i, guard, draws)  # only the guard sees which op fails
-            raise
-    guard.begin(i, tensors, Tape(draws) if draws else None)
-    guard.rewind()
     try:
+        if not guarded:
+            return call(own)
+        guard.begin(i, tensors, Tape(draws) if draws else None)
+        guard.rewind()
         with guard:
             return call(own)
     except Exception as error:
         guard.recorder.raise_failure()
-        _explain(error, guard, _describe(mapped, i), advice(mapped))
+        culprit = _seen_by(guard, error) if guarded else _guessed(error)
+        _explain(error, culprit, _describe(mapped, i), advice(mapped))
         raise
+
+
+def _seen_by(guard: Guard, error: Exception) -> str | None:
+    """The op that raised this, if one did, and what it was given."""
+    if not guard.failure or guard.failure[0] != id(error):
+        return None
+    _, op, shapes = guard.failure
+    return f"{name_of(op)} cannot take {' with '.join(map(str, shapes)) or 'its arguments'}"
+
+
+def _guessed(error: Exception) -> str | None:
+    """Without the guard, anything but a `raise` statement outside torch is taken for an op."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next is not None:
+        last = last.tb_next
+    by_user = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    in_op = last.tb_frame.f_globals.get("__name__") in ("torch.functional", "torch.nn.functional")
+    return "An op cannot take its arguments" if in_op or not by_user else None
 
 
 def _describe(mapped: Sequence[Mapped], i: int) -> str:
@@ -73,21 +90,14 @@ def _describe(mapped: Sequence[Mapped], i: int) -> str:
     return f"example {i} of {mapped[0].count}{where}."
 
 
-def _explain(error: Exception, guard: Guard, example: str, hint: str) -> None:
+def _explain(error: Exception, culprit: str | None, example: str, hint: str) -> None:
     """Say which example an error belongs to. Torch's shape errors become ours."""
     if _torch.is_control_flow(error):
         return
     kind = _SHAPE_ERRORS.get(type(error))
-    if (
-        guard.failure
-        and guard.failure[0] == id(error)
-        and kind
-        and _ABOUT_SHAPES.search(str(error))
-    ):
-        _, op, shapes = guard.failure
+    if culprit and kind and _ABOUT_SHAPES.search(str(error)):
         raise kind(
-            f"{name_of(op)} cannot take {' with '.join(map(str, shapes)) or 'its arguments'} "
-            f"in {example}\n  {error}\nA loop over the examples would fail here too."
+            f"{culprit} in {example}\n  {error}\nA loop over the examples would fail here too."
         ) from error
     wrong_type = isinstance(error, (TypeError, AttributeError))
     error.add_note(f"Raised under vmap for {example}{hint if wrong_type else ''}")

@@ -199,6 +199,7 @@ class Call:
         self.recorder.raise_failure()
         start, pending = time.perf_counter(), self.pending
         guarded = task.cause is not None or not task.group.harmless
+        guarded |= self.guard.randomness == "same"  # a draw that it missed would be wrong
         for place, i in enumerate(task.indices):
             if pending and pending[0].indices[0] < i:
                 self._add(replace(task, indices=task.indices[place:]))
@@ -268,8 +269,8 @@ class Call:
             self.finished.append((task.group, finished))
             self.furthest = max(self.furthest, run.indices[-1])
             # With no question asked, every example of the group runs the ops that this pass ran.
-            doubts = run.asked, run.branched, run.drew, drawer, changed, finished.written
-            task.group.harmless |= not any(doubts)
+            unseen = run.asked or run.branched or run.pinned
+            task.group.harmless |= not (unseen or run.drew or drawer or changed or finished.written)
         if changed or self.loop_only is not None:
             self._discard_after(run.indices[0])
         for dropped in run.dropped:

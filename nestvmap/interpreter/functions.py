@@ -13,15 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nestvmap import fallback
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import batched
-from nestvmap.batching.memory import alias
+from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.registry import Op
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands, packed_of
+from nestvmap.batching.traits import traits_of
 from nestvmap.interpreter.autograd import holding, holds_examples, layout_of, repacked
 from nestvmap.interpreter.inner import Inner
 from nestvmap.interpreter.run import Run
@@ -66,11 +69,14 @@ def _for_each(run: Run, name: str, stock: Any, call: Any) -> Any:
             run.shared.add(x)
 
     def on_copies(*args: Any, **kwargs: Any) -> Any:
-        """A forward may write to its arguments, which only the loop can follow."""
+        """A forward may write to memory that it did not make, which only the loop can follow."""
         originals = iter(tensors)
         args, kwargs = map_operands(lambda x: _copy(x, next(originals)), (args, kwargs))
         copies = operands((args, kwargs), [])
-        out = stock(*args, **kwargs)
+        with run.pause(), _torch.with_torch_function(), _OwnWritesOnly() as watch:
+            out = stock(*args, **kwargs)
+        if watch.diverted:
+            run.abort(Rerun(LoopOnly.OWN_BACKWARD, name, may_fail=True))
         results = [_torch.storage_of(y) for y in operands((out,), [])]
         for x, copy in zip(tensors, copies):
             if type(x) is BatchedNested and _torch.was_written(copy):
@@ -91,6 +97,22 @@ def _for_each(run: Run, name: str, stock: Any, call: Any) -> Any:
     run.pinned = True
     run.recorder.fell_back(name, "it does not declare generate_vmap_rule", user_line())
     return out
+
+
+class _OwnWritesOnly(TorchFunctionMode):
+    """Sends a write to a copy, unless an op under this mode has made its target."""
+
+    diverted = False
+
+    def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = args, kwargs or {}
+        foreign = {id(t) for t in traits_of(op).targets(*call) if not policy.is_new(self, t)}
+        if foreign:
+            self.diverted = True
+            call = map_operands(lambda t: t.detach().clone() if id(t) in foreign else t, call)
+        out = op(*call[0], **call[1])
+        policy.mark_new(self, out, operands(call, []))
+        return out
 
 
 def _copy(example: Tensor, original: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ def test_large_examples_run_alone_and_keep_their_ragged_dims(container):
 
 def large(*first):
     """Examples that run singly after a pass of the first, where the last is the longest."""
-    return [torch.ones(n, 2) for n in (*first, 300, 301, 900)]
+    return [torch.ones(n, 8) for n in (*first, 300, 301, 900)]
 
 
 def test_examples_that_run_alone_are_not_watched_after_a_pass_that_asked_nothing():
@@ -81,14 +81,16 @@ LAST_ONLY = {
     "range": lambda g: 500 in range(g["x"].shape[0]),
     "math": lambda g: math.sqrt(g["x"].shape[0]) > 25,
     "text": lambda g: str(g["x"].shape[0]) == "900",
-    "shape": lambda g: g["x"].shape == (900, 2),
+    "shape": lambda g: g["x"].shape == (900, 8),
     "unbind": lambda g: len(g["x"].unbind()) > 500,
     "split": lambda g: len(g["x"].split(500)) > 1,
     "squeeze": lambda g: g["x"][::500].squeeze().ndim > 1,
-    "tensor": lambda g: g["x"].sum() > 1000,
-    "item": lambda g: g["x"].sum().item() > 1000,
+    "tensor": lambda g: g["x"].sum() > 4000,
+    "item": lambda g: g["x"].sum().item() > 4000,
     "tolist": lambda g: len(g["x"].tolist()) > 500,
     "equal": lambda g: not g["x"].equal(g["x"][:500]),
+    "two shapes": lambda g: g["x"][:500].shape != g["x"].shape,
+    "is_same_size": lambda g: not g["x"][:500].is_same_size(g["x"]),
     "number": lambda g: g["n"] > 500,
     "field": lambda g: g["name"] == "900",
 }
@@ -112,9 +114,29 @@ def test_a_branch_that_only_a_later_large_example_takes_is_watched(name, effect,
     assert shared == 0
 
 
-def test_an_error_in_an_example_that_is_not_watched_names_the_op_and_the_example():
-    with pytest.raises(nestvmap.RaggedShapeError, match=r"view.* example 2 of 4"):
-        vmap(lambda x: x.view(-1, 4).sum())(large(298))
+def test_an_example_that_is_not_watched_raises_once_and_is_named():
+    def f(x):
+        try:
+            return x.view(-1, 16).sum()
+        except RuntimeError:
+            errors.append(len(x))
+            raise
+
+    errors = []
+    with pytest.raises(nestvmap.RaggedShapeError, match=r"example 2 of 4, .* \(301, 8\)"):
+        vmap(f)(large(298))
+    assert errors == [301]
+
+
+def test_the_same_draw_in_a_handler_that_only_later_large_examples_reach():
+    def f(x):
+        try:
+            return x.view(-1, 4).sum()
+        except RuntimeError:
+            return torch.rand(())
+
+    out = vmap(f, randomness="same")([torch.ones(n, 2) for n in (3000, 3001, 3003)])
+    assert out[1] == out[2]
 
 
 def test_a_large_list_that_is_no_batch():

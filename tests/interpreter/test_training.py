@@ -452,3 +452,32 @@ def test_batch_norm_over_a_divided_batch_changes_nothing(after, options, norm_fi
 def test_the_default_offers_it():
     with pytest.raises(nestvmap.MutationError, match=r'test_training.py:\d+.*batch_norm="batch"'):
         vmap(Net())(batch(NON_EMPTY, 2))
+
+
+class Tally(torch.autograd.Function):
+    """Adds the sum of `x` to `total`, and works in place on a tensor of its own."""
+
+    @staticmethod
+    def forward(ctx, x, total):
+        total.add_(x.sum())
+        return x.clone().mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2, None
+
+
+def test_a_forward_may_not_write_to_a_shared_tensor():
+    total = torch.zeros(())
+    with pytest.raises(nestvmap.MutationError):
+        vmap(lambda x: Tally.apply(x, total), fallback="allow")([torch.ones(2), torch.ones(3)])
+    assert total == 0
+
+
+def test_a_forward_writes_to_each_examples_own_workspace():
+    def f(x):
+        total = torch.zeros(())
+        return Tally.apply(x, total) + total
+
+    xs = [torch.randn(n, requires_grad=True) for n in (2, 0, 1, 3)]
+    nestvmap.testing.assert_matches_loop(f, xs, fallback="allow")

@@ -89,6 +89,7 @@ def contains(input: Tensor, element: Any) -> bool:
 
 @rule("is_same_size")
 def is_same_size(input: Tensor, other: Tensor) -> bool:
+    current().asked = True
     return input.ndim == other.ndim and all(a == b for a, b in zip(input.shape, other.shape))
 
 

@@ -20,7 +20,7 @@ from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import with_matching_dim
 from nestvmap.batching.toolkit.contraction import reserve_for
 from nestvmap.batching.toolkit.dims import is_one, shape_of
-from nestvmap.batching.toolkit.gradients import without_gradient
+from nestvmap.batching.toolkit.gradients import may_be_differentiated, without_gradient
 from nestvmap.kernels import thresholds
 
 LARGE_TABLES = 2**18  # elements; copying fewer costs less than starting an `autograd.Function`
@@ -35,22 +35,30 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         last, outputs = input.ndim - 1, weight.shape[0]
         x = to_fixed(input, [last]) if last in input.axes else input
         reserve_for(x, outputs, x.dims[last], weight)
-        product = _transposed_linear if _is_thin(x, weight) else F.linear
+        product = _transposed_linear if _is_thin(x, weight, bias) else F.linear
         return wrap(x.run, product(x.packed, weight, bias), (*x.dims[:last], outputs), x.axes)
     out = matmul(input, weight.t())
     return out if bias is None else scaled_sum(bias, out)
 
 
-def _is_thin(x: BatchedNested, weight: Tensor) -> bool:
-    """Whether this is a few rows times one of many large weights, as in a step of decoding."""
+def _is_thin(x: BatchedNested, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether this is a few rows times one of many large weights, as in a step of decoding.
+
+    Never if autograd records it: a checkpoint must save the same tensors when it recomputes.
+    """
     limits, rows = thresholds.CPU, x.packed
     return (
         x.run.weights > limits.thin_after_bytes
         and weight.numel() >= limits.thin_weight_elements
         and 1 < rows.shape[:-1].numel() <= limits.thin_rows
         and (rows.is_cpu and rows.dtype == torch.float32 and weight.layout == torch.strided)
+        and not (torch.is_grad_enabled() and _any_differentiated(rows, weight, bias))
         and thresholds.copies_weights()
     )
+
+
+def _any_differentiated(*tensors: Tensor | None) -> bool:
+    return any(t is not None and may_be_differentiated(t) for t in tensors)
 
 
 def _transposed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

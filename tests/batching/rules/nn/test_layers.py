@@ -1,9 +1,10 @@
-from unittest import mock
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import LENGTHS, NON_EMPTY, OTHER, batch, check
+from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap.batching.rules.nn import layers
@@ -37,9 +38,19 @@ def test_linear_of_a_few_rows_is_computed_transposed(dims, bias, monkeypatch):
     monkeypatch.setattr(thresholds.CPU, "thin_after_bytes", 0)
     monkeypatch.setattr(thresholds.CPU, "thin_weight_elements", 0)
     w, b = shared(2, 3), None if bias is None else shared(*bias)
-    with mock.patch.object(layers, "_transposed_linear", wraps=layers._transposed_linear) as spy:
-        check(lambda x: F.linear(x, w, b).relu_(), batch(*dims))
+    monkeypatch.setattr(layers, "_transposed_linear", spy := Mock(wraps=layers._transposed_linear))
+    with torch.no_grad():
+        check(lambda x: F.linear(x, w, b).relu_(), batch(*dims), gradients=False)
     assert spy.called == w.is_cpu
+
+
+def test_a_checkpoint_recomputes_each_linear_as_it_first_ran(monkeypatch):
+    monkeypatch.setattr(thresholds, "copies_weights", lambda: True)
+    monkeypatch.setattr(thresholds.CPU, "thin_after_bytes", 50)  # from the second layer on
+    monkeypatch.setattr(thresholds.CPU, "thin_weight_elements", 0)
+    first, second = torch.randn(2, 3, 3)
+    both = lambda x: F.linear(F.linear(x, first), second)
+    check(lambda x: checkpoint(both, x, use_reentrant=False), batch((2, 0, 1), 3))
 
 
 def test_linear_with_ragged_weights():
