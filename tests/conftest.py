@@ -2,6 +2,7 @@ import os
 import traceback
 import zlib
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ from nestvmap.report import Recorder
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
+
+
+if not hasattr(torch.jit, "script"):  # torch has removed it, and torch_geometric's import needs it
+    with mock.patch.object(torch.jit, "script", lambda f: f, create=True):
+        import torch_geometric  # noqa: F401
 
 
 def pytest_addoption(parser):

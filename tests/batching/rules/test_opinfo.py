@@ -51,6 +51,11 @@ FALL_BACK = """
 """.split()  # noqa: SIM905
 if torch.__version__ < "2.14":
     FALL_BACK.append("qr")  # since removed from torch
+if torch.__version__ >= "2.15":  # for samples that 2.14 does not have
+    FALL_BACK += """
+        cholesky_solve nn.functional.interpolate.inter-area nn.functional.linear_cross_entropy
+        nn.functional.max_unpool1d nn.functional.max_unpool2d
+    """.split()  # noqa: SIM905
 SPLIT = """
     signal.windows.bartlett signal.windows.blackman signal.windows.cosine
     signal.windows.gaussian signal.windows.general_cosine signal.windows.general_hamming

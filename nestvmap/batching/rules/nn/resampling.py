@@ -153,6 +153,8 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     dims, rank = shape_of(input), input.ndim - 2
+    if mode not in MODES:
+        raise Decline(f"the mode is {mode!r}")
     taps, ranks = MODES[mode]
     if (
         rank not in ranks
