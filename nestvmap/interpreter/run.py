@@ -248,7 +248,8 @@ class Run(Dispatcher):
                         )
                     else:
                         event = self.recorder.divided(signal, 1 + len(others))
-                    event.seconds += time.perf_counter() - self._start
+                    start, self._start = self._start, time.perf_counter()
+                    event.seconds += self._start - start
                     self._drop(signal, kept, others)
                 elif isinstance(signal, Shrink):
                     self.recorder.postponed(str(signal), signal.line)
