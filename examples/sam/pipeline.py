@@ -51,7 +51,7 @@ class Segmenter:
         """The part of that square which the image fills."""
         if not self.pads:
             return self.side, self.side
-        # `max` and `int` would need one answer for all images; these two keep one for each.
+        # `max` and `int` would cost an extra pass on the first call; these two do not.
         scale = self.side / torch.sym_max(height, width)
         height, width = (torch.sym_max(math.floor(n * scale + 0.5), 1) for n in (height, width))
         return height, width

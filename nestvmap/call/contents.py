@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from nestvmap.interpreter.reach import names
+from nestvmap.interpreter.reach import LIBRARIES, named_globals
 
 MISSING: Any = object()
 WHOLE: Any = object()  # in place of a key, for a container that has none
@@ -29,7 +29,7 @@ MOST_ITEMS = 256  # of a larger container, only the length is watched
 DEEPEST = 3  # containers and objects within one another, in a module
 
 _CONTAINERS = dict, list, set, collections.deque
-_LIBRARIES = (sys.stdlib_module_names - {"types"}) | {"torch", "numpy", "nestvmap"}
+_NOT_MODELS = (sys.stdlib_module_names - {"types"}) | LIBRARIES
 _STOCK = frozenset(vars(nn.Module()))
 _NOT_STATE = Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType
 _hooks_of = operator.itemgetter(*sorted(name for name in TABLES if "hook" in name))
@@ -149,7 +149,9 @@ def _is_stateful(kind: type) -> bool:
     if issubclass(kind, (tuple, *_CONTAINERS)):
         return True
     package = str(kind.__module__).partition(".")[0]
-    return bool(kind.__dictoffset__) and not (issubclass(kind, _NOT_STATE) or package in _LIBRARIES)
+    return bool(kind.__dictoffset__) and not (
+        issubclass(kind, _NOT_STATE) or package in _NOT_MODELS
+    )
 
 
 _has_state: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_stateful)
@@ -167,9 +169,7 @@ def _modules_near(roots: Sequence[Any]) -> list[nn.Module]:
             found.append(x)
         elif kind is types.FunctionType:
             pending += gc.get_referents(*x.__closure__ or ())
-            if str(x.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
-                pending += x.__defaults__ or ()
-                pending += [x.__globals__[n] for n in names(x.__code__) if n in x.__globals__]
+            pending += *(x.__defaults__ or ()), *named_globals(x)
         elif kind is types.MethodType:
             pending += x.__self__, x.__func__
         elif kind is functools.partial:

@@ -12,6 +12,7 @@ from torch import Tensor
 from nestvmap.batching.number import Number
 from nestvmap.batching.state import Pass
 
+LIBRARIES = frozenset(("torch", "numpy", "nestvmap"))
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 _CLOSED = (Tensor, Number, Pass, type, types.ModuleType, types.CodeType, types.FrameType)
 
@@ -29,9 +30,17 @@ def reachable(roots: Iterable[Any], closed: tuple[type, ...] = ()) -> Iterator[A
         if issubclass(kind, closed):
             continue
         if kind is types.FunctionType:
-            pending += (x.__closure__, x.__defaults__, *map(x.__globals__.get, names(x.__code__)))
+            pending += (x.__closure__, x.__defaults__, *named_globals(x))
         else:
             pending += gc.get_referents(x)
+
+
+def named_globals(f: types.FunctionType) -> list[Any]:
+    """The globals that a function mentions. Those of `LIBRARIES` hold nothing of the user's."""
+    scope = f.__globals__
+    if str(scope.get("__name__")).partition(".")[0] in LIBRARIES:
+        return []
+    return [scope[name] for name in names(f.__code__) if name in scope]
 
 
 def names(code: types.CodeType) -> Iterator[str]:
