@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -244,6 +245,17 @@ dispatch_modes = private("torch._C._len_torch_dispatch_stack", Feature.NONE, int
 
 def is_checkpoint_hook(hook: Any) -> bool:
     return getattr(hook, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def end_checkpoints(error: BaseException) -> None:
+    """Close the checkpoints that an exception has left.
+
+    In torch 2.11 their hooks stay on, and catch other code's tensors, while the traceback lives.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (module, name) == ("torch.utils.checkpoint", "checkpoint"):
+            frame.clear()
 
 
 def is_torchs_own_mapping(func: Any) -> bool:

@@ -54,6 +54,7 @@ def run_example(
         with guard:
             return call(own)
     except Exception as error:
+        _torch.end_checkpoints(error)
         guard.recorder.raise_failure()
         culprit = _seen_by(guard, error) if guarded else _guessed(error)
         _explain(error, culprit, _describe(mapped, i), advice(mapped))

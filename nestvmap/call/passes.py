@@ -79,6 +79,7 @@ def _run(
         with run.mode, lender:
             out = call(group.build(values))
     except (Exception, Signal) as error:
+        _torch.end_checkpoints(error)
         if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
             raise
         if isinstance(error, Exception):

@@ -349,6 +349,19 @@ def test_a_write_to_the_argument_of_a_checkpoint_raises_as_in_torch(argument):
         out.sum().backward()
 
 
+@pytest.mark.parametrize("fallback", ["allow", "error"])
+def test_an_error_in_a_checkpoint_leaves_autograd_as_it_was(fallback):
+    def block(x):
+        raise KeyError((x @ W).sin().ndim)
+
+    with pytest.raises((KeyError, nestvmap.NestvmapError)) as kept:
+        vmap(lambda x: checkpoint(block, x, use_reentrant=False), fallback=fallback)(
+            batch(NON_EMPTY, 2)
+        )
+    assert_close(torch.autograd.grad(W.sin().sum(), W)[0], W.cos())
+    assert "KeyError" in repr(kept.value)
+
+
 def test_a_dense_vmap_in_a_checkpoint_beyond_the_budget(monkeypatch):
     monkeypatch.setattr(budget, "bytes_for", lambda device: 200)
     wide = torch.func.vmap(lambda row: (row @ W).repeat(20).sin().sum())
