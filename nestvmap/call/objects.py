@@ -36,6 +36,11 @@ def _slots(kind: Any) -> tuple[str, ...] | None:
     return tuple(n for n, x in members if type(x) is types.MemberDescriptorType and n != "__dict__")
 
 
+def class_of(x: Any) -> Any:
+    """The class that a stand-in shows. A trace has none, and torch 2.11 cannot trace the query."""
+    return type(x) if torch.compiler.is_dynamo_compiling() else x.__class__
+
+
 def can_open(kind: Any) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return kind is not Jagged and dataclasses.is_dataclass(kind)

@@ -119,7 +119,7 @@ def _visit(
             elif private:
                 value = Objects([value], True)
         return trees.take(into.leaves, Leaf(value, dim, name))
-    kind = tuple if type(value) is torch.Size else value.__class__
+    kind = tuple if type(value) is torch.Size else objects.class_of(value)
     forms[name] = f"a {kind.__name__} of {len(node.keys)}"
     if not isinstance(value, (dict, tuple, list)):
         forms[f"the static part of {name}"] = node.form
@@ -144,9 +144,9 @@ def _open(value: Any, dim: Any, name: str, private: bool) -> trees.Node | None:
             f"vmap: `{name}` is a {type(value).__name__}, whose own stack dim would be taken for "
             "the batch. Return its tensors, or a container that is not a stack."
         )
-    if node is not None or dim is None or not objects.can_open(value.__class__):
+    if node is not None or dim is None or not objects.can_open(kind := objects.class_of(value)):
         return node
-    if (objects.is_record(value.__class__) and not private) or trees.holds_values(value):
+    if (objects.is_record(kind) and not private) or trees.holds_values(value):
         fields.read_all(value)
         return trees.open_object(value)
     return None

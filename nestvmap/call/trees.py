@@ -57,9 +57,8 @@ def open_node(x: Any) -> Node | None:
     kind = type(x)
     if kind is Tensor or kind in ATOMS:
         return None
-    if kind is not x.__class__ and x.__class__ in (dict, tuple):  # see `fields`
-        kind = x.__class__
-        x = kind(x)
+    if (shown := objects.class_of(x)) is not kind and shown in (dict, tuple):  # see `fields`
+        kind, x = shown, shown(x)
     if kind is dict:
         keys = tuple(x)
         return Node(keys, list(x.values()), lambda parts: dict(zip(keys, parts)), (kind, keys))
@@ -77,7 +76,7 @@ def open_node(x: Any) -> Node | None:
 def open_object(x: Any) -> Node:
     """One level of an object that `objects.can_open`."""
     keys, children = objects.state(x)
-    return object_node(x.__class__, keys, children, objects.is_own_dict(x))
+    return object_node(objects.class_of(x), keys, children, objects.is_own_dict(x))
 
 
 def object_node(kind: Any, keys: Any, children: Sequence[Any], own_dict: bool) -> Node:

@@ -43,6 +43,8 @@ class Tracer(TorchFunctionMode):
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is Tensor.__iter__:
             return iter(self.dispatch(Tensor.unbind, args, kwargs))
+        if op is Tensor.__len__:  # from torch 2.12 a patch does this, as the mode is not asked
+            return self.dispatch(Tensor.size, (*args, 0), kwargs)
         if op is math.prod:
             return functools.reduce(operator.mul, args[0], kwargs.get("start", 1))
         number, simple = steps.number_of(op)
@@ -153,7 +155,7 @@ class Tracer(TorchFunctionMode):
     def leave(self, leaf: outputs.Leaf, count: int) -> Any:
         if isinstance(leaf.value, outputs.Objects):
             items, static = leaf.value.items, leaf.value.static
-            return outputs.Objects(items if static else items * count, static)
+            return outputs.Objects(items if static else items * _dynamo.guard_scalar(count), static)
         out = self.apply(steps.leave, leaf.value, leaf.dim, leaf.name)
         if leaf.dim is None or isinstance(out, Tensor):
             return out
