@@ -119,6 +119,8 @@ def accumulated(model, xs):
 
 
 def in_two_calls(model, xs):
+    if torch.__version__ < "2.14":  # there DDP's second forward spoils saved buffers, vmap or not
+        model.broadcast_buffers = False
     return Jagged.cat([mapped(model, xs[:1]), mapped(model, xs[1:])])
 
 

@@ -51,6 +51,8 @@ FALL_BACK = """
 """.split()  # noqa: SIM905
 if torch.__version__ < "2.14":
     FALL_BACK.append("qr")  # since removed from torch
+    # For calls that 2.14 refuses: an empty stack of oblong matrices, a pad that crops all away.
+    FALL_BACK += ["cholesky", "nn.functional.pad.replicate_negative"]
 if torch.__version__ >= "2.15":  # for samples that 2.14 does not have
     FALL_BACK += """
         cholesky_solve nn.functional.interpolate.inter-area nn.functional.linear_cross_entropy
