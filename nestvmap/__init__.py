@@ -1,6 +1,8 @@
 """vmap for ragged batches in PyTorch: write a function for one example, get what a loop gives."""
 
 from nestvmap import testing
+from nestvmap.control.flow import cond, scan, while_loop
+from nestvmap.control.norms import grad_norm
 from nestvmap.data import TokenBudgetSampler, collate
 from nestvmap.errors import (
     FallbackError,
@@ -14,8 +16,6 @@ from nestvmap.errors import (
 )
 from nestvmap.extend import register_rule
 from nestvmap.install import install, uninstall
-from nestvmap.interpreter.control import cond, scan, while_loop
-from nestvmap.interpreter.norms import grad_norm
 from nestvmap.nested import Jagged, jagged
 from nestvmap.transform import explain, vmap
 

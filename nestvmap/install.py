@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from nestvmap._compat import _torch
-from nestvmap.call import trees
-from nestvmap.interpreter import hooks
+from nestvmap.control import hooks
 from nestvmap.nested import Jagged
+from nestvmap.python.state import trees
 from nestvmap.transform import code_key, stock_vmap
 
 

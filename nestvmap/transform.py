@@ -14,11 +14,12 @@ import torch
 from nestvmap._compat import _torch
 from nestvmap.batching import randomness as draws
 from nestvmap.batching.state import THREAD
-from nestvmap.call import methods, parallel, trees
+from nestvmap.call import methods, parallel
 from nestvmap.call.inputs import Mapped, batch_size, find_mapped, is_method_of, parameter_names
 from nestvmap.call.scheduler import Call
+from nestvmap.control import hooks
 from nestvmap.errors import MultiLevelError
-from nestvmap.interpreter import hooks
+from nestvmap.python.state import trees
 from nestvmap.report import POLICIES, Recorder, Report
 
 BATCH_NORMS = "example", "batch"

@@ -80,7 +80,7 @@ class Pass:
         """Run an op on per-example values, for a rule."""
         raise NotImplementedError
 
-    def batch(
+    def climb(
         self,
         op: Callable[..., Any],
         args: tuple[Any, ...],

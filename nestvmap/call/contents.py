@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from nestvmap.interpreter.reach import LIBRARIES, named_globals
+from nestvmap.python.state.reach import LIBRARIES, named_globals
 
 MISSING: Any = object()
 WHOLE: Any = object()  # in place of a key, for a container that has none

@@ -19,10 +19,10 @@ from nestvmap.batching.narrowing import as_index, places_in
 from nestvmap.batching.reasons import Divergence, Reason
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
-from nestvmap.call import fields, objects, trees
 from nestvmap.call.inputs import Mapped
 from nestvmap.nested import Jagged, Partition, pack
 from nestvmap.nested.packing import differing_axes
+from nestvmap.python.state import fields, objects, trees
 
 NUMBERS = {int: torch.int64, float: torch.float64}  # no bool, as `flag is True` must work
 PACKABLE = set(_torch.ORDINARY)  # packing would lose any other subclass

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _autograd, _torch
-from nestvmap.call import objects, trees
 from nestvmap.errors import NestvmapError, RaggedValueError
 from nestvmap.nested import Jagged, from_nested
+from nestvmap.python.state import objects, trees
 
 
 class Mapped:

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.registry import name_of
-from nestvmap.call import trees
 from nestvmap.call.inputs import Mapped, advice
 from nestvmap.errors import RaggedIndexError, RaggedShapeError, RaggedValueError
 from nestvmap.interpreter.guard import Guard
 from nestvmap.interpreter.tape import Draw, Tape
+from nestvmap.python.state import trees
 
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|broadcast|numel|length", re.IGNORECASE)
 _SHAPE_ERRORS = {

@@ -26,7 +26,7 @@ from nestvmap.batching.signals import Signal
 from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.call.contents import MISSING, TABLES, WHOLE, Change, Contents, differences, identity
-from nestvmap.interpreter.reach import reachable
+from nestvmap.python.state.reach import reachable
 
 _HOOKS = frozenset(name for name in TABLES if "hook" in name)
 _NO_VALUES = _HOOKS | {"_modules", "_non_persistent_buffers_set"}

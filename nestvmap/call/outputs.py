@@ -18,13 +18,13 @@ from nestvmap.batching.narrowing import concatenate, take
 from nestvmap.batching.number import Number, Real
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
-from nestvmap.call import fields, objects, trees
 from nestvmap.call.inputs import Mapped, nested_under_transform
 from nestvmap.errors import RaggedShapeError
 from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Jagged, Partition, pack
 from nestvmap.nested.packing import differing_axes
 from nestvmap.nested.partition import from_array
+from nestvmap.python.state import fields, objects, trees
 
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 _NUMERIC = (Tensor, int, float, complex, *_SYMBOLS)

@@ -19,9 +19,10 @@ import torch.utils.checkpoint
 from torch import Tensor, distributed, nn
 
 from nestvmap._compat import _parallel, _torch
-from nestvmap.call import modules, objects, trees
+from nestvmap.call import modules
 from nestvmap.errors import NestvmapError
 from nestvmap.nested import Jagged
+from nestvmap.python.state import objects, trees
 
 
 def has_ranks() -> bool:

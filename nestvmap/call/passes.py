@@ -17,14 +17,15 @@ from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import AS_TEXT, BatchedNested, from_batch, to_batch
-from nestvmap.call import fields, outputs, writeback
+from nestvmap.call import outputs, writeback
 from nestvmap.call.groups import Column, Group
 from nestvmap.call.inputs import Mapped
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter.ladder import describe
-from nestvmap.interpreter.python.lender import Lender
 from nestvmap.interpreter.run import Run
 from nestvmap.nested import Jagged
+from nestvmap.python.numbers.lender import Lender
+from nestvmap.python.state import fields
 from nestvmap.report import user_line
 
 

@@ -23,7 +23,7 @@ from nestvmap.batching.randomness import HiddenDraws
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD
-from nestvmap.call import outputs, trees, writeback
+from nestvmap.call import outputs, writeback
 from nestvmap.call.groups import Group, Unlike, make_group
 from nestvmap.call.inputs import Mapped, find_mapped
 from nestvmap.call.loop import run_example
@@ -36,6 +36,7 @@ from nestvmap.interpreter.run import Dropped, Run, classes
 from nestvmap.interpreter.tape import Draw, Tape
 from nestvmap.kernels.thresholds import TALLY
 from nestvmap.nested import heap
+from nestvmap.python.state import trees
 from nestvmap.report import Recorder
 
 # The budget for splitting, in ops so that a call always goes the same way.

@@ -13,10 +13,10 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import policy
 from nestvmap.batching.memory.storages import Storages
-from nestvmap.call import trees
 from nestvmap.call.groups import Column
 from nestvmap.call.inputs import Mapped
 from nestvmap.nested import Jagged
+from nestvmap.python.state import trees
 
 
 @dataclass

@@ -11,15 +11,16 @@ from nestvmap._compat import _dynamo, _torch
 from nestvmap._compat._registry import Feature, why_lost
 from nestvmap.batching.signals import Signal, Stop
 from nestvmap.batching.state import THREAD, Pass
-from nestvmap.call import fields, outputs, trees
+from nestvmap.call import outputs
 from nestvmap.call.groups import Unlike, make_group
 from nestvmap.call.inputs import Mapped
 from nestvmap.compiler import steps
 from nestvmap.compiler.tracer import Tracer
 from nestvmap.errors import NestvmapError
-from nestvmap.interpreter.python.lender import Lender
-from nestvmap.interpreter.python.plans import Plan
 from nestvmap.nested import Partition
+from nestvmap.python.numbers.lender import Lender
+from nestvmap.python.numbers.plans import Plan
+from nestvmap.python.state import fields, trees
 
 
 class Direct(Tracer):

@@ -30,8 +30,8 @@ from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands,
 from nestvmap.batching.traits import traits_of
 from nestvmap.call import outputs
 from nestvmap.compiler.values import TracedNumber
+from nestvmap.control import hooks
 from nestvmap.errors import NestvmapError
-from nestvmap.interpreter import hooks
 from nestvmap.interpreter.dispatch import Dispatcher
 from nestvmap.nested import Partition
 from nestvmap.report import Recorder

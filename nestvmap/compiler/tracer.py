@@ -18,7 +18,7 @@ from nestvmap.call.groups import Column, make_group
 from nestvmap.call.inputs import Mapped, batch_size, find_mapped
 from nestvmap.compiler import steps
 from nestvmap.compiler.values import NUMBERS, TracedNumber, TracedTensor
-from nestvmap.interpreter import hooks
+from nestvmap.control import hooks
 from nestvmap.nested import Jagged, Partition
 
 CONSTANTS = (str, complex, torch.dtype, torch.device, torch.layout, torch.memory_format)

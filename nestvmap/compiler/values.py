@@ -14,7 +14,7 @@ from torch import Tensor
 from nestvmap.batching import layout
 from nestvmap.batching.arithmetic import ARITHMETIC, COMPARISONS, SHIFTS
 from nestvmap.batching.state import outlived
-from nestvmap.interpreter import hooks
+from nestvmap.control import hooks
 
 
 def _tracer(what: str) -> Any:

@@ -138,7 +138,7 @@ class Dispatcher(Pass):
             out = op(*call[0], **call[1])
             policy.mark_new(self.token, out, found)
             return out
-        out, rule = self.batch(op, call[0], call[1], draws)
+        out, rule = self.climb(op, call[0], call[1], draws)
         return give_aliasing(self, op, rule, call, found, out)
 
     def _with_effects(
@@ -208,9 +208,9 @@ class Dispatcher(Pass):
             return self.dispatch(op, args, kwargs)
         if BATCHED.isdisjoint(map(type, operands((args, kwargs), []))):
             return op(*args, **kwargs)
-        return self.batch(op, args, kwargs)[0]
+        return self.climb(op, args, kwargs)[0]
 
-    def batch(
+    def climb(
         self,
         op: Op,
         args: tuple[Any, ...],
@@ -225,7 +225,7 @@ class Dispatcher(Pass):
         job = ladder.Job(self, op, (args, kwargs), draws, pure or op)
         self.depth += 1
         try:
-            out = self._climb(job)
+            out = self._or_fall_back(job)
             if self.signal is not None:  # something swallowed it, so `out` means nothing
                 raise self.signal
             if self.crashes and self.depth == 1:  # the op has a result, so they were at fault
@@ -241,7 +241,7 @@ class Dispatcher(Pass):
             self.tape.record(self, op, out, reusable=outermost)
         return out, job.rule
 
-    def _climb(self, job: ladder.Job) -> Any:
+    def _or_fall_back(self, job: ladder.Job) -> Any:
         try:
             return ladder.climb(job)
         except Decline as declined:

@@ -141,11 +141,11 @@ def _new_value(
     kwargs = {key: value for key, value in kwargs.items() if key != "out"}
     if not traits.in_place:
         kwargs.update({"inplace": False} if "inplace" in kwargs else {})
-        return run.batch(op, args, kwargs, draws)[0]
+        return run.climb(op, args, kwargs, draws)[0]
     twin = _out_of_place(op)
     if op not in RULES and twin in RULES:
-        return run.batch(twin, args, kwargs, draws)[0]
-    return run.batch(op, args, kwargs, draws, pure=_on_a_copy(op))[0]
+        return run.climb(twin, args, kwargs, draws)[0]
+    return run.climb(op, args, kwargs, draws, pure=_on_a_copy(op))[0]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -176,7 +176,7 @@ def _on_a_copy(op: Op) -> Op:
 def _reshape_in_place(run: Pass, op: Op, call: Call, target: BatchedNested) -> BatchedNested:
     if target.memory is not None:
         run.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
-    new = run.batch(_out_of_place(op), *call)[0]
+    new = run.climb(_out_of_place(op), *call)[0]
     target.packed, target.dims, target.axes, target.ndim = new.packed, new.dims, new.axes, new.ndim
     target.row_major = False
     return target

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.call import objects, outputs, trees
+from nestvmap.call import outputs
 from nestvmap.call.inputs import Mapped, batch_size, find_mapped, parameter_names
 from nestvmap.nested import Jagged, from_nested
+from nestvmap.python.state import objects, trees
 from nestvmap.transform import vmap
 
 Columns = dict[str, Sequence[Tensor]]  # for each leaf, its value in every example

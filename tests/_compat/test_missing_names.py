@@ -14,7 +14,7 @@ import torch
 
 from nestvmap._compat._registry import MISSING, NAMES, PATCHES, Feature
 from nestvmap.compiler import tracer  # noqa: F401  (it looks up Dynamo's names)
-from nestvmap.interpreter import hooks
+from nestvmap.control import hooks
 
 hooks.add()
 

@@ -125,7 +125,7 @@ def without(paths):
         importlib.import_module("nestvmap._compat._torch")
     spec.loader.exec_module(nestvmap)
     with all_hidden(paths):
-        nestvmap.interpreter.hooks.add()
+        nestvmap.control.hooks.add()
     if of_dynamo := any(path.startswith(("torch._dynamo.", "torch._guards")) for path in paths):
         with all_hidden(paths):
             importlib.import_module("nestvmap.compiler.tracer")

@@ -147,7 +147,7 @@ def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int |
 
     def take(source: Tensor) -> Any:
         args, kwargs = map_operands(lambda x: source if x is parent else x, call)
-        out = run.batch(op, args, kwargs)[0]
+        out = run.climb(op, args, kwargs)[0]
         return out if place is None else out[place]
 
     grad_mode = torch.is_grad_enabled()

@@ -25,12 +25,12 @@ from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.control import carry as carried
+from nestvmap.control import rows
+from nestvmap.control.carry import Part
+from nestvmap.control.closures import Closures
+from nestvmap.control.inner import Inner, as_tensor, in_order, run_inside
 from nestvmap.errors import RaggedShapeError
-from nestvmap.interpreter import carry as carried
-from nestvmap.interpreter import rows
-from nestvmap.interpreter.carry import Part
-from nestvmap.interpreter.closures import Closures
-from nestvmap.interpreter.inner import Inner, as_tensor, in_order, run_inside
 from nestvmap.interpreter.run import REWRITES, Run, running
 from nestvmap.nested import Partition
 

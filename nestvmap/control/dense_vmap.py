@@ -15,10 +15,10 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.tensor import is_batched, to_batch
-from nestvmap.interpreter import rows
-from nestvmap.interpreter.inner import Inner, as_tensor, in_order, run_inside
+from nestvmap.control import rows
+from nestvmap.control.inner import Inner, as_tensor, in_order, run_inside
+from nestvmap.control.transforms import Pullback
 from nestvmap.interpreter.run import Run
-from nestvmap.interpreter.transforms import Pullback
 
 pytree = _torch.pytree
 

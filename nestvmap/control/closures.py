@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nestvmap.batching.number import Number
-from nestvmap.interpreter.reach import reachable
+from nestvmap.python.state.reach import reachable
 
 MOST_ITEMS = 64  # of a larger container, only the length is compared
 _CONTAINERS = list, dict, set, collections.deque

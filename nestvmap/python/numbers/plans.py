@@ -15,9 +15,9 @@ from typing import Any
 from torch import nn
 
 from nestvmap.batching.bytecode import Flow, flow_of
-from nestvmap.interpreter.python import strict
-from nestvmap.interpreter.python.shadows import MATH_MODULE, Builtin, Imported, Shadow
-from nestvmap.interpreter.python.twins import MATH, TWINS
+from nestvmap.python.numbers import strict
+from nestvmap.python.numbers.shadows import MATH_MODULE, Builtin, Imported, Shadow
+from nestvmap.python.numbers.twins import MATH, TWINS
 
 Scope = dict[str, Any]
 # These call `int` and `float` to get what their C code takes.

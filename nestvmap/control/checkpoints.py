@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from nestvmap._compat import _torch
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
-from nestvmap.interpreter.inner import Inner
+from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import REWRITES, Run
 
 

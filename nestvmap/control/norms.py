@@ -26,7 +26,7 @@ from nestvmap.batching.registry import resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of
-from nestvmap.interpreter.inner import Inner
+from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import Run, running
 
 pytree = _torch.pytree

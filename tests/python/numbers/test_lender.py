@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import explain, vmap
-from nestvmap.interpreter.python import plans
+from nestvmap.python.numbers import plans
 
 STRICT = {"fallback": "error", "split": "error"}
 

@@ -29,7 +29,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import make_number
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
-from nestvmap.interpreter.inner import Inner, in_order
+from nestvmap.control.inner import Inner, in_order
 from nestvmap.interpreter.run import Run
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}

@@ -25,8 +25,8 @@ from nestvmap.batching.registry import Op
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands, packed_of
 from nestvmap.batching.traits import traits_of
-from nestvmap.interpreter.autograd import holding, holds_examples, layout_of, repacked
-from nestvmap.interpreter.inner import Inner
+from nestvmap.control.autograd import holding, holds_examples, layout_of, repacked
+from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import Run
 from nestvmap.nested import Jagged, Partition
 from nestvmap.nested.layout import rearrange

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.number import Number
-from nestvmap.call import objects
 from nestvmap.nested import Jagged
+from nestvmap.python.state import objects
 
 Build = Callable[[Sequence[Any]], Any]  # from all the leaves, to one part of the tree
 BATCHES = Tensor, Jagged, list

@@ -22,7 +22,7 @@ from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import make_size
 from nestvmap.batching.state import THREAD, outlived
-from nestvmap.call import objects, trees
+from nestvmap.python.state import objects, trees
 
 _UNREAD: Any = object()
 

@@ -14,7 +14,7 @@ import weakref
 from typing import Any
 
 from nestvmap.batching.number import PYTHON
-from nestvmap.interpreter.python.twins import MATH, TWINS
+from nestvmap.python.numbers.twins import MATH, TWINS
 
 _LOCK = threading.RLock()
 _KNOWN: weakref.WeakValueDictionary[Any, Shadow] = weakref.WeakValueDictionary()

@@ -24,11 +24,11 @@ from nestvmap.batching.signals import Split
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import EXACT_SIZES, to_batch
-from nestvmap.interpreter.python import strict
-from nestvmap.interpreter.python.plans import plan_for, shadow_for, takes_numbers
-from nestvmap.interpreter.python.shadows import Shadow
-from nestvmap.interpreter.python.twins import TWINS, broadcast_shapes
-from nestvmap.interpreter.reach import reachable
+from nestvmap.python.numbers import strict
+from nestvmap.python.numbers.plans import plan_for, shadow_for, takes_numbers
+from nestvmap.python.numbers.shadows import Shadow
+from nestvmap.python.numbers.twins import TWINS, broadcast_shapes
+from nestvmap.python.state.reach import reachable
 from nestvmap.report import user_line
 
 # One step of arithmetic on per-example numbers costs about as much as this many small plain ops.

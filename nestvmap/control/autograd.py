@@ -23,11 +23,11 @@ from nestvmap.batching.registry import resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import same
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
-from nestvmap.interpreter.inner import Inner
-from nestvmap.interpreter.reach import reachable
+from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import REWRITES, Run
 from nestvmap.nested import Jagged, pack
 from nestvmap.nested.layout import rearrange
+from nestvmap.python.state.reach import reachable
 from nestvmap.report import user_line
 
 Layout = Tensor | Jagged  # a batch that stands only for its shapes

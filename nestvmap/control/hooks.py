@@ -22,9 +22,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from nestvmap._compat import _torch
 from nestvmap._compat._registry import Feature, patch, why_lost
 from nestvmap.batching.state import THREAD
+from nestvmap.control import autograd, batch_norm, checkpoints, functions, transforms  # noqa: F401
+from nestvmap.control.dense_vmap import DenseVmap
 from nestvmap.errors import NestvmapError
-from nestvmap.interpreter import autograd, batch_norm, checkpoints, functions, transforms  # noqa: F401
-from nestvmap.interpreter.dense_vmap import DenseVmap
 from nestvmap.interpreter.run import running
 from nestvmap.kernels import backend
 

@@ -18,7 +18,7 @@ from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.memory import policy
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.tensor import is_batched
-from nestvmap.interpreter.inner import Inner
+from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import REWRITES, Run
 
 
