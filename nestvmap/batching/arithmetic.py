@@ -161,7 +161,7 @@ def _form(x: Any) -> Any:
 
 def gather(run: Pass, results: list[Any]) -> Any:
     """The examples' results, all of one form, as one value: a plain one if they agree."""
-    first, run.asked = results[0], True
+    first = results[0]
     if type(first) is tuple:
         return tuple(gather(run, list(column)) for column in zip(*results))
     if _form(first) not in (int, float):
@@ -265,7 +265,7 @@ def _integer(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Size:
         wide = op(_values(run, a, torch.float64), _values(run, b, torch.float64))
         run.require(wide.abs() < LIMIT, "arithmetic on sizes does not fit 64 bits")
     values = op(_values(run, a, torch.int64), _values(run, b, torch.int64))
-    known = len(run.numbers)
+    known = len(run.batch.numbers)
     if run.traced:
         total = _total(run, op, a, b)
         size = Size(run, Partition(values, total), algebra.bounds(op, _bounds(a), _bounds(b)))
@@ -273,7 +273,7 @@ def _integer(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Size:
         size.guarded = algebra.bounds(op, _bounds(a, guarded=True), _bounds(b, guarded=True))
     else:
         size = make_size(run, values)
-    if terms is not None and len(run.numbers) > known:
+    if terms is not None and len(run.batch.numbers) > known:
         size.terms = terms
     run.cache[key] = size
     return size
@@ -319,8 +319,6 @@ def branch(a: Any, comparison: Callable[..., Any], b: Any) -> bool:
     In eager mode this may split the batch. When traced it guards on the inputs' lengths.
     """
     run = next((x.run for x in (a, b) if isinstance(x, Number)), None)
-    if run is not None:
-        run.asked = True
     if run is not None and run.traced:
         answer = algebra.compare(comparison, _bounds(a, guarded=True), _bounds(b, guarded=True))
         if answer is not None:

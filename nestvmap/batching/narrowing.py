@@ -46,12 +46,6 @@ def places_in(whole: Sequence[int], part: Sequence[int]) -> Sequence[int]:
     return [place[index] for index in part]
 
 
-def pick(indices: Sequence[int], places: Sequence[int]) -> Sequence[int]:
-    if isinstance(places, range):
-        return indices[places.start : places.stop]
-    return [indices[i] for i in places]
-
-
 def take(batch: Tensor | Jagged, index: Any) -> Any:
     """The examples at a slice, or at a CPU tensor of places."""
     if isinstance(batch, Jagged) or type(index) is slice:
@@ -100,7 +94,7 @@ def narrow(run: Pass, places: Sequence[int], exact: bool) -> None:
 
     Unless `exact`, the gradients do not matter, so a shared weight is never copied.
     """
-    index, tensors = as_index(places), run.live_tensors()
+    index, tensors = as_index(places), run.batch.live_tensors()
     rows: dict[int, Any] = {}
     cut: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # many views share one buffer
     for x in tensors:
@@ -115,8 +109,8 @@ def narrow(run: Pass, places: Sequence[int], exact: bool) -> None:
                 cut[key] = x.packed, take(x.packed, slice(len(places)) if same else rows[id(grid)])
         x.packed = cut[key][1]
         x.packed.nestvmap_narrowed = True
-    numbers = run.live_numbers()
-    run.count = len(places)
+    numbers = run.batch.live_numbers()
+    run.batch.keep(places)
     for number in numbers:
         with _torch.lasting():
             number.values = number.values[index]

@@ -51,7 +51,7 @@ class Number:
 
     def __init__(self, run: Pass, values: Tensor) -> None:
         self.run, self.values = run, values
-        run.numbers.append(self)
+        run.batch.numbers.append(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -75,7 +75,9 @@ class Number:
     def expire(self) -> None:
         if self.caches:  # the first to expire does it for all, as a key may hold several
             for cache in {
-                cache for number in self.run.numbers for cache in getattr(number, "caches", ())
+                cache
+                for number in self.run.batch.numbers
+                for cache in getattr(number, "caches", ())
             }:
                 _forget(cache, self.run)
         kept = {"value": self.values[0].item()} if self.run.plain or self.stays else {}
@@ -87,8 +89,6 @@ class Number:
         run = self.run
         if not run.alive:
             raise outlived("size")
-        if not run.busy:
-            run.asked = True
         return self if run.inner is None else run.innermost().lift(self)
 
     def item(self, reason: Reason = Divergence.SIZE_AS_NUMBER) -> Any:

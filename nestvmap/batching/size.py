@@ -15,7 +15,7 @@ from nestvmap.batching import algebra
 from nestvmap.batching.number import Flag, Number, Real
 from nestvmap.batching.reasons import Divergence, Reason
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.state import Pass
+from nestvmap.batching.state import Fact, Pass
 from nestvmap.nested import Partition
 
 _SERIALS = itertools.count(1)
@@ -64,11 +64,9 @@ class Size(Number, torch.SymInt):  # type: ignore[misc, override]
             self.run.require(self.values >= k, reason)
 
     def item(self, reason: Reason = Divergence.SIZE_AS_NUMBER) -> Any:
-        self.run.asked = True
         return super().item(reason) if self.constant is None else self.constant
 
     def __index__(self) -> int:
-        self.run.asked = True
         return self.digits(sys._getframe(1)) if self.constant is None else self.constant
 
     __int__ = __index__
@@ -102,7 +100,7 @@ def make_size(
 
 def read_size(run: Pass, values: Tensor, bounds: algebra.Bounds = (0, None)) -> Size:
     """A size that depends on a tensor's values, and so perhaps on a random draw."""
-    run.reads_values = True
+    run.note(Fact.READ_VALUES)
     return make_size(run, values, bounds)
 
 

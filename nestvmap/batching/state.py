@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.batching.memory.storages import Storages
+from nestvmap.batching.batch import Batch
+from nestvmap.batching.memory.storages import Ledger
 from nestvmap.batching.reasons import NotCompiled, Reason
 from nestvmap.batching.signals import Rerun, Signal, Split, Unmet
 from nestvmap.errors import NestvmapError
@@ -42,39 +44,75 @@ def outlived(what: str) -> NestvmapError:
     )
 
 
+class Phase(enum.Enum):
+    USER = "the user's code runs, and a signal narrows the pass on the spot"
+    OP = "an op runs, which a signal ends"
+    PAUSED = "torch's own code works on packed tensors, so ops go straight through"
+    CLOSED = "the pass has ended"
+
+
+USER, OP, PAUSED, CLOSED = Phase  # looking a member up on an enum is slow
+
+
+class Fact(enum.Enum):
+    """What a pass has seen. It learns facts through `note`, and never forgets one."""
+
+    DREW = "a random op has run"
+    READ_VALUES = "some size or number has come from a tensor's values"
+    PINNED = "a backward pass will run the user's code for each of its examples"
+    TAINTED = "its gradients will not do, but those of a pass of this width would"
+    CHECKPOINTS = "a checkpoint may repeat some of its ops"
+    BRANCHED = "some of the function has run for only some of its examples"
+    AS_TEXT = "some text describes all examples at once"
+    USES_OUTER = "an inner pass has used a per-example value of the pass around it"
+
+
+def _of_batch(name: str) -> Any:
+    return property(attrgetter(f"batch.{name}"))
+
+
 class Pass:
-    """What the values of one pass share. The dispatcher's subclass supplies the rest."""
+    """A batch, and one phase. Only its own methods assign to its fields."""
 
     mode: torch.overrides.TorchFunctionMode
+    idle = OP  # its phase between ops
+    count: int = _of_batch("count")
+    indices: Sequence[int] = _of_batch("indices")
+    cache: dict[Any, Any] = _of_batch("cache")
 
-    def __init__(self, count: int, device: torch.device, randomness: str, traced: bool) -> None:
-        self.count, self.device, self.randomness = count, device, randomness
-        self.traced = traced  # under torch.compile: tensors have no values, `count` is a symbol
-        self.host = device if traced else torch.device("cpu")  # where sizes keep their numbers
-        self.indices: Sequence[int] = ()  # the number of each example in the call
-        self.budget = 0  # the bytes that one buffer should stay within; 0 for no limit
+    def __init__(self, batch: Batch, randomness: str, budget: int = 0) -> None:
+        self.batch, self.randomness, self.ledger = batch, randomness, Ledger()
+        self.device, self.host, self.traced = batch.device, batch.host, batch.traced
+        self.phase = self.idle
+        self.seen: set[Fact] = set()
+        self.budget = budget  # the bytes that one buffer should stay within; 0 for no limit
         self.ops = 0  # how many of the user's ops have run batched
         self.weights = 0  # the bytes of shared weights that its products have read
-        self.reads_values = False  # some size or number has come from a tensor's values
-        self.asked = False  # Python has used a per-example value, on which it may branch
         self.inner: Pass | None = None  # the pass of a branch or loop body that is running in it
-        self.alive = True
         self.plain = False  # it is down to one example, and its wrappers have become plain tensors
-        self.busy = True  # an op is running, which a signal can end
-        self.paused = False  # while torch's own transforms work on packed tensors
-        self.checkpoints = False  # whether one of them may repeat some of its ops
         self.depth = 0  # how many rules are running
         self.signal: Signal | None = None
         self.crashes: list[tuple[Any, Exception]] = []  # of rules, during the user's current op
-        self.tensors: list[weakref.ref[Any]] = []  # every wrapper, so that narrowing finds it
-        self.numbers: list[Any] = []
-        self.cache: dict[Hashable, Any] = {}  # sizes and grids
         self.notes: dict[str, Any] = {}  # what one rule leaves for a later one
-        self.memories: dict[int, Any] = {}  # by storage, for plain tensors with per-example views
-        self.shared = Storages()  # of the plain tensors that were read
-        self.has_twins = False  # whether any plain tensor has a per-example twin
-        self.exposed = Storages()  # of those made in the pass that NumPy or the like can write to
-        self.token = object()  # marks the storages made during this pass
+
+    @property
+    def busy(self) -> bool:
+        return self.phase is OP
+
+    @property
+    def alive(self) -> bool:
+        return self.phase is not CLOSED
+
+    def shift(self, phase: Phase) -> Phase:
+        """Go into another phase. Returns the one to come back to."""
+        before, self.phase = self.phase, phase
+        return before
+
+    def note(self, *facts: Fact) -> None:
+        self.seen.update(facts)
+
+    def note_weights(self, nbytes: int) -> None:
+        self.weights += nbytes
 
     def compute(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op on per-example values, for a rule."""
@@ -116,18 +154,6 @@ class Pass:
         """Whether autograd has recorded anything in this pass."""
         raise NotImplementedError
 
-    def live_tensors(self) -> list[Any]:
-        live = [x for ref in self.tensors if (x := ref()) is not None and "packed" in x.__dict__]
-        self.tensors = list(map(weakref.ref, live))
-        return live
-
-    def live_numbers(self) -> list[Any]:
-        """The numbers that are in use. What was cached about them is forgotten."""
-        known = list(map(weakref.ref, self.numbers))
-        self.numbers, self.cache = [], {}
-        self.numbers = [number for ref in known if (number := ref()) is not None]
-        return self.numbers[:]
-
     def require(self, condition: Tensor, reason: str) -> None:
         """The loop raises unless `condition` holds everywhere. Decline, so that it gets to.
 
@@ -160,7 +186,6 @@ class Pass:
         self, answers: Tensor | Sequence[Any], reason: Reason, subject: str = "", once: bool = False
     ) -> Any:
         """The answer that all examples give to a question from Python, after a split if need be."""
-        self.asked = True
         if self.traced:
             self.abort(Rerun(NotCompiled.VALUE_NEEDED, reason.about(subject)))
         if isinstance(answers, Tensor):
@@ -178,10 +203,6 @@ class Pass:
 
     def close(self) -> None:
         """Disarm whatever escaped, and break the cycles so that buffers are freed at once."""
-        self.alive = False
-        for number in self.numbers:
-            number.expire()
-        for memory in self.memories.values():
-            memory.expire()
-        self.signal, self.numbers, self.cache, self.memories = None, [], {}, {}
-        self.tensors, self.notes = [], {}
+        self.phase, self.signal, self.notes = CLOSED, None, {}
+        self.batch.close()
+        self.ledger.close()

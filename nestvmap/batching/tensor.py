@@ -16,10 +16,9 @@ from nestvmap.batching.number import Number, exact
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Size, make_size
-from nestvmap.batching.state import THREAD, Pass, outlived
+from nestvmap.batching.state import CLOSED, OP, THREAD, Fact, Pass, outlived
 from nestvmap.nested import Jagged, Partition
 
-AS_TEXT = "as text"  # in a pass's notes: some text describes all examples at once
 EXACT_SIZES = "exact sizes"  # in a pass's notes: true while the user's code needs real ints
 
 
@@ -95,13 +94,11 @@ class BatchedNested(Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        if self.run is None or not self.run.alive:
+        run = self.run
+        if run is None or run.phase is CLOSED:
             raise outlived("tensor")
-        if not self.run.busy:
-            if self.axes:  # Python can compare two sizes unseen, by their identity
-                self.run.asked = True
-            if self.run.notes.get(EXACT_SIZES):
-                return torch.Size(map(exact, self.dims))
+        if run.notes and run.phase is not OP and run.notes.get(EXACT_SIZES):
+            return torch.Size(map(exact, self.dims))
         return torch.Size(self.dims)
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
@@ -135,7 +132,7 @@ class BatchedNested(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         if self.run is None or not self.run.alive:
             return "BatchedNested(<its vmap call has returned>)"
-        self.run.notes[AS_TEXT] = self.run.asked = True
+        self.run.note(Fact.AS_TEXT)
         if self.run.traced:
             shapes = repr(list(self.dims))
         else:
@@ -161,9 +158,10 @@ def wrap(
         axes = tuple([i for i, d in enumerate(dims) if type(d) is Size])
     x.run, x.packed, x.dims, x.axes = run, packed, tuple(dims), axes
     x.dtype, x.device, x.ndim = dtype, device, len(dims)
-    run.tensors.append(weakref.ref(x))
-    if not len(run.tensors) % 4096:
-        run.live_tensors()  # which forgets the others
+    known = run.batch.tensors
+    known.append(weakref.ref(x))
+    if not len(known) % 4096:
+        run.batch.live_tensors()  # which forgets the others
     return x
 
 

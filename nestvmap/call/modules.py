@@ -153,7 +153,7 @@ class Modules:
         Returns whether the pass changed something that later examples may depend on. `in_step`
         says that all examples so far have taken the same way through the function.
         """
-        escaped = run.has_twins or run.live_tensors() or run.live_numbers()
+        escaped = run.ledger.has_twins or run.batch.live_tensors() or run.batch.live_numbers()
         if not (escaped or self.touched):
             return self.changed()
         with _torch.no_torch_function():
@@ -165,7 +165,7 @@ class Modules:
                 in_step
                 and not self._resized()
                 and all((id(x), identity(key)) in assigned or id(x) in lists for x, key in stores)
-                and all(_is_record(change, run.shared) for change in changes)
+                and all(_is_record(change, run.ledger.shared) for change in changes)
             )
             varies = any(_varies(run, x) for holder, key in stores for x in _leaves(holder[key]))
             place = run.count - 1 if only_records else 0
@@ -187,7 +187,7 @@ class Modules:
                 closed = issubclass(type(x), (Tensor, Number, Pass, type, types.ModuleType))
                 x = vars(x) if type(x).__dictoffset__ and not closed else ()
             holders[id(x)] = x
-        kinds = (tuple, Number, Tensor if run.has_twins else BatchedNested)
+        kinds = (tuple, Number, Tensor if run.ledger.has_twins else BatchedNested)
         for holder in holders.values():
             for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
                 if issubclass(type(value), kinds) and any(
@@ -223,7 +223,7 @@ def _mapped(f: Callable[[Any], Any], value: Any) -> Any:
 def _belongs(run: Pass, x: Any) -> bool:
     if is_batched(x):
         return x.run is run
-    return run.has_twins and issubclass(type(x), Tensor) and alias.has_twin(run, x)
+    return run.ledger.has_twins and issubclass(type(x), Tensor) and alias.has_twin(run, x)
 
 
 def _is_data(x: Any) -> bool:

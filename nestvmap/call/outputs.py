@@ -171,7 +171,7 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
         dtype = torch.get_default_dtype() if type(value) is Real else None
         return upload(value.values.to(dtype, copy=True), run.device)
     value = _as_tensor(value, run.device)
-    run.shared.add(value)
+    run.ledger.shared.add(value)
     return value.expand(run.count, *value.shape).clone()
 
 

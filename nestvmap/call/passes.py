@@ -15,8 +15,8 @@ from nestvmap.batching.narrowing import as_index
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
-from nestvmap.batching.state import THREAD
-from nestvmap.batching.tensor import AS_TEXT, BatchedNested, from_batch, to_batch
+from nestvmap.batching.state import THREAD, Fact
+from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.call import outputs, writeback
 from nestvmap.call.groups import Column, Group
 from nestvmap.call.inputs import Mapped
@@ -72,10 +72,6 @@ def _run(
     run: Run, lender: Lender, call: Callable[[list[Any]], Any], group: Group, out_dims: Any
 ) -> Finished | None:
     values = [_enter(run, column, group.indices) for column in group.columns]
-    inference = torch.is_inference_mode_enabled()
-    run.lacks_history = lambda: (
-        inference or any(column.requires_grad(group.indices) for column in group.columns)
-    )
     try:
         with run.mode, lender:
             out = call(group.build(values))
@@ -91,11 +87,11 @@ def _run(
         elif run.spoiled is None:
             raise
         error.__traceback__ = error.__traceback__ if run.recorder.fallback == "error" else None
-        torch.set_grad_enabled(run.grad_mode)  # the function never got to restore it
+        torch.set_grad_enabled(run.context.grad_mode)  # the function never got to restore it
         return None
     if run.spoiled:
         return Finished(outputs.flatten(None, None, ()), [])
-    if run.grad_mode or not run.may_record:
+    if run.context.grad_mode or not run.context.may_record:
         return run.apply(_leave, group, values, out, out_dims)
     with torch.enable_grad():  # the function has turned gradients on, so results keep their history
         finished = run.apply(_leave, group, values, out, out_dims)
@@ -125,7 +121,7 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
 def _leave(run: Run, group: Group, values: list[Any], out: Any, out_dims: Any) -> Finished:
     fields.check_unchanged(run)
     results = outputs.flatten(out, out_dims, run.indices)
-    if AS_TEXT in run.notes and any(type(x.value) is outputs.Objects for x in results.leaves):
+    if Fact.AS_TEXT in run.seen and any(type(x.value) is outputs.Objects for x in results.leaves):
         run.spoil(Rerun(LoopOnly.TENSOR_AS_TEXT))
     for leaf in results.leaves:
         if run.plain:

@@ -15,14 +15,17 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from nestvmap._compat import _torch
 from nestvmap.batching import budget
+from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import policy
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.randomness import HiddenDraws
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Shrink, Split
-from nestvmap.batching.state import THREAD
+from nestvmap.batching.state import THREAD, Fact
 from nestvmap.call import outputs, writeback
 from nestvmap.call.groups import Group, Unlike, make_group
 from nestvmap.call.inputs import Mapped, find_mapped
@@ -224,25 +227,30 @@ class Call:
         group, writes = task.group.take(task.indices), len(self.guard.overwritten)
         hidden, tape, finished = HiddenDraws(), Tape(task.draws), None
         most, calls = 0 if self.sizer is None else self.sizer.base, TALLY.calls
-        THREAD.run = run = Run(task.indices, self.guard, tape, self._inputs, most)
-        run.fewest = 0 if self.sizer is None else self.sizer.fewest(run.count)
+        count, inference = len(task.indices), torch.is_inference_mode_enabled()
+        fewest = 0 if self.sizer is None else self.sizer.fewest(count)
+        lacks = lambda: inference or any(c.requires_grad(group.indices) for c in group.columns)
+        batch = Batch(count, self.guard.device, task.indices)
+        THREAD.run = run = Run(batch, self.guard, tape, self._inputs, most, fewest, lacks)
         try:
             try:
                 finished = run_pass(run, self._call, group, self.out_dims)
             finally:
                 self.in_step &= all(type(dropped.signal) is Shrink for dropped in run.dropped)
-                self.shared.update(run.shared)
-                run.shared = self.shared
+                self.shared.update(run.ledger.shared)
+                run.ledger.shared = self.shared
                 changed = self.modules.make_plain(run, self.in_step)
         finally:
             THREAD.run = None
             run.close()
-            if run.pinned and changed and run.count > 1:  # its graph cannot be cut to one example
+            if (
+                Fact.PINNED in run.seen and changed and run.count > 1
+            ):  # its graph cannot be cut to one example
                 run.spoil(Rerun(LoopOnly.MODULE_STATE))
             # The change may come from a branch that the first example does not take.
-            first_alone = run.branched and changed and run.count > 1
+            first_alone = Fact.BRANCHED in run.seen and changed and run.count > 1
             # Set-up that has finished stands, as it may have reached further than the modules.
-            repeats = run.spoiled is not None or run.tainted or first_alone
+            repeats = run.spoiled is not None or Fact.TAINTED in run.seen or first_alone
             if finished is None or (repeats and not self.modules.was_set_up()):
                 self.modules.restore()
                 changed = False
@@ -250,11 +258,11 @@ class Call:
         self.loop_ops += max(run.ops - task.reached, 0) * run.count
         if self.sizer is not None:
             self.sizer.review(task.group, run, TALLY.calls - calls)
-        if drawer := hidden.drawer(run.drew or run.plain):
+        if drawer := hidden.drawer(Fact.DREW in run.seen or run.plain):
             self._hidden_draw(drawer)
         if self.guard.statistics is not None and not self._whole(run, task, changed):
             return self.guard.undo(writes)
-        if run.pinned and self.loop_only is not None:
+        if Fact.PINNED in run.seen and self.loop_only is not None:
             run.spoil(self.loop_only)
         if repeats or run.spoiled is not None:
             self.guard.undo(writes)
@@ -269,9 +277,6 @@ class Call:
             assert finished is not None
             self.finished.append((task.group, finished))
             self.furthest = max(self.furthest, run.indices[-1])
-            # With no question asked, every example of the group runs the ops that this pass ran.
-            unseen = run.asked or run.branched or run.pinned
-            task.group.harmless |= not (unseen or run.drew or drawer or changed or finished.written)
         if changed or self.loop_only is not None:
             self._discard_after(run.indices[0])
         for dropped in run.dropped:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from nestvmap._compat import _dynamo, _torch
 from nestvmap.batching.arithmetic import REAL, in_graph
+from nestvmap.batching.batch import Batch
 from nestvmap.batching.layout import agree
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import Number
@@ -139,8 +140,8 @@ def outcome() -> Any:
 @torch.compiler.allow_in_graph
 def begin(first: Tensor, count: int, randomness: str) -> Tensor:
     recorder = Recorder("error", "error")
-    run = Dispatcher(count, first.device, randomness, recorder, Rewind(randomness), traced=True)
-    run.watches_functions = False  # `close_gaps` does
+    run = Dispatcher(Batch(count, first.device), randomness, recorder, Rewind(randomness))
+    run.expect(run.context._replace(watches_functions=False))  # `close_gaps` does
     _THIS.session = Session(run)
     _THIS.session.token = first.new_empty(0, dtype=torch.bool)
     return _THIS.session.token
@@ -159,7 +160,7 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
     tensors: list[Tensor] = []
     with _active(run), _dynamo.sizes_from_values():
         try:
-            if run.has_twins and (node := _dynamo.current_node()) is not None:
+            if run.ledger.has_twins and (node := _dynamo.current_node()) is not None:
                 _check_twins(run, node)
             args, kwargs = session.load(args), session.load(kwargs)
             out = run.dispatch(function, args, kwargs) if of_torch else function(run, *args)
@@ -174,7 +175,7 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
             failure = f"{name_of(function)} raised {type(error).__name__}: {error}"
     if failure is not None and _dynamo.current_node() is None:
         raise NestvmapError(f"vmap could not be compiled: {failure}")
-    _THIS.outcome = failure, described, run.has_twins
+    _THIS.outcome = failure, described, run.ledger.has_twins
     session.token = token.clone()
     if function is end:
         _THIS.session = None
@@ -206,7 +207,7 @@ class _OwnPass(Dispatcher):
 def own_pass(first: Tensor, count: int, randomness: str) -> Iterator[Dispatcher]:
     """A traced pass for a caller that runs the function itself."""
     recorder = Recorder("error", "error")
-    run = _OwnPass(count, first.device, randomness, recorder, Rewind(randomness), traced=True)
+    run = _OwnPass(Batch(count, first.device), randomness, recorder, Rewind(randomness))
     _THIS.session = Session(run)
     try:
         with _active(run):
@@ -256,8 +257,8 @@ def enter_tensor(
 def note_new(run: Dispatcher, result: Any, arguments: Any) -> None:
     found = operands(arguments, [])
     for x in found:
-        run.shared.add(x)
-    policy.mark_new(run.token, result, found)
+        run.ledger.shared.add(x)
+    policy.mark_new(run.ledger.token, result, found)
 
 
 def leave(run: Dispatcher, value: Any, dim: int | None, name: str) -> Any:
@@ -280,7 +281,7 @@ def end(run: Dispatcher) -> None:
     storages = [id(_torch.storage_of(buffer)) for _, buffer, _ in inputs]
     for (x, buffer, writable), storage in zip(inputs, storages):
         if x.memory.version:
-            if not writable or buffer in run.shared or storages.count(storage) > 1:
+            if not writable or buffer in run.ledger.shared or storages.count(storage) > 1:
                 run.abort(Rerun(NotCompiled.INPUT_WRITE))
             if node is not None:
                 _dynamo.guard_own_memory(buffer)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from nestvmap._compat import _dynamo, _dynamo_patches, _torch
 from nestvmap._compat._registry import Feature, why_lost
+from nestvmap.batching.state import OP, PAUSED, Phase
 from nestvmap.call import inputs, outputs
 from nestvmap.call.groups import Column, make_group
 from nestvmap.call.inputs import Mapped, batch_size, find_mapped
@@ -25,17 +26,23 @@ CONSTANTS = (str, complex, torch.dtype, torch.device, torch.layout, torch.memory
 
 
 class Tracer(TorchFunctionMode):
+    idle = OP
+
     def __init__(self, token: Tensor) -> None:
         self.token = token
-        self.paused = False
+        self.phase = OP
         self.has_twins = False
         self.values: dict[str, Any] = {}
         self.inputs: list[tuple[Partition, Any]] = []
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.paused:
+        if self.phase is PAUSED:
             return op(*args, **(kwargs or {}))
         return self.dispatch(op, args, kwargs or {})
+
+    def shift(self, phase: Phase) -> Phase:
+        before, self.phase = self.phase, phase
+        return before
 
     def varies(self, x: Any) -> bool:
         return isinstance(x, (TracedTensor, TracedNumber))

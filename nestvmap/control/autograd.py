@@ -22,6 +22,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import same
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import REWRITES, Run
@@ -96,7 +97,7 @@ def grad(run: Run, outputs: Any, inputs: Any, grad_outputs: Any = None, **option
     if found is None:
         return NotImplemented
     ys, cotangents, xs = found
-    if run.tainted:  # these results will be thrown away, and the history has gaps
+    if Fact.TAINTED in run.seen:  # these results will be thrown away, and the history has gaps
         options |= {"allow_unused": True, "materialize_grads": True}
     with run.pause():
         grads = torch.autograd.grad(ys, list(map(alias.in_graph, xs)), cotangents, **options)
@@ -117,7 +118,7 @@ def _can_reach_all_uses(run: Run, xs: Sequence[BatchedNested]) -> bool:
     if any(was_narrowed(alias.in_graph(x)) for x in xs):
         if not run.dropped:  # examples left a loop's body, and would again
             return False
-        run.tainted = True
+        run.note(Fact.TAINTED)
     return True
 
 
@@ -161,7 +162,7 @@ def _too_early(run: Run | None) -> bool:
 
 
 def _note(run: Run, hook: str) -> None:
-    run.pinned = True
+    run.note(Fact.PINNED)
     run.recorder.fell_back(hook, "a hook is written for one example", user_line())
 
 

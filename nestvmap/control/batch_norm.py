@@ -54,7 +54,7 @@ def batch_norm(
 
 def _own(run: Run, *buffers: Tensor) -> bool:
     return not run.plain and all(
-        is_batched(run.own(x)) or policy.is_new(run.token, x) for x in buffers
+        is_batched(run.own(x)) or policy.is_new(run.ledger.token, x) for x in buffers
     )
 
 
@@ -66,7 +66,7 @@ def _together(run: Run, input: Tensor, *others: Any) -> Any:
         batched(run.own(input)),
         tuple(run.own(t) if isinstance(t, Tensor) else t for t in others),
     )
-    if isinstance(run, Inner) or run.level != run.first_level or any(map(is_batched, others)):
+    if isinstance(run, Inner) or not run.context.outermost or any(map(is_batched, others)):
         cause = "it is inside a branch or a torch.func transform, or has per-example parameters"
         raise run.recorder.fail(policy.needs_one_pass(cause))
     try:

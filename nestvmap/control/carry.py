@@ -169,8 +169,8 @@ def put_aside(inner: Inner, tree: Any, places: Sequence[int]) -> Part:
             return Share(x.values[... if index is None else index], True) if x.run is inner else x
         if isinstance(x, Tensor) and type(x) is not BatchedNested:
             x = alias.latest(inner, x)
-            if type(x) is not BatchedNested and policy.is_new(inner.token, x):
-                policy.adopt(inner.outer.token, x)
+            if type(x) is not BatchedNested and policy.is_new(inner.ledger.token, x):
+                policy.adopt(inner.outer.ledger.token, x)
         elif _may_change(x):
             inner.spoil(Rerun(LoopOnly.CARRY, type(x).__name__))
         if type(x) is not BatchedNested or x.run is not inner:

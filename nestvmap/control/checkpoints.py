@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from nestvmap._compat import _torch
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
+from nestvmap.batching.state import Fact
 from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import REWRITES, Run
 
@@ -28,7 +29,7 @@ def recomputing(run: Run, recompute: Callable[..., None]) -> Callable[..., None]
     if isinstance(run, Inner) or in_grad_norm or _torch.saved_tensor_hook() is not None:
         run.leave_batch(Rerun(LoopOnly.SAVED_TENSOR_HOOK))
     if not run.plain:
-        run.pinned = run.checkpoints = True
+        run.note(Fact.PINNED, Fact.CHECKPOINTS)
 
     def in_pass(*args: Any, **kwargs: Any) -> None:
         with run.woken():

@@ -14,6 +14,7 @@ from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size, same
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import is_batched, to_batch
 from nestvmap.control import rows
 from nestvmap.control.inner import Inner, as_tensor, in_order, run_inside
@@ -45,7 +46,7 @@ class DenseVmap:
             return NotImplemented
         # A checkpoint must recompute in the same steps, and has no budget then.
         budget = 0 if _torch.is_checkpoint_hook(_torch.saved_tensor_hook()) else run.budget
-        parts = run_inside(run, self.n.partition.owners(run.host), self._body, budget)
+        parts = run_inside(run, self.n.partition.owners(run.host), self._body, budget, maps=True)
         leaves = None if parts is None else run.apply(self._stack, parts)
         if leaves is None:
             return NotImplemented
@@ -85,7 +86,6 @@ class DenseVmap:
         return leaves
 
     def _body(self, inner: Inner, parts: list[Any]) -> None:
-        inner.maps = True
         leaves = inner.apply(self._enter)
         out = self.func(*pytree.tree_unflatten(leaves, self.spec), **self.kwargs)
         parts.append(inner.apply(self._leave, leaves, out))
@@ -95,7 +95,7 @@ class DenseVmap:
             return None
         if inner.written() or any(given[i].memory.version for i in self.places):
             self._refuse(inner, "writes to its arguments")
-        if inner.drew and self.randomness != inner.randomness:
+        if Fact.DREW in inner.seen and self.randomness != inner.randomness:
             self._refuse(inner, "draws with another randomness than the call")
         leaves, self.out_spec = pytree.tree_flatten(out)
         one = (
@@ -110,14 +110,14 @@ class DenseVmap:
         batches = [
             y if d is None else to_batch(batched(inner.own(y))) for y, d in zip(leaves, dims)
         ]
-        self.varies |= inner.uses_outer or inner.drew
+        self.varies |= bool(inner.seen & {Fact.USES_OUTER, Fact.DREW})
         return as_tensor(inner.indices), batches, [self._viewed(inner, given, y) for y in leaves]
 
     def _viewed(self, inner: Inner, given: list[Any], y: Tensor) -> list[alias.Memory]:
         """The outer pass's memories that a result may share, as in torch a view stays one."""
         run, y = self.run, inner.own(y)
         if not is_batched(y):
-            return [] if policy.is_new(inner.token, y) else [alias.memory_of(run, y)]
+            return [] if policy.is_new(inner.ledger.token, y) else [alias.memory_of(run, y)]
         ours = [] if y.memory is None else y.memory.peers or [y.memory]
         with inner.running(run):
             mapped = [run.own(self.leaves[i]) for i in self.places if given[i].memory in ours]

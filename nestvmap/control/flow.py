@@ -23,7 +23,7 @@ from nestvmap.batching.randomness import HiddenDraws
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
-from nestvmap.batching.state import THREAD
+from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.control import carry as carried
 from nestvmap.control import rows
@@ -99,7 +99,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: 
             mixed, going = _ask(cond_fn(*state))
             if mixed is not None:
                 _finish(inner, parts, (state, given), [i for i, on in enumerate(going) if not on])
-                inner.apply(Inner.retire, [i for i, on in enumerate(going) if on])
+                inner.apply(Inner.narrow_to, [i for i, on in enumerate(going) if on])
             elif not going:
                 return _finish(inner, parts, (state, given), None)
 
@@ -201,9 +201,10 @@ class _Scan:
             if going < inner.count:
                 _finish(inner, parts, (carry, self.init), range(going, inner.count))
                 if not going:
-                    inner.tainted |= bool(inner.dropped)  # their first ys are among the others'
+                    if inner.dropped:  # their first ys are among the others'
+                        inner.note(Fact.TAINTED)
                     return
-                inner.apply(Inner.retire, range(going))
+                inner.apply(Inner.narrow_to, range(going))
             xs = inner.apply(self._slices, t)
             carry, y = _pair(self.step(carry, pytree.tree_unflatten(xs, self.spec)))
             parts.append(inner.apply(self._keep, t, xs, y))
@@ -246,7 +247,7 @@ def _inside(
         body(inner, parts)
         if closures.changed(THREAD.call):
             inner.spoil(Rerun(LoopOnly.OUTER_VARIABLE))
-        if hidden and (inner.drew or hidden.drawer(torch_may_have=True)):
+        if hidden and (Fact.DREW in inner.seen or hidden.drawer(torch_may_have=True)):
             inner.spoil(Rerun(LoopOnly.SAME_DRAW))  # the others would be behind in the generator
 
     return run_inside(run, owners, watched)
@@ -266,7 +267,6 @@ def _ask(pred: Any) -> tuple[Any, Any]:
 def _truths(run: Run, pred: Any) -> list[bool] | None:
     if run.plain or not isinstance(pred, (Tensor, Number)) or not is_batched(x := run.own(pred)):
         return None
-    run.asked = True
     run.check_context(True)
     if type(x) is BatchedNested and not same(x.numel(), 1):
         return None
@@ -295,16 +295,18 @@ def _merged(run: Run, parts: list[Part]) -> Any:
             parts = [part for part, form in zip(parts, forms) if form == answers[0]]
             for part in parts:
                 part.places = torch.searchsorted(kept, part.places)
-        run.tainted |= run.records()  # the others' rows are in the inner passes' graphs
+        if run.records():  # the others' rows are in the inner passes' graphs
+            run.note(Fact.TAINTED)
         run.leave_batch(Split(Divergence.CARRY, [answers[i] for i in range(run.count)]))
     for target, value in run.apply(carried.write_back, parts):
         with torch.set_grad_enabled(torch.is_grad_enabled() and value.requires_grad):
             target.copy_(value)
     if run.plain:  # a write needed the loop
         run.give_up(run.cause)  # type: ignore[arg-type]
-    known = len(run.numbers)
+    known = len(run.batch.numbers)
     merged = run.apply(carried.merge, parts)
-    run.reads_values |= len(run.numbers) != known
+    if len(run.batch.numbers) != known:
+        run.note(Fact.READ_VALUES)
     return merged
 
 

@@ -23,6 +23,7 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op
 from nestvmap.batching.signals import Rerun
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands, packed_of
 from nestvmap.batching.traits import traits_of
 from nestvmap.control.autograd import holding, holds_examples, layout_of, repacked
@@ -66,7 +67,7 @@ def _for_each(run: Run, name: str, stock: Any, call: Any) -> Any:
     tensors = [x for x in operands(call, []) if not isinstance(x, Number)]
     for x in tensors:
         if not is_batched(x):
-            run.shared.add(x)
+            run.ledger.shared.add(x)
 
     def on_copies(*args: Any, **kwargs: Any) -> Any:
         """A forward may write to memory that it did not make, which only the loop can follow."""
@@ -87,14 +88,15 @@ def _for_each(run: Run, name: str, stock: Any, call: Any) -> Any:
     on_copies.__name__ = name
     out = fallback.unbind_compute_rebind(run, on_copies, call, draws=False, alone=True)
     if not drawn.equal(torch.get_rng_state()):
-        run.drew = run.tape.unrepeatable = True
+        run.note(Fact.DREW)
+        run.tape.unrepeatable = True
         if run.randomness != "different":
             run.abort(Rerun(LoopOnly.OWN_BACKWARD, name, may_fail=True))
     for y in operands((out,), []):
         for x in tensors:
             if id(x) in viewed and type(y) is BatchedNested:
                 alias.memory_of(run, y).entangle(alias.memory_of(run, x))
-    run.pinned = True
+    run.note(Fact.PINNED)
     run.recorder.fell_back(name, "it does not declare generate_vmap_rule", user_line())
     return out
 
@@ -230,7 +232,8 @@ def _attach(run: Run, cls: Any, ctx: Context, args: Any, results: Any) -> Any:
     attached = [y.like(buffer) for y, buffer in zip(outputs, buffers)]
     for new, old in zip(attached, outputs):  # the forward may have returned its argument
         alias.attach(new, old, None)
-    run.pinned, remaining = True, iter(attached)
+    run.note(Fact.PINNED)
+    remaining = iter(attached)
     return [next(remaining) if isinstance(y, Tensor) else y for y in results]
 
 
@@ -238,7 +241,7 @@ def _may_be_unmapped(run: Inner, args: Any) -> bool:
     """Whether a dense vmap of torch's might call backward once, on the sum over its slices."""
     shared = not any(is_batched(run.own(x)) for x in operands(args, []))
     around = [inner for inner in run.lineage() if isinstance(inner, Inner) and inner.maps]
-    return any(shared or inner.uses_outer for inner in around)
+    return any(shared or Fact.USES_OUTER in inner.seen for inner in around)
 
 
 @dataclass(eq=False)

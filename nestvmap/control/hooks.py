@@ -21,7 +21,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from nestvmap._compat import _torch
 from nestvmap._compat._registry import Feature, patch, why_lost
-from nestvmap.batching.state import THREAD
+from nestvmap.batching.state import PAUSED, THREAD
 from nestvmap.control import autograd, batch_norm, checkpoints, functions, transforms  # noqa: F401
 from nestvmap.control.dense_vmap import DenseVmap
 from nestvmap.errors import NestvmapError
@@ -162,9 +162,9 @@ def _scope() -> Any:
     """The pass or tracer, if the user's function is what is running."""
     if torch.compiler.is_dynamo_compiling():
         tracer = SHARED.tracer
-        return None if tracer is None or tracer.paused else tracer
+        return None if tracer is None or tracer.phase is PAUSED else tracer
     run = THREAD.run
-    return None if run is None or run.depth or run.paused or run.plain else run
+    return None if run is None or run.depth or run.phase is PAUSED or run.plain else run
 
 
 def _per_example(stock: Callable[..., Any], batched: Callable[..., Any]) -> Callable[..., Any]:

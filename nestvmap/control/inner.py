@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,13 +17,14 @@ from torch import Tensor
 
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import narrowing
+from nestvmap.batching.batch import Batch
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
-from nestvmap.batching.state import THREAD
+from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
 from nestvmap.interpreter.ladder import describe
 from nestvmap.interpreter.run import Run
@@ -36,40 +37,37 @@ Part = TypeVar("Part")
 
 class Inner(Run):
     def __init__(
-        self, outer: Run, owners: Tensor, indices: Sequence[int], draws: Sequence[Draw], budget: int
+        self,
+        outer: Run,
+        owners: Tensor,
+        indices: Sequence[int],
+        draws: Sequence[Draw],
+        budget: int,
+        maps: bool,
     ) -> None:
-        """`owners[i]` is the place in `outer` of the example numbered `i`."""
-        super().__init__(indices, outer.guard, Tape(draws), lambda i: (), budget)
-        self.outer, self._owners = outer, owners
-        self.mode, self.shared, self.has_twins = outer.mode, outer.shared, outer.has_twins
+        """`owners[i]` is the place in `outer` of the example numbered `i`.
+
+        With `maps`, its examples are the slices of a dense vmap.
+        """
+        batch = Batch(len(indices), outer.device, indices, owners)
+        super().__init__(batch, outer.guard, Tape(draws), lambda i: (), budget)
+        self.outer, self.mode, self.maps = outer, outer.mode, maps
+        self.ledger.shared, self.ledger.has_twins = outer.ledger.shared, outer.ledger.has_twins
         self.lifted: dict[int, tuple[BatchedNested, Any]] = {}  # by the id of the outer tensor
         self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
-        self.maps = False  # its examples are the slices of a dense vmap
-        self.uses_outer, self.reads_values = False, outer.reads_values
+        self.seen |= outer.seen & {Fact.READ_VALUES}
 
     @property
     def owners(self) -> Tensor:
-        """The owner of each example that is still in this pass."""
-        if "owners" not in self.cache:
-            with _torch.lasting():
-                self.cache["owners"] = self._owners[narrowing.as_index(self.indices)]
-        return self.cache["owners"]
+        return self.batch.owners
 
     def lineage(self) -> list[Run]:
         """This pass and those around it."""
         return [self, *(self.outer.lineage() if isinstance(self.outer, Inner) else [self.outer])]
 
-    @contextlib.contextmanager
-    def running(self, run: Run) -> Iterator[None]:
-        """Let this pass, or the outer one, take the ops."""
-        before = THREAD.run, self.outer.inner
-        THREAD.run = self.mode.run = run  # type: ignore[attr-defined]
-        self.outer.inner = self if run is self else None
-        try:
-            yield
-        finally:
-            THREAD.run, self.outer.inner = before
-            self.mode.run = THREAD.run  # type: ignore[attr-defined]
+    def running(self, run: Run) -> contextlib.AbstractContextManager[None]:
+        """Let this pass, or one around it, take the ops."""
+        return self.outer.yielding(self) if run is self else run.yielding(None)
 
     def own(self, x: Any) -> Any:
         if is_batched(x) and x.run is self:
@@ -91,7 +89,7 @@ class Inner(Run):
                     x = outer.own(x)
             if not is_batched(x):
                 return x
-            self.uses_outer = True
+            self.note(Fact.USES_OUTER)
             if isinstance(x, Number):
                 if ("lifted", id(x)) not in self.cache:
                     with _torch.lasting():
@@ -127,11 +125,11 @@ class Inner(Run):
         """Prepare a write to a plain tensor that an outer pass made, by giving it a twin there."""
         lineage = self.lineage()
         for depth, run in enumerate(lineage[1:], 1):
-            if policy.is_new(run.token, target):
+            if policy.is_new(run.ledger.token, target):
                 with self.running(run):
                     alias.make_twin(run, target)
                 for inner in lineage[:depth]:
-                    inner.has_twins = True
+                    inner.ledger.has_twins = True
                 return True
         return False
 
@@ -144,17 +142,12 @@ class Inner(Run):
         del written
         super().narrow_to(places)
 
-    def retire(self, kept: Sequence[int]) -> None:
-        """Go on without examples that are done, and so need no later pass."""
-        self.indices = narrowing.pick(self.indices, kept)
-        self.narrow_to(kept)
-
     def _become_plain(self, signal: Rerun) -> None:
         self.spoil(signal)  # its one example need not be the outer pass's first
         super()._become_plain(signal)
 
     def tokens(self) -> list[object]:
-        return [run.token for run in self.lineage()]
+        return [run.ledger.token for run in self.lineage()]
 
 
 def run_inside(
@@ -162,6 +155,7 @@ def run_inside(
     owners: Tensor,
     body: Callable[[Inner, list[Part]], None],
     budget: int = 0,
+    maps: bool = False,
 ) -> list[Part] | None:
     """Run `body` in as many inner passes as it takes. It adds a part for the examples that finish.
 
@@ -171,7 +165,7 @@ def run_inside(
     pending: list[tuple[Sequence[int], Sequence[Draw]]] = [(range(len(owners)), ())]
     while pending:
         indices, draws = pending.pop()
-        inner, found = Inner(outer, owners, indices, draws, budget), list[Part]()
+        inner, found = Inner(outer, owners, indices, draws, budget, maps), list[Part]()
         try:
             with inner.running(inner):
                 body(inner, found)
@@ -184,11 +178,8 @@ def run_inside(
             outer.spoil(inner.spoiled or Rerun(LoopOnly.EXCEPTION, text, may_fail=True))
             raise
         finally:
-            outer.ops += inner.ops
-            outer.drew, outer.branched = outer.drew or inner.drew, True
-            outer.reads_values |= inner.reads_values
-            outer.pinned |= inner.pinned
-            outer.tape.unrepeatable |= bool(inner.tape.draws)
+            outer.absorb(inner)
+            outer.note(Fact.BRANCHED)
             draws = inner.tape.draws
             inner.close()
         if inner.spoiled is not None:
@@ -196,7 +187,7 @@ def run_inside(
             outer.leave_batch(inner.spoiled)
             return None
         later = [(part, dropped.draws) for dropped in inner.dropped for part in dropped.parts]
-        if inner.tainted:
+        if Fact.TAINTED in inner.seen:
             gone = {i for part, _ in later for i in part}
             later.append(([i for i in indices if i not in gone], draws))
         else:

@@ -25,6 +25,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of
 from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import Run, running
@@ -72,9 +73,7 @@ class _Uses:
     def _find(self, run: Run, x: Any, rank: int) -> _Weight | None:
         weight = self.weights.get(id(x))
         usable = weight is not None and x.ndim == rank and x.dtype.is_floating_point
-        return (
-            weight if usable and run.level == run.first_level and torch.is_grad_enabled() else None
-        )
+        return weight if usable and run.context.outermost and torch.is_grad_enabled() else None
 
     def _record(
         self, run: Run, op: Any, weight: _Weight, factors: Any, bias: Any = None, dim: int = -1
@@ -209,15 +208,14 @@ def _own_copy(run: Run, x: Tensor) -> _Weight:
 
 @contextlib.contextmanager
 def _watching(run: Run, uses: _Uses) -> Iterator[None]:
-    before = run.rewrites, run.grad_mode, run.may_record
     # Narrowing would cut the recorded results from the graph, so a pinned pass runs again.
-    run.rewrites = uses.rewrites()
-    run.grad_mode = run.may_record = run.pinned = True
+    run.note(Fact.PINNED)
+    before = run.expect(run.context._replace(grad_mode=True, may_record=True))
     try:
-        with torch.enable_grad():
+        with run.using(uses.rewrites(), run.budget), torch.enable_grad():
             yield
     finally:
-        run.rewrites, run.grad_mode, run.may_record = before
+        run.expect(before)
 
 
 def _batched(run: Run, f: Any, argnums: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -256,14 +254,11 @@ def _batched(run: Run, f: Any, argnums: Any, args: Any, kwargs: Any) -> Tensor |
     if loss.requires_grad:
         found = torch.autograd.grad(loss, wanted, create_graph=recorded, allow_unused=True)
     grads = dict(zip(map(id, wanted), found))
-    budget, run.budget = run.budget, 0  # narrowing now would waste the whole pass
-    try:
+    with run.using(run.rewrites, budget=0):  # narrowing now would waste the whole pass  # noqa: SIM117
         with torch.set_grad_enabled(recorded), autocast.off(loss.device.type):
             total = sum((_squared_norm(weight, grads) for weight in weights), loss.new_zeros(()))
             dtype = functools.reduce(torch.promote_types, [x.dtype for x in leaves])
             return (total.where(total > 0, 1).sqrt().where(total > 0, total.clamp(min=0))).to(dtype)
-    finally:
-        run.budget = budget
 
 
 def _squared_norm(weight: _Weight, grads: dict[int, Any]) -> Any:

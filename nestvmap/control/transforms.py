@@ -22,6 +22,7 @@ from nestvmap.batching.narrowing import adopt, places_in
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import require_same, same
+from nestvmap.batching.state import PAUSED, Fact
 from nestvmap.batching.tensor import (
     BatchedNested,
     from_batch,
@@ -98,8 +99,8 @@ def _with_values(run: Any, form: BatchedNested, packed: Tensor, same: bool) -> B
 
 def _move_level(run: Any, level: Any) -> Any:
     """Tell the pass which functorch level its ops run at: the present one unless given."""
-    before, run.level = run.level, _torch.functorch_level() if level == "here" else level
-    return before
+    level = _torch.functorch_level() if level == "here" else level
+    return run.expect(run.context._replace(level=level)).level
 
 
 def _check_context(run: Any) -> None:
@@ -111,7 +112,7 @@ def _reserve(run: Any, primals: list[Tensor]) -> None:
     """Each example will get a gradient of its own for every shared tensor."""
     if run.budget and not run.plain:
         shared = [x.numel() * x.element_size() for x in primals if not is_batched(x)]
-        run.weights += sum(shared)
+        run.note_weights(sum(shared))
         grid_of(run, ()).reserve(sum(shared), GRADIENT_BUFFERS * run.budget)
 
 
@@ -189,7 +190,7 @@ class _Inside:
 
     def run(self, buffers: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         scope = self.scope
-        scope.paused = False
+        scope.shift(scope.idle)
         outside = scope.apply(_move_level, "here")
         try:
             out, aux = self.func(self.primals.holding(buffers, same=True)), []
@@ -200,16 +201,16 @@ class _Inside:
             self.out, self.aux = _Tree(scope, out), _Tree(scope, aux, shared=True)
         finally:
             scope.apply(_move_level, outside)
-            scope.paused = True
+            scope.shift(PAUSED)
         return self.out.packed, self.aux.packed
 
 
 def _unseen(scope: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    scope.paused = True
+    before = scope.shift(PAUSED)
     try:
         return function(*args, **kwargs)
     finally:
-        scope.paused = False
+        scope.shift(before)
 
 
 def _of_chosen(
@@ -342,7 +343,7 @@ class _Slots:
             inner.give_up(inner.cause)
         self.scope, self.owners = scope, inner.owners
         for run in inner.lineage():
-            run.uses_outer = True
+            run.note(Fact.USES_OUTER)
         with _torch.lasting():
             for run in inner.lineage()[1 : inner.lineage().index(scope)]:
                 self.owners = run.owners[self.owners]

@@ -11,16 +11,18 @@ from torch.overrides import TorchFunctionMode
 from nestvmap import fallback
 from nestvmap._compat import _torch
 from nestvmap.batching import randomness
+from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.memory.results import give_aliasing
 from nestvmap.batching.reasons import LoopOnly, NotCompiled
 from nestvmap.batching.registry import Op, Rule, name_of
 from nestvmap.batching.signals import Decline, Rerun, Stop
 from nestvmap.batching.size import NUMBERS, Size
-from nestvmap.batching.state import Pass, outlived
+from nestvmap.batching.state import OP, USER, Fact, Pass, outlived
 from nestvmap.batching.tensor import BATCHED, BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.interpreter import ladder
+from nestvmap.interpreter.context import Context
 from nestvmap.interpreter.inplace import write_op
 from nestvmap.interpreter.tape import Tape
 from nestvmap.report import Event, Recorder, user_line
@@ -32,11 +34,11 @@ class Mode(TorchFunctionMode):
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run
-        if run.paused:
-            return op(*args, **kwargs or {})
-        if run.busy:
+        if run.phase is USER:
+            return run.user_op(op, args, kwargs or {})
+        if run.phase is OP:
             return run.dispatch(op, args, kwargs or {})
-        return run.user_op(op, args, kwargs or {})
+        return op(*args, **kwargs or {})
 
 
 class Dispatcher(Pass):
@@ -44,26 +46,22 @@ class Dispatcher(Pass):
 
     def __init__(
         self,
-        count: int,
-        device: torch.device,
+        batch: Batch,
         randomness: str,
         recorder: Recorder,
         rewind: randomness.Rewind,
-        traced: bool = False,
+        budget: int = 0,
     ) -> None:
-        super().__init__(count, device, randomness, traced)
+        super().__init__(batch, randomness, budget)
         self.recorder, self.rewind = recorder, rewind
-        self.mode = Mode(self)
-        self.drew, self.tape = False, Tape()
+        self.mode, self.tape, self.context = Mode(self), Tape(), Context.now()
         self.event: Event | None = None  # for `explain`: of the last op, if it fell back
         self.way = "rule"  # and how it ran
-        # The autograd context at the start. A change means that the function opened its own.
-        self.level = self.first_level = _torch.functorch_level()
-        self.grad_mode = torch.is_grad_enabled()
-        self.may_record = self.grad_mode  # whether autograd may record the function's ops
-        self.hook = _torch.saved_tensor_hook()
-        self.dispatch_modes = _torch.dispatch_modes()
-        self.watches_functions = _torch.forward_grad_enabled() or self.grad_mode
+
+    def expect(self, context: Context) -> Context:
+        """Take ops in this autograd context from here on. Returns the one to come back to."""
+        before, self.context = self.context, context
+        return before
 
     def close(self) -> None:
         super().close()
@@ -91,7 +89,7 @@ class Dispatcher(Pass):
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
         traits = TRAITS.get(op) or traits_of(op)
-        if self.has_twins:
+        if self.ledger.has_twins:
             args, kwargs = map_operands(self.own, (args, kwargs))
         found = operands(args, [])
         if kwargs:
@@ -109,7 +107,7 @@ class Dispatcher(Pass):
                     return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
                 varies = True
             else:
-                self.shared.add(x)
+                self.ledger.shared.add(x)
                 foreign = foreign or type(x) not in _torch.ORDINARY
         if traits.metadata:
             return op(found[0].packed) if varies else op(*args, **kwargs)
@@ -136,7 +134,7 @@ class Dispatcher(Pass):
     ) -> Any:
         if not varies:
             out = op(*call[0], **call[1])
-            policy.mark_new(self.token, out, found)
+            policy.mark_new(self.ledger.token, out, found)
             return out
         out, rule = self.climb(op, call[0], call[1], draws)
         return give_aliasing(self, op, rule, call, found, out)
@@ -152,7 +150,7 @@ class Dispatcher(Pass):
             alias.expose(self, found[0])
         draws, targets = traits.draws(*call), traits.targets(*call)
         if not varies and policy.sets_up_lazy_module(targets):
-            self.drew = True
+            self.note(Fact.DREW)
             return op(*call[0], **call[1])
         if any(type(t) is not BatchedNested and self.claim(t) for t in targets):
             return self.dispatch(op, *call)
@@ -169,15 +167,17 @@ class Dispatcher(Pass):
         """Leave the batch where autograd would otherwise see it as one example."""
         if (
             not _torch.forward_grad_enabled()
-            and self.watches_functions
+            and self.context.watches_functions
             and not torch.is_inference_mode_enabled()
         ):
             self.abort(Rerun(LoopOnly.OWN_BACKWARD, "an autograd.Function", spoils=True))
-        if (hook := _torch.saved_tensor_hook()) is not self.hook and not self._follows(hook):
+        if (hook := _torch.saved_tensor_hook()) is not self.context.hook and not self._follows(
+            hook
+        ):
             self.abort(Rerun(LoopOnly.SAVED_TENSOR_HOOK, spoils=True))
-        if not self.may_record and self.level == self.first_level and torch.is_grad_enabled():
+        if not self.context.may_record and self.context.outermost and torch.is_grad_enabled():
             self.start_recording()
-        if varies and _torch.functorch_level() != self.level:
+        if varies and _torch.functorch_level() != self.context.level:
             self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform", spoils=True))
 
     def start_recording(self) -> None:
@@ -186,12 +186,12 @@ class Dispatcher(Pass):
 
     def _follows(self, hook: Any) -> bool:
         """Whether this is the hook of a checkpoint that wakes the pass, and is not selective."""
-        plain = _torch.dispatch_modes() == self.dispatch_modes
-        return self.checkpoints and _torch.is_checkpoint_hook(hook) and plain
+        plain = _torch.dispatch_modes() == self.context.dispatch_modes
+        return Fact.CHECKPOINTS in self.seen and _torch.is_checkpoint_hook(hook) and plain
 
     def _allow_draw(self, op: Op, kwargs: dict[str, Any], found: list[Any]) -> bool:
         """Apply `randomness`. Returns whether each example draws for itself."""
-        self.drew = True
+        self.note(Fact.DREW)
         if self.randomness == "error":
             self.fail(randomness.forbidden(op))
         if self.randomness != "same":
@@ -237,7 +237,7 @@ class Dispatcher(Pass):
                 self.way = job.way
                 self.crashes.clear()
         if taped:
-            outermost = self.level == self.first_level and _torch.saved_tensor_hook() is self.hook
+            outermost = self.context.outermost and _torch.saved_tensor_hook() is self.context.hook
             self.tape.record(self, op, out, reusable=outermost)
         return out, job.rule
 

@@ -37,12 +37,12 @@ def write_op(
         policy.require_new(run, t, traits.name)
     if not varies:
         for t in plain:
-            if memory := run.memories.get(id(_torch.storage_of(t))):
+            if memory := run.ledger.memories.get(id(_torch.storage_of(t))):
                 if op in RESHAPE_IN_PLACE or traits.needs_real:
                     run.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
                 memory.note_write()
         out = op(*args, **kwargs)
-        policy.mark_new(run.token, out, operands(call, []))
+        policy.mark_new(run.ledger.token, out, operands(call, []))
         return out
     given = targets[0]
     first = args[0] if args else next(iter(kwargs.values()))
@@ -53,7 +53,9 @@ def write_op(
     if op in RESHAPE_IN_PLACE:
         return _reshape_in_place(run, op, call, target)
 
-    args, kwargs = map_operands(lambda x: alias.latest(run, x), call) if run.has_twins else call
+    args, kwargs = (
+        map_operands(lambda x: alias.latest(run, x), call) if run.ledger.has_twins else call
+    )
     reserve_copy(target)
     unrecorded = ownership.unrecorded(target, operands((args, kwargs), []))
     if unrecorded and op is SET and _is_indexed(args[2], given, args[1]):

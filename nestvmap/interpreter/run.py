@@ -8,9 +8,9 @@ alone, on plain tensors. Either way the op that asked is then tried again.
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import time
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,13 +20,14 @@ import torch
 
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import narrowing
+from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory.unwrap import Doubts, unwrap_all
 from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Shrink, Signal, Split
 from nestvmap.batching.size import Size
-from nestvmap.batching.state import THREAD, outlived
+from nestvmap.batching.state import CLOSED, OP, PAUSED, THREAD, USER, Fact, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, traits_of
 from nestvmap.errors import NestvmapError
@@ -60,58 +61,66 @@ class Dropped:
 
 
 class Run(Dispatcher):
+    idle = USER
+
     def __init__(
         self,
-        indices: Sequence[int],
+        batch: Batch,
         guard: Guard,
         tape: Tape,
         inputs: Callable[[int], Any],
         budget: int,
+        fewest: int = 0,
+        lacks_history: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`inputs(i)` gives the caller's own mapped arguments for example `i`."""
-        super().__init__(len(indices), guard.device, guard.randomness, guard.recorder, guard.rewind)
-        self.indices, self.guard, self.tape, self.inputs = indices, guard, tape, inputs
-        self.busy, self.budget = False, budget
+        """`inputs(i)` gives the caller's own mapped arguments for example `i`.
+
+        If `fewest` examples do not fit the budget, it keeps just one. `lacks_history()` says
+        whether its inputs were packed without theirs.
+        """
+        super().__init__(batch, guard.randomness, guard.recorder, guard.rewind, budget)
+        self.guard, self.tape, self.inputs = guard, tape, inputs
         self.rewrites = REWRITES
         self.dropped: list[Dropped] = []
         self.cause: Rerun | None = None  # why it went on as one example
         self.spoiled: Rerun | None = None  # why its results will not do, and the loop must run
-        self.tainted = False  # its gradients will not do, but those of a pass of this width would
-        self.pinned = False  # a backward pass will run the user's code for each of its examples
-        self.branched = False  # some of the function has run for only some of its examples
-        self.fewest = 0  # if fewer examples than this fit the budget, it keeps just one
-        self.lacks_history = lambda: True  # whether its inputs were packed without theirs
         self.repeating = False  # it has been woken
-        self._asleep: list[Any] = []
+        self._fewest, self._lacks_history = fewest, lacks_history
         self._doubts: Doubts | None = None
         self._first_node: int = _autograd.next_node_number()
         self._tried: int = self._first_node  # earlier nodes are known not to taint gradients
         self._start = time.perf_counter()
 
+    @property
+    def doomed(self) -> bool:
+        """Whether its examples will have to run again."""
+        return self.spoiled is not None or Fact.TAINTED in self.seen
+
     def close(self) -> None:
-        if self.checkpoints and not (self.plain or self.tainted or self.spoiled):
+        if Fact.CHECKPOINTS in self.seen and not (self.plain or self.doomed):
             # Its values must stay usable for `woken`, and go when the graph does.
-            self._asleep = list(map(weakref.ref, self.numbers))
-            self.alive, self.numbers, self.cache = False, [], {}
+            self.phase = CLOSED
+            self.batch.sleep()
             del self.mode, self.tape
         else:
             super().close()
-        del self.inputs, self.lacks_history
+        del self.inputs, self._lacks_history
 
     @contextlib.contextmanager
     def woken(self) -> Iterator[None]:
         """Take ops again, on any thread, so that a checkpoint can repeat some of them."""
         state, thread = dict(vars(self)), (THREAD.call, THREAD.run)
         if not self.alive:
-            self.numbers = [number for ref in self._asleep if (number := ref()) is not None]
-            self.cache = {}
-            for size in self.numbers:
+            self.batch = copy.copy(self.batch)
+            self.batch.cache = {}
+            self.batch.wake()
+            for size in self.batch.numbers:
                 if type(size) is Size and size.canonical is None:
                     self.cache.setdefault(("range", size.low, size.high), []).append(size)
-        self.alive, self.busy, self.paused, self.repeating = True, False, False, True
+        self.phase, self.repeating = USER, True
         self.mode, self.tape, self.depth, self.budget = Mode(self), Tape(), 0, 0
-        self.recorder = Recorder("allow", "allow")
-        self.hook, self.grad_mode, self.may_record = _torch.saved_tensor_hook(), True, True
+        self.recorder, hook = Recorder("allow", "allow"), _torch.saved_tensor_hook()
+        self.context = self.context._replace(hook=hook, grad_mode=True, may_record=True)
         THREAD.call, THREAD.run = self.woken, self
         try:
             with self.mode:
@@ -123,20 +132,46 @@ class Run(Dispatcher):
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
         """Let ops on packed tensors through."""
-        before, self.paused = self.paused, True
+        before = self.shift(PAUSED)
         try:
             yield
         finally:
-            self.paused = before
+            self.shift(before)
+
+    @contextlib.contextmanager
+    def using(self, rewrites: dict[Op, Callable[..., Any]], budget: int) -> Iterator[None]:
+        before, self.rewrites, self.budget = (self.rewrites, self.budget), rewrites, budget
+        try:
+            yield
+        finally:
+            self.rewrites, self.budget = before
+
+    @contextlib.contextmanager
+    def yielding(self, inner: Run | None) -> Iterator[None]:
+        """Let a pass inside this one take the ops, or else this one again."""
+        before = THREAD.run, self.inner
+        THREAD.run = self.mode.run = inner or self  # type: ignore[attr-defined]
+        self.inner = inner
+        try:
+            yield
+        finally:
+            THREAD.run, self.inner = before
+            self.mode.run = THREAD.run  # type: ignore[attr-defined]
+
+    def absorb(self, inner: Run) -> None:
+        """Learn what a pass inside this one has seen."""
+        self.ops += inner.ops
+        self.seen |= inner.seen & {Fact.DREW, Fact.READ_VALUES, Fact.PINNED, Fact.AS_TEXT}
+        self.tape.unrepeatable |= bool(inner.tape.draws)
 
     def start_recording(self) -> None:
         with _torch.no_torch_function():
-            self.may_record = not self.lacks_history()
-        if not self.may_record:
+            self.context = self.context._replace(may_record=not self._lacks_history())
+        if not self.context.may_record:
             super().start_recording()
 
     def records(self) -> bool:
-        outermost = self.may_record and self.level == self.first_level
+        outermost = self.context.may_record and self.context.outermost
         return outermost and self._first_node < _autograd.next_node_number()
 
     def user_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -155,11 +190,10 @@ class Run(Dispatcher):
     def _fit(self, out: BatchedNested, found: list[Any]) -> None:
         """Narrow if a result is beyond the budget. Rules ask beforehand where it may be far."""
         with _torch.no_torch_function():
-            packed, asked = out.packed, self.asked
+            packed = out.packed
             held = math.prod(n for n, step in zip(packed.shape, packed.stride()) if step)
             shared = [x.numel() * x.element_size() for x in found if not is_batched(x)]
             out.grid.reserve(held * packed.element_size() // len(packed), max(shared, default=0))
-            self.asked = asked  # that arithmetic on sizes was not the user's
 
     def _step(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.plain:
@@ -185,7 +219,7 @@ class Run(Dispatcher):
     def attempt(self, function: Op, *args: Any) -> Any:
         """Call `function`, and again after narrowing for as long as it ends in a signal."""
         while True:
-            self.busy, drawn = True, self.tape.place
+            before, self.phase, drawn = self.phase, OP, self.tape.place
             try:
                 out = function(*args)
                 if self.signal is None:
@@ -194,7 +228,7 @@ class Run(Dispatcher):
                 if self.signal is None:
                     raise
             finally:
-                self.busy = False
+                self.phase = before
             signal, self.signal, self.tape.place = self.signal, None, drawn
             signal.__traceback__ = signal.__context__ = None  # frames hold buffers
             self.answer(signal)
@@ -235,7 +269,10 @@ class Run(Dispatcher):
                 if (
                     isinstance(signal, Split)
                     and self.tape.unrepeatable
-                    and (signal.reason in BY_VALUE or (self.reads_values and not signal.once))
+                    and (
+                        signal.reason in BY_VALUE
+                        or (Fact.READ_VALUES in self.seen and not signal.once)
+                    )
                 ):
                     # Dropped examples would draw again, and so get a second chance at this branch.
                     self._become_plain(Rerun(LoopOnly.RANDOM_BRANCH))
@@ -253,7 +290,7 @@ class Run(Dispatcher):
                     self._drop(signal, kept, others)
                 elif isinstance(signal, Shrink):
                     self.recorder.postponed(str(signal), signal.line)
-                    keep = 1 if signal.keep < self.fewest else signal.keep
+                    keep = 1 if signal.keep < self._fewest else signal.keep
                     self._drop(signal, range(keep), [range(keep, self.count)])
                 else:
                     assert isinstance(signal, Rerun) and not self.plain
@@ -264,32 +301,38 @@ class Run(Dispatcher):
 
     def _drop(self, signal: Signal, kept: Sequence[int], others: Sequence[Sequence[int]]) -> None:
         parts = [[self.indices[i] for i in part] for part in others]
-        self.indices = narrowing.pick(self.indices, kept)
-        self.dropped.append(Dropped(signal, self.indices, parts, self.ops, self.tape.draws[:]))
-        self.tainted |= self.pinned
-        if not (self.tainted or self.spoiled) and self._tried < _autograd.next_node_number():
-            # Saved tensors that a hook holds may be recomputed when they are read.
-            self.tainted = self.hook is not None or narrowing.taints_gradients(
-                self.live_tensors(), self._tried, self.first_level
-            )
+        stay = [self.indices[i] for i in kept]
+        self.dropped.append(Dropped(signal, stay, parts, self.ops, self.tape.draws[:]))
+        if Fact.PINNED in self.seen or (not self.doomed and self._may_taint()):
+            self.note(Fact.TAINTED)
         self.narrow_to(kept)
         self._tried = _autograd.next_node_number()
 
+    def _may_taint(self) -> bool:
+        if self._tried >= _autograd.next_node_number():
+            return False
+        # Saved tensors that a hook holds may be recomputed when they are read.
+        return self.context.hook is not None or narrowing.taints_gradients(
+            self.batch.live_tensors(), self._tried, self.context.first_level
+        )
+
     def may_branch(self) -> bool:
         """Whether some examples may leave a value unused. Backward then gives their rows zeros."""
-        watched = self.tainted or self.spoiled or self.checkpoints or self.hook is not None
+        watched = self.doomed or Fact.CHECKPOINTS in self.seen or self.context.hook is not None
         if not watched and self._tried < _autograd.next_node_number():
-            if narrowing.taints_gradients(self.live_tensors(), self._tried, self.level):
+            if narrowing.taints_gradients(
+                self.batch.live_tensors(), self._tried, self.context.level
+            ):
                 return False
             self._tried = _autograd.next_node_number()
         return True
 
     def narrow_to(self, places: Sequence[int]) -> None:
-        narrowing.narrow(self, places, exact=not (self.tainted or self.spoiled))
+        narrowing.narrow(self, places, exact=not self.doomed)
 
     def tokens(self) -> list[object]:
         """What marks the memory that this pass may write to."""
-        return [self.token]
+        return [self.ledger.token]
 
     def _become_plain(self, signal: Rerun) -> None:
         self.cause = signal
@@ -297,12 +340,12 @@ class Run(Dispatcher):
             self.spoil(signal)
         if self.count > 1:
             self._drop(signal, range(1), [range(1, self.count)])
-        with torch.set_grad_enabled(self.grad_mode):
+        with torch.set_grad_enabled(self.context.grad_mode):
             inputs = self.inputs(self.indices[0])
         self.guard.begin(self.indices[0], inputs, self.tape, self.tokens())
         self._doubts = unwrap_all(self, self._first_node, self.guard.overwrite)
         self.plain = True
-        if self._doubts.stale or self.tainted or self.pinned:
+        if self._doubts.stale or self.seen & {Fact.TAINTED, Fact.PINNED}:
             self.spoil(signal)
 
     def _on_plain(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -327,7 +370,7 @@ class Run(Dispatcher):
 def running() -> Any:
     """The pass, if the user's function is running batched in eager mode."""
     run = None if torch.compiler.is_dynamo_compiling() else THREAD.run
-    return None if run is None or run.busy or run.paused or run.plain else run
+    return None if run is None or run.phase is not USER or run.plain else run
 
 
 def classes(answers: Sequence[Hashable]) -> list[list[int]]:

@@ -65,16 +65,6 @@ def large(*first):
     return [torch.ones(n, 8) for n in (*first, 300, 301, 900)]
 
 
-def test_examples_that_run_alone_are_not_watched_after_a_pass_that_asked_nothing():
-    def f(x):
-        watched.append(torch.overrides.has_torch_function((WIDE,)))
-        return (x * 2).relu_().sum(0)
-
-    watched = []
-    assert_close(vmap(f)(large(299)), torch.stack([x.sum(0) * 2 for x in large(299)]))
-    assert watched == [True, False, False, False]
-
-
 LAST_ONLY = {
     "comparison": lambda g: g["x"].shape[0] > 500,
     "len": lambda g: len(g["x"]) > 500,

@@ -29,7 +29,7 @@ from nestvmap.batching.memory import ownership, policy
 from nestvmap.batching.memory.ownership import Patch
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
-from nestvmap.batching.state import Pass
+from nestvmap.batching.state import Fact, Pass
 from nestvmap.batching.tensor import BatchedNested, dense, map_operands
 from nestvmap.batching.toolkit.creation import reserve_copy
 
@@ -90,9 +90,9 @@ class Link:
 
 def expose(run: Pass, plain: Tensor) -> None:
     """Note that NumPy or the like now shares a tensor made in the pass, and may write to it."""
-    if policy.is_new(run.token, plain):
-        run.exposed.add(plain)
-        if id(_torch.storage_of(plain)) in run.memories:
+    if policy.is_new(run.ledger.token, plain):
+        run.ledger.exposed.add(plain)
+        if id(_torch.storage_of(plain)) in run.ledger.memories:
             memory_of(run, plain)
 
 
@@ -102,11 +102,11 @@ def memory_of(run: Pass, x: Tensor) -> Memory:
             x.memory = Memory()
         return x.memory
     storage = _torch.storage_of(x)
-    if x in run.exposed:
+    if x in run.ledger.exposed:
         run.abort(Rerun(LoopOnly.EXPOSED))
-    if id(storage) not in run.memories:
-        run.memories[id(storage)] = Memory(storage)
-    return run.memories[id(storage)]
+    if id(storage) not in run.ledger.memories:
+        run.ledger.memories[id(storage)] = Memory(storage)
+    return run.ledger.memories[id(storage)]
 
 
 def attach(view: BatchedNested, parent: Tensor, link: Link | None) -> None:
@@ -128,7 +128,7 @@ def latest(run: Pass, x: Any) -> Any:
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
             x.memory.views.append(weakref.ref(x))
-    elif run.has_twins and isinstance(x, Tensor) and has_twin(run, x):
+    elif run.ledger.has_twins and isinstance(x, Tensor) and has_twin(run, x):
         return latest(run, _twin(run, memory_of(run, x), x))
     return x
 
@@ -149,7 +149,7 @@ def _catching_up(grad_mode: bool) -> Iterator[None]:
 
 def has_twin(run: Pass, plain: Tensor) -> bool:
     """Whether per-example values have been written to this plain tensor's memory."""
-    memory = run.memories.get(id(_torch.storage_of(plain)))
+    memory = run.ledger.memories.get(id(_torch.storage_of(plain)))
     return memory is not None and memory.base is not None
 
 
@@ -174,7 +174,7 @@ def make_twin(run: Pass, plain: Tensor) -> BatchedNested:
         with _autograd.where_made(base):
             root = batched(base)
         root.memory, root.seen, root.row_major = memory, memory.version, base.is_contiguous()
-        memory.base, memory.twins[id(base)], run.has_twins = base, (base, root), True
+        memory.base, memory.twins[id(base)], run.ledger.has_twins = base, (base, root), True
     return latest(run, plain)
 
 
@@ -253,7 +253,9 @@ def write(target: BatchedNested, value: BatchedNested) -> None:
 
 
 def _note_write(root: BatchedNested) -> None:
-    if root.run.checkpoints:  # they keep their arguments, and must see the write as torch's do
+    if (
+        Fact.CHECKPOINTS in root.run.seen
+    ):  # they keep their arguments, and must see the write as torch's do
         views = [ref() for ref in root.memory.views] if root.memory is not None else []
         torch.autograd.graph.increment_version([root, *[x for x in views if x is not None]])
     if root.memory is not None:

@@ -51,7 +51,7 @@ def adopt(token: object, plain: Tensor) -> None:
 
 def require_new(run: Pass, plain: Tensor, writer: str) -> None:
     """A pass writes to a plain tensor only if it made it. Only the loop can judge any other."""
-    if not is_new(run.token, plain):
+    if not is_new(run.ledger.token, plain):
         run.abort(Rerun(LoopOnly.OUTSIDE_WRITE, writer, may_fail=True))
 
 

@@ -62,7 +62,9 @@ def _alias_one(
     """One result; `place` says which, if there are several."""
     if type(y) is not BatchedNested:
         if kind is FRESH and type(y) not in NUMBERS:
-            policy.mark_new(run.token, y, [x for x in tensors if type(x) is not BatchedNested])
+            policy.mark_new(
+                run.ledger.token, y, [x for x in tensors if type(x) is not BatchedNested]
+            )
         return y
     reused = y.memory is not None
     if reused and kind is None:  # the fallback has seen what it aliases

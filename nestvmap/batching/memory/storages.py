@@ -36,3 +36,19 @@ class Storages:
 def _identity(tensor: Tensor) -> Any:
     storage = _torch.storage_of(tensor)
     return Storages if storage is None else storage
+
+
+class Ledger:
+    """What one pass knows about plain tensors. This package keeps it."""
+
+    def __init__(self) -> None:
+        self.token = object()  # marks the storages made during the pass
+        self.shared = Storages()  # of those that were read
+        self.exposed = Storages()  # of those made in the pass that NumPy or the like can write to
+        self.memories: dict[int, Any] = {}  # by storage, for those with per-example views
+        self.has_twins = False  # whether any has a per-example twin
+
+    def close(self) -> None:
+        for memory in self.memories.values():
+            memory.expire()
+        self.memories = {}

@@ -68,9 +68,9 @@ def unwrap_all(run: Pass, first_node: int, overwrite: Callable[[Tensor, Tensor],
     `overwrite(input, value)` gives an input what the pass has written to it so far, if it can.
     """
     unwrapper = _Unwrapper(run, overwrite)
-    for x in run.live_tensors():
+    for x in run.batch.live_tensors():
         unwrapper.unwrap(x)
-    run.memories, run.has_twins = {}, False
+    run.ledger.memories, run.ledger.has_twins = {}, False
     unwrapper.doubts.nodes = first_node, _autograd.next_node_number()
     return unwrapper.doubts
 
@@ -78,9 +78,9 @@ def unwrap_all(run: Pass, first_node: int, overwrite: Callable[[Tensor, Tensor],
 class _Unwrapper:
     def __init__(self, run: Pass, overwrite: Callable[[Tensor, Tensor], bool]) -> None:
         self.run, self.overwrite, self.doubts = run, overwrite, Doubts()
-        pairs = [pair for memory in run.memories.values() for pair in memory.twins.values()]
+        pairs = [pair for memory in run.ledger.memories.values() for pair in memory.twins.values()]
         self.held = {id(twin): plain for plain, twin in pairs}
-        self.roots = Counter(id(x.memory) for x in run.live_tensors() if x.link is None)
+        self.roots = Counter(id(x.memory) for x in run.batch.live_tensors() if x.link is None)
 
     def unwrap(self, x: Any) -> Any:
         if type(x) is not BatchedNested:
@@ -110,7 +110,7 @@ class _Unwrapper:
                 return given[...]
             doubts.stale = True
         plain = value.clone(memory_format=torch.contiguous_format)
-        policy.adopt(self.run.token, plain)
+        policy.adopt(self.run.ledger.token, plain)
         if not x.row_major and x.ndim > (x.memory is None):  # a new vector is contiguous
             doubts.strides.add(plain)
         if plain.requires_grad:

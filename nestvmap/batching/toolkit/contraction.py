@@ -213,7 +213,7 @@ def reserve_for(x: BatchedNested, outputs: int, inputs: int, weight: Tensor) -> 
     if x.run.traced:
         return
     budget, shared = x.run.budget, weight.numel() * weight.itemsize
-    x.run.weights += shared
+    x.run.note_weights(shared)
     if budget and outputs > inputs > 0 and x.packed.numel() * outputs * 8 > budget * inputs:
         row = x.packed.shape[1:].numel() * outputs // inputs
         x.grid.reserve(row * weight.itemsize, shared)

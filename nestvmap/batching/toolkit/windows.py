@@ -76,7 +76,7 @@ def reserve_output(dims: Sequence[Any], like: Tensor) -> None:
         size = like.dtype.itemsize
         width = math.prod([n for n in dims if type(n) is not Size]) * size
         shared = 0 if type(like) is BatchedNested else like.numel() * size
-        run.weights += shared
+        run.note_weights(shared)
         grid_of(run, [n for n in dims if type(n) is Size]).reserve(width, shared)
 
 

@@ -22,7 +22,7 @@ from nestvmap.batching.number import PYTHON, Number, Real, held_by
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Split
 from nestvmap.batching.size import NUMBERS
-from nestvmap.batching.state import THREAD, Pass
+from nestvmap.batching.state import THREAD, Fact, Pass
 from nestvmap.batching.tensor import EXACT_SIZES, to_batch
 from nestvmap.python.numbers import strict
 from nestvmap.python.numbers.plans import plan_for, shadow_for, takes_numbers
@@ -88,7 +88,9 @@ class Lender:
     def _in_checkpoint(self) -> bool:
         """Its code runs again in the backward pass, where there is no lender."""
         run = self.run
-        return run.checkpoints and (run.repeating or _torch.saved_tensor_hook() is not run.hook)
+        return Fact.CHECKPOINTS in run.seen and (
+            run.repeating or _torch.saved_tensor_hook() is not run.context.hook
+        )
 
     def lends(self, run: Pass) -> bool:
         """The same, for a tensor's own method."""
@@ -158,12 +160,12 @@ class Lender:
         for x in kept:
             x.stays = True
             first[id(x)] = x.item() if type(x) in NUMBERS else run.apply(_first_example, x)
-        run.live_numbers()  # which empties the pass's cache
-        _replace(kept, first, run.numbers)
+        run.batch.live_numbers()  # which empties the pass's cache
+        _replace(kept, first, run.batch.numbers)
         return True
 
     def _kept(self) -> list[Any]:
-        tensors, numbers = self.run.live_tensors(), self.run.live_numbers()
+        tensors, numbers = self.run.batch.live_tensors(), self.run.batch.live_numbers()
         caches = {cache for x in numbers for cache in x.caches}
         cached = {id(x) for cache in caches for x in held_by(cache)}
         found = [x for x in numbers if not x.caches] + [x for x in tensors if x.from_numbers]

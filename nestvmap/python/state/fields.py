@@ -40,7 +40,6 @@ class Field:
         run = self.run
         if not run.alive:
             raise outlived("field")
-        run.asked = True
         values = [self.values[i] for i in run.indices]
         firsts: dict[Hashable, int] = {}
         places = [firsts.setdefault(trees.likeness(x), i) for i, x in enumerate(values)]

@@ -16,7 +16,7 @@ from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import same
-from nestvmap.batching.state import current
+from nestvmap.batching.state import Fact, current
 from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch
 from nestvmap.batching.toolkit.dtypes import is_inexact
 
@@ -48,7 +48,7 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
             if name != "item":
                 lender.meet(run, values)
             elif _fits_a_number(values) and lender.lends(run):
-                run.reads_values = True
+                run.note(Fact.READ_VALUES)
                 return lender.lend(gather(run, values.tolist()))
         return convert(run.decide(values, Divergence.TENSOR_AS_NUMBER))
 
@@ -89,7 +89,6 @@ def contains(input: Tensor, element: Any) -> bool:
 
 @rule("is_same_size")
 def is_same_size(input: Tensor, other: Tensor) -> bool:
-    current().asked = True
     return input.ndim == other.ndim and all(a == b for a, b in zip(input.shape, other.shape))
 
 
