@@ -20,7 +20,6 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from embed import parser, read_texts
 
@@ -30,15 +29,6 @@ MARKS = ["", ",", ".", "?"]
 IGNORED = -100
 HELD_OUT = 5  # one text in this many is kept for evaluation
 SHOWN = 4
-
-
-def token_loss(outputs: Any, labels: Any, num_items_in_batch: Any) -> torch.Tensor:
-    """The mean over the labelled tokens of the whole step, which is what a padded batch gives.
-
-    The mean of the model's own losses, one for each text, would weigh a word in a short text more.
-    """
-    total = F.cross_entropy(outputs.logits.values(), labels.values(), reduction="sum")
-    return total / num_items_in_batch
 
 
 def labelled_words(text: str) -> list[tuple[str, int]]:
@@ -111,7 +101,7 @@ def run(texts: list[str], options: argparse.Namespace, padded: bool) -> dict[str
             collator = transformers.DataCollatorForTokenClassification(tokenizer)
             trainer = transformers.Trainer(model, args, collator, **common)
         else:
-            trainer = Trainer(model, args, compute_loss_func=token_loss, **common)
+            trainer = Trainer(model, args, **common)
         trainer.remove_callback(transformers.PrinterCallback)
 
         trainer.add_callback(timer := StepTimer())
