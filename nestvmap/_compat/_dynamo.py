@@ -21,11 +21,8 @@ def dynamo(path: str) -> Any:
     return private(f"torch._dynamo.{path}", Feature.COMPILE)
 
 
-AttributeMutationExisting = dynamo("variables.base.AttributeMutationExisting")
 InstructionTranslator = dynamo("symbolic_convert.InstructionTranslator")
-TensorVariable = dynamo("variables.TensorVariable")
 UserDefinedObjectVariable = dynamo("variables.UserDefinedObjectVariable")
-ValueMutationExisting = dynamo("variables.base.ValueMutationExisting")
 VariableTracker = dynamo("variables.VariableTracker")
 _get_closure_vars = dynamo("guards._get_closure_vars")
 get_current_node = dynamo("utils.get_current_node")
@@ -47,37 +44,14 @@ def current_node() -> torch.fx.Node | None:
     return get_current_node()
 
 
-def kept_values(package: str) -> list[Any]:
-    """The plain tensors and objects that traced code can reach, outside frames in `package`."""
-    output: Any = InstructionTranslator.current_tx().output
-    effects, frame = output.side_effects, output.current_tx
-    existing = AttributeMutationExisting, ValueMutationExisting
-    roots: list[Any] = [
-        v for v in effects.id_to_variable.values() if isinstance(v.mutation_type, existing)
-    ]
-    while frame is not None:
-        if not frame.f_globals.get("__name__", "").startswith(package):
-            roots += [dict(frame.symbolic_locals), frame.stack]
-        frame = frame.parent
-    found: list[Any] = []
-    seen: dict[int, Any] = {}
-
-    def note(variable: Any) -> None:
-        if type(variable) is TensorVariable:
-            found.append(variable.as_proxy().node.meta["example_value"])
-        elif type(variable) is UserDefinedObjectVariable:
-            found.append(variable.value)
-        if not issubclass(type(variable), TensorVariable):
-            roots.extend(effects.store_attr_mutations.get(variable, {}).values())
-
-    while roots:
-        VariableTracker.visit(note, roots.pop(), seen)
-    return found
+def output_graph() -> Any:
+    """Dynamo's record of the trace that is under way."""
+    return InstructionTranslator.current_tx().output
 
 
 def guard_own_memory(fake: Tensor) -> None:
     """Recompile if this input comes to share its memory with another. Dynamo has no such guard."""
-    output: Any = InstructionTranslator.current_tx().output
+    output = output_graph()
     own: list[Any] = []
     others: list[Any] = []
     for given in output.graphargs:

@@ -188,7 +188,11 @@ class NotCompiled(Reason):
         "a write to an input that is a list or shares its memory",
         "Pass a Jagged of its own, or clone the input before writing.",
     )
-    STORED = "{} is stored outside the call", "Return it from the function."
+    PYTHON_STATE = (
+        "{} changes Python state that outlives the function",
+        "Return the value from the function instead.",
+    )
+    PYTHON_DRAW = "the function draws from Python's `random`", "Draw with torch."
     DYNAMO_BYPASS = (
         "Dynamo traces `{}` without asking torch's overrides",
         "Use another spelling of the op.",

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _dynamo, _torch
+from nestvmap._compat._dynamo_effects import Watch
 from nestvmap.batching.arithmetic import REAL, in_graph
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.layout import agree
@@ -30,7 +31,6 @@ from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, wrap
 from nestvmap.batching.traits import traits_of
 from nestvmap.call import outputs
-from nestvmap.compiler.values import TracedNumber
 from nestvmap.control import hooks
 from nestvmap.errors import NestvmapError
 from nestvmap.interpreter.dispatch import Dispatcher
@@ -45,6 +45,8 @@ _COUNT_IN_BACKWARD = frozenset(resolve("prod cumprod"))
 
 
 class Session:
+    watch: Watch  # only while Dynamo traces
+
     def __init__(self, run: Dispatcher) -> None:
         self.run = run
         self.slots: list[Any] = []
@@ -254,6 +256,13 @@ def enter_tensor(
     return x
 
 
+def start_watch(run: Dispatcher) -> None:
+    """The function is about to be called, so all that exists by now outlives it."""
+    assert _THIS.session is not None
+    if _dynamo.current_node() is not None:
+        _THIS.session.watch = Watch(__package__)
+
+
 def note_new(run: Dispatcher, result: Any, arguments: Any) -> None:
     found = operands(arguments, [])
     for x in found:
@@ -276,7 +285,7 @@ def end(run: Dispatcher) -> None:
     assert _THIS.session is not None
     if (node := _dynamo.current_node()) is not None:
         _check_stand_ins(run, node.graph, _THIS.session.stand_ins)
-        _check_kept(run)
+        _check_python(run, _THIS.session.watch)
     inputs = _THIS.session.inputs
     storages = [id(_torch.storage_of(buffer)) for _, buffer, _ in inputs]
     for (x, buffer, writable), storage in zip(inputs, storages):
@@ -288,13 +297,12 @@ def end(run: Dispatcher) -> None:
             buffer.copy_(alias.latest(run, x).packed)
 
 
-def _check_kept(run: Dispatcher) -> None:
-    """Refuse to store a value that would be read as garbage, where eager mode makes it raise."""
-    for x in _dynamo.kept_values(__package__):
-        if issubclass(type(x), TracedNumber):
-            run.abort(Rerun(NotCompiled.STORED, "a per-example size"))
-        if issubclass(type(x), Tensor) and alias.latest(run, x) is not x:
-            run.abort(Rerun(NotCompiled.STORED, "a tensor with per-example writes"))
+def _check_python(run: Dispatcher, watch: Watch) -> None:
+    """Refuse what the loop would do once for each example, and a graph once for all."""
+    if (line := watch.stop()) is not None:
+        run.abort(Rerun(NotCompiled.PYTHON_STATE, line))
+    if watch.drew() and run.randomness != "same":
+        run.abort(Rerun(NotCompiled.PYTHON_DRAW))
 
 
 def _check_stand_ins(run: Dispatcher, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:

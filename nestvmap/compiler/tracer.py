@@ -211,6 +211,7 @@ def trace(batched: Any, in_dims: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     hooks.SHARED.tracer = tracer
     try:
         with tracer:
+            tracer.apply(steps.start_watch)
             out = batched.f(*args, **kwargs)
     finally:
         hooks.SHARED.tracer = None
