@@ -4,32 +4,24 @@ Each class derives from torch's symbolic number, has no node and no `__torch_fun
 form gets `zeros(n, 4)` and `table[:n]` through torch's argument parser to the mode. With the mode
 off torch reads one as garbage, so a rule must never hand one to an op on plain tensors.
 
-`arithmetic` gives them their operators.
+`arithmetic` gives them their operators, and `python.numbers.text` their text and hash.
 """
 
 from __future__ import annotations
 
 import gc
-import itertools
-import logging
 import math
-import sys
 import threading
 from functools import partial
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from nestvmap._compat import _symbols, _torch
-from nestvmap.batching import sites
 from nestvmap.batching.reasons import Divergence, LoopOnly, Reason
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import THREAD, Pass, current, outlived
-
-KNOW_SYMBOLS = ("torch", "einops", "nestvmap")  # these expect hashing a SymInt to fail
-_KEYS = itertools.count(2**60)
 
 
 class _Python(threading.local):
@@ -101,12 +93,9 @@ class Number:
                 number.known = number.run.decide(number.values, reason)
         return number.known
 
-    def digits(self, frame: FrameType) -> Any:
+    def digits(self) -> Any:
         """`item`, but where `%d` only puts it into a message, the first example's value will do."""
-        number = self.here()
-        if number.known is None and not number.run.busy and sites.only_shows_digits(frame):
-            return _show(number, frame).first[0]
-        return self.item()
+        raise NotImplementedError
 
     def __bool__(self) -> bool:
         flag: Any = self if type(self) is Flag else self != 0
@@ -121,10 +110,10 @@ class Number:
 
     def __int__(self) -> int:
         whole: Any = math.trunc(self)  # type: ignore[arg-type]
-        return whole if type(whole) is int else whole.digits(sys._getframe(1))
+        return whole if type(whole) is int else whole.digits()
 
     def __float__(self) -> float:
-        return float(self.digits(sys._getframe(1)))
+        return float(self.digits())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         import numpy
@@ -143,81 +132,6 @@ class Number:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.kind, (self.item(),)
-
-    def __format__(self, spec: str) -> str:
-        return self.text(spec, sys._getframe(1))
-
-    def __str__(self) -> str:
-        return self.text("", sys._getframe(1))
-
-    def __repr__(self) -> str:
-        if self.run.traced:
-            return "<ragged>"
-        inside = THREAD.run is None or THREAD.run.busy  # our own messages, or a debugger's thread
-        return repr(Shown(self.values)) if inside else self.text("", sys._getframe(1))
-
-    def text(self, spec: str, frame: FrameType) -> str:
-        """The example's own text, unless Python only shows it: looking should not split a batch."""
-        number = self.here()
-        if not (number.run.traced or number.run.plain) and sites.only_shows(frame):
-            return format(_show(number, frame), spec)
-        return format(self.item(Divergence.SIZE_AS_TEXT), spec)
-
-    def __hash__(self) -> int:
-        if self.key and not self.run.alive:  # `_forget` is taking it out of a cache
-            return self.key
-        frame, run = sys._getframe(1), self.here().run
-        if sites.package(frame) in KNOW_SYMBOLS:
-            raise TypeError("unhashable type: non-nested SymInt")
-        if not (run.plain or run.traced):
-            # In an inner pass, the entry would outlive its value and could be found again.
-            if run is self.run and (cache := sites.cache_called(frame)) is not None:
-                self.key = self.key or next(_KEYS)  # no other key has this hash
-                self.caches = tuple({*self.caches, cache})
-                return self.key
-            if PYTHON.lender is not None and PYTHON.lender.lent and sites.only_looks_up(frame):
-                return hash(self.item())
-        run.leave_batch(Rerun(LoopOnly.SIZE_AS_KEY))  # a table would keep it past the call
-        return hash(self.item())
-
-
-class Shown:
-    """The first examples' numbers, for a person to read. Where only one fits, it is the first."""
-
-    def __init__(self, values: Tensor) -> None:
-        with _torch.no_torch_function():
-            self.agree, self.more = bool((values == values[0]).all()), len(values) > 6
-            self.first = values[:6].tolist()
-
-    def __format__(self, spec: str) -> str:
-        texts = [format(value, spec) for value in self.first]
-        return texts[0] if self.agree else f"<{', '.join(texts + ['...'] * self.more)}>"
-
-    def __repr__(self) -> str:
-        return format(self)
-
-    def __index__(self) -> int:
-        return int(self.first[0])
-
-    def __float__(self) -> float:
-        return float(self.first[0])
-
-
-def _show(number: Number, frame: FrameType) -> Shown:
-    if frame.f_code is logging.LogRecord.getMessage.__code__:  # a handler may keep the record
-        record = frame.f_locals["self"]
-        record.args = _for_show(record.args)
-    return Shown(number.values)
-
-
-def _for_show(x: Any) -> Any:
-    if type(x) is torch.Size:
-        return x if all(type(n) is int for n in x) else f"torch.Size({_for_show(list(x))})"
-    if type(x) is dict:
-        return {key: _for_show(part) for key, part in x.items()}
-    if type(x) in (tuple, list):
-        return type(x)(map(_for_show, x))
-    return Shown(x.values) if isinstance(x, Number) else x
 
 
 def held_by(cache: Any) -> list[Any]:

@@ -165,7 +165,7 @@ class LoopOnly(Reason):
         "Keep the new value in a variable, or change a copy.copy of the object.",
     )
     TENSOR_AS_TEXT = (
-        "it turns a tensor into text, and returns text",
+        "it turns a tensor into text that it may read",
         "Return the tensor, and format it outside the function.",
     )
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import sys
 from typing import Any
 
 import torch
@@ -67,7 +66,7 @@ class Size(Number, torch.SymInt):  # type: ignore[misc, override]
         return super().item(reason) if self.constant is None else self.constant
 
     def __index__(self) -> int:
-        return self.digits(sys._getframe(1)) if self.constant is None else self.constant
+        return self.digits() if self.constant is None else self.constant
 
     __int__ = __index__
 

@@ -63,7 +63,6 @@ class Fact(enum.Enum):
     TAINTED = "its gradients will not do, but those of a pass of this width would"
     CHECKPOINTS = "a checkpoint may repeat some of its ops"
     BRANCHED = "some of the function has run for only some of its examples"
-    AS_TEXT = "some text describes all examples at once"
     USES_OUTER = "an inner pass has used a per-example value of the pass around it"
 
 

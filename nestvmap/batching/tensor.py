@@ -16,7 +16,7 @@ from nestvmap.batching.number import Number, exact
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Size, make_size
-from nestvmap.batching.state import CLOSED, OP, THREAD, Fact, Pass, outlived
+from nestvmap.batching.state import CLOSED, OP, THREAD, Pass, outlived
 from nestvmap.nested import Jagged, Partition
 
 EXACT_SIZES = "exact sizes"  # in a pass's notes: true while the user's code needs real ints
@@ -128,22 +128,6 @@ class BatchedNested(Tensor):
 
     def __hash__(self) -> int:
         return id(self)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        if self.run is None or not self.run.alive:
-            return "BatchedNested(<its vmap call has returned>)"
-        self.run.note(Fact.AS_TEXT)
-        if self.run.traced:
-            shapes = repr(list(self.dims))
-        else:
-            shown = min(self.run.count, 4)
-            with _torch.no_torch_function():
-                columns = [
-                    d.values[:shown].tolist() if type(d) is Size else [d] * shown for d in self.dims
-                ]
-            rows = [str(tuple(column[i] for column in columns)) for i in range(shown)]
-            shapes = f"[{', '.join(rows)}{', ...' if self.run.count > shown else ''}]"
-        return f"BatchedNested({self.run.count} examples, shapes={shapes}, dtype={self.dtype})"
 
 
 def wrap(

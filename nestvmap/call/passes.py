@@ -15,7 +15,7 @@ from nestvmap.batching.narrowing import as_index
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
-from nestvmap.batching.state import THREAD, Fact
+from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.call import outputs, writeback
 from nestvmap.call.groups import Column, Group
@@ -121,8 +121,6 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
 def _leave(run: Run, group: Group, values: list[Any], out: Any, out_dims: Any) -> Finished:
     fields.check_unchanged(run)
     results = outputs.flatten(out, out_dims, run.indices)
-    if Fact.AS_TEXT in run.seen and any(type(x.value) is outputs.Objects for x in results.leaves):
-        run.spoil(Rerun(LoopOnly.TENSOR_AS_TEXT))
     for leaf in results.leaves:
         if run.plain:
             leaf.value = run.real(leaf.value)

@@ -161,7 +161,7 @@ class Run(Dispatcher):
     def absorb(self, inner: Run) -> None:
         """Learn what a pass inside this one has seen."""
         self.ops += inner.ops
-        self.seen |= inner.seen & {Fact.DREW, Fact.READ_VALUES, Fact.PINNED, Fact.AS_TEXT}
+        self.seen |= inner.seen & {Fact.DREW, Fact.READ_VALUES, Fact.PINNED}
         self.tape.unrepeatable |= bool(inner.tape.draws)
 
     def start_recording(self) -> None:

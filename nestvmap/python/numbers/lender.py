@@ -15,8 +15,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from nestvmap._compat import _symbols, _torch
-from nestvmap.batching import sites
-from nestvmap.batching.bytecode import flow_of
 from nestvmap.batching.memory import alias
 from nestvmap.batching.number import PYTHON, Number, Real, held_by
 from nestvmap.batching.reasons import Divergence, LoopOnly
@@ -24,7 +22,8 @@ from nestvmap.batching.signals import Split
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD, Fact, Pass
 from nestvmap.batching.tensor import EXACT_SIZES, to_batch
-from nestvmap.python.numbers import strict
+from nestvmap.python.bytecode import flow_of
+from nestvmap.python.numbers import sites, strict, text  # noqa: F401
 from nestvmap.python.numbers.plans import plan_for, shadow_for, takes_numbers
 from nestvmap.python.numbers.shadows import Shadow
 from nestvmap.python.numbers.twins import TWINS, broadcast_shapes

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from nestvmap.batching.bytecode import Flow, flow_of
+from nestvmap.python.bytecode import Flow, flow_of
 from nestvmap.python.numbers import strict
 from nestvmap.python.numbers.shadows import MATH_MODULE, Builtin, Imported, Shadow
 from nestvmap.python.numbers.twins import MATH, TWINS

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from nestvmap.batching import sites
-from nestvmap.batching.bytecode import Flow, flow_of
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import EXACT_SIZES
+from nestvmap.python.bytecode import Flow, flow_of
+from nestvmap.python.numbers import sites
 
 MODULES = frozenset(("json", "decimal", "datetime", "statistics", "fractions", "marshal"))
 _OUR_TYPES = re.compile(r"(?<![\w.])(Size|Real|Flag)\b")
@@ -104,8 +104,7 @@ def _prepare(run: Any, frame: types.FrameType) -> None:
     """For each such call on this line, make its variables real, and the sizes that it reads."""
     flow, places = flow_of(frame.f_code), set[int]()
     for i in flow.calls:
-        here = frame.f_lineno in flow.steps[i].lines
-        if here and (_is_strict_by_name(flow, i) or _is_strict(flow.called(i, frame))):
+        if _is_strict_by_name(flow, i) or _is_strict(flow.called(i, frame)):
             places.update(range(min(flow.inputs[i][0]), i + 1))
     if not places:
         return

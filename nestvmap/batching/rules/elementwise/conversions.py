@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.batching import sites
 from nestvmap.batching.arithmetic import LIMIT, gather, larger, smaller
 from nestvmap.batching.layout import to_fixed
-from nestvmap.batching.number import PYTHON, Number, Shown
+from nestvmap.batching.number import PYTHON, Number
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline, Rerun
@@ -21,7 +20,7 @@ from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch
 from nestvmap.batching.toolkit.dtypes import is_inexact
 
 
-def _scalars(x: BatchedNested) -> Tensor:
+def scalars(x: BatchedNested) -> Tensor:
     if not same(x.numel(), 1):
         raise Decline("a tensor has more than one element")
     return to_fixed(x, x.axes).packed.detach().reshape(-1)
@@ -29,13 +28,13 @@ def _scalars(x: BatchedNested) -> Tensor:
 
 @rule("__bool__ is_nonzero")
 def truth(input: BatchedNested) -> bool:
-    return input.run.decide(_scalars(input) != 0, Divergence.TENSOR_CONDITION)
+    return input.run.decide(scalars(input) != 0, Divergence.TENSOR_CONDITION)
 
 
 def _number(name: str, convert: Callable[[Any], Any]) -> None:
     @rule(name)
     def number(input: BatchedNested) -> Any:
-        values = _scalars(input)
+        values = scalars(input)
         if name == "__index__" and is_inexact(values.dtype):
             raise Decline("an index is not an integer")
         if name == "__int__" and values.is_floating_point():
@@ -71,15 +70,6 @@ _number("__complex__", complex)
 def tolist(input: BatchedNested) -> Any:
     rows = input.packed if input.run.traced else [x.tolist() for x in to_batch(input).unbind()]
     return input.run.decide(rows, Divergence.TENSOR_AS_LIST)
-
-
-@rule("Tensor.__format__")
-def format_(input: BatchedNested, spec: str) -> str:
-    if input.ndim:
-        return format(repr(input), spec)
-    if not input.run.traced and sites.only_shows(sites.caller("torch")):
-        return format(Shown(_scalars(input)), spec)
-    return format(input.item(), spec)
 
 
 @rule("Tensor.__contains__")

@@ -14,14 +14,14 @@ from types import FrameType
 from typing import Any
 
 from nestvmap._compat import _symbols
-from nestvmap.batching.bytecode import CALLS, Flow, flow_of
+from nestvmap.python.bytecode import CALLS, Flow, flow_of
 
 _LEVELS = "debug", "info", "warning", "error", "exception", "critical", "log"
 _LOGGERS = logging, logging.Logger, logging.LoggerAdapter
 _LOGS = [warnings.warn, *(getattr(logger, level) for logger in _LOGGERS for level in _LEVELS)]
 _TEXT_MAKERS = str, repr, ascii, format, str.format
-_TEXT_STEPS = "FORMAT_", "CONVERT_VALUE", "BUILD_STRING"
-_READERS = frozenset(("exc_info", "exception", "format_exc"))
+_TEXT_STEPS = "FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "BUILD_STRING"
+_ASSERTS = ("LOAD_ASSERTION_ERROR", None), ("LOAD_COMMON_CONSTANT", "AssertionError")
 _DEBUGGERS = "pdb", "bdb", "_pydevd_bundle"
 _CACHE = type(functools.cache(id))
 
@@ -53,7 +53,7 @@ def only_shows(frame: FrameType) -> bool:
     if package(frame) in _DEBUGGERS or frame.f_code is logging.LogRecord.getMessage.__code__:
         return True
     flow = flow_of(frame.f_code)
-    return _shows(flow, flow.at(frame), frame, set())
+    return flow.known and _shows(flow, flow.at(frame), frame, set())
 
 
 def only_shows_digits(frame: FrameType) -> bool:
@@ -71,7 +71,6 @@ def _shows(flow: Flow, i: int, frame: FrameType, seen: set[int]) -> bool:
         return True
     seen.add(i)
     name, value = flow.steps[i][:2]
-    makers = [i]
     if name == "RAISE_VARARGS":
         return not _may_be_read(frame)
     if name == "RETURN_VALUE":
@@ -80,23 +79,25 @@ def _shows(flow: Flow, i: int, frame: FrameType, seen: set[int]) -> bool:
     if name in CALLS:
         callee = flow.called(i, frame)
         if callee is print:
-            file = flow.keywords(i).get("file")
+            file = flow.keyword(i, "file")
             streams = sys.stdout, sys.stderr
             return file is None or among(flow.value(flow.path(file), frame), streams)
         if among(callee, _LOGS):
             return True
         if callee is _symbols.assertion:
             return not _may_be_read(frame)
-        asserts = flow.steps[min(flow.inputs[i][0])].name.startswith(("LOAD_ASSERT", "LOAD_COMMON"))
-        error = type(callee) is type and issubclass(callee, Exception)
-        if not (asserts or error or among(callee, _TEXT_MAKERS)):
+        asserts = flow.steps[min(flow.inputs[i][0])][:2] in _ASSERTS
+        if not (asserts or _is_plain_error(callee) or among(callee, _TEXT_MAKERS)):
             return False
-    elif name == "STORE_FAST" and not {"locals", "vars", "eval"} & {*frame.f_code.co_names}:
-        loads = (j for j, step in enumerate(flow.steps) if step.name.startswith("LOAD_FAST"))
-        makers = [j for j in loads if flow.steps[j].value == value]
-    elif not (name.startswith(_TEXT_STEPS) or (name == "BINARY_OP" and value in ("+", "+=", "%"))):
+    elif not (name in _TEXT_STEPS or (name == "BINARY_OP" and value in ("+", "+=", "%"))):
         return False
-    return all(_shows(flow, user, frame, seen) for j in makers for user in flow.users[j])
+    return all(_shows(flow, user, frame, seen) for user in flow.ends(i))
+
+
+def _is_plain_error(x: Any) -> bool:
+    """Whether this is a class of exceptions that only keeps its message."""
+    is_error = type(x) is type and issubclass(x, Exception)
+    return is_error and type(x.__init__) is not types.FunctionType
 
 
 def _may_be_read(frame: FrameType | None) -> bool:
@@ -106,13 +107,19 @@ def _may_be_read(frame: FrameType | None) -> bool:
     """
     while frame is not None and not is_entry(frame):
         if frame.f_code.co_exceptiontable and package(frame) not in ("torch", "nestvmap"):
-            names = [step.name for step in flow_of(frame.f_code).steps if step.name != "NOT_TAKEN"]
-            pairs = zip(names, names[2:])
-            binds = any(a == "CHECK_EXC_MATCH" and b.startswith("STORE_") for a, b in pairs)
-            if binds or not _READERS.isdisjoint(frame.f_code.co_names):
+            flow = flow_of(frame.f_code)
+            starts = (i for i, step in enumerate(flow.steps) if step.name == "PUSH_EXC_INFO")
+            if not flow.known or not all(_only_cleans_up(flow, i) for i in starts):
                 return True
         frame = frame.f_back
     return False
+
+
+def _only_cleans_up(flow: Flow, i: int) -> bool:
+    """Whether the handler that starts at step `i` is that of a `with` or a `finally`."""
+    if flow.steps[i + 1].name in ("WITH_EXCEPT_START", "POP_TOP"):
+        return flow.steps[i + 1].name != "POP_TOP"
+    return not any(step.name.startswith("CHECK_E") for step in flow.steps)
 
 
 def only_looks_up(frame: FrameType) -> bool:
@@ -121,7 +128,7 @@ def only_looks_up(frame: FrameType) -> bool:
     i = flow.at(frame)
     name, value = flow.steps[i][:2]
     reads = name in ("BINARY_SUBSCR", "CONTAINS_OP") or (name, value) == ("BINARY_OP", "[]")
-    return reads or flow.called(i, frame) is dict.get
+    return flow.known and (reads or flow.called(i, frame) is dict.get)
 
 
 def cache_called(frame: FrameType) -> Any:
