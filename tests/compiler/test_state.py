@@ -59,12 +59,13 @@ CHANGES = {
     "global": (tuple, lambda s: bump_global()),
     "random": (tuple, lambda s: random.random()),
 }
-IN_GRAPH = ["list", "cell"] + ["generator"] * (torch.__version__ >= "2.14")
+IN_GRAPH = ["list", "cell", "iterator"] + ["generator"] * (torch.__version__ >= "2.14")
 
 
 @pytest.mark.parametrize(
     ("name", "made_in_graph"),
-    [(name, False) for name in CHANGES if name != "generator"] + [(n, True) for n in IN_GRAPH],
+    [(name, False) for name in CHANGES if name not in ("iterator", "generator")]
+    + [(n, True) for n in IN_GRAPH],
 )
 def test_a_change_is_refused(name, made_in_graph):
     make, change = CHANGES[name]
