@@ -58,6 +58,24 @@ def depends_on_others(tensor: Tensor, leaves: Sequence[Tensor], start: int) -> b
     )
 
 
+def reaches(tensors: Iterable[Tensor], others: Iterable[Tensor], avoiding: Tensor) -> bool:
+    """Whether these tensors' gradients get to one of `others` on a way that avoids a tensor."""
+    stop, pending = _edge(avoiding), list(map(_edge, tensors))
+    edges, leaves = set(), set()
+    while pending:
+        node, _ = edge = pending.pop()
+        if node is not None and edge != stop and edge not in edges:
+            edges.add(edge)
+            pending += node.next_functions
+            if node._sequence_nr() == _LEAF:
+                leaves.add(id(node.variable))
+    return any(id(x) in leaves or _edge(x) in edges for x in others)
+
+
+def _edge(x: Tensor) -> tuple[Any, int]:
+    return x.grad_fn, x.output_nr
+
+
 def saved_tensors(node: Any) -> list[Tensor]:
     found = (getattr(node, name) for name in dir(node) if name.startswith("_saved_"))
     return [x for x in found if isinstance(x, Tensor)]

@@ -238,6 +238,24 @@ STANCE = f"{DYNAMO}._callback_from_stance"
 broadcast_dims = private("torch.utils._pytree._broadcast_to_and_flatten", Feature.NONE, _nothing)
 
 
+# What `Function.apply` calls before `forward`, by whatever name it was itself reached.
+FUNCTION_NODE = "torch.autograd.function.BackwardCFunction.__init__"
+function_call = private("torch._functorch.autograd_function.custom_function_call", Feature.NONE)
+_set_forward_grad = private("torch.autograd.forward_ad._set_fwd_grad_enabled", Feature.TRANSFORMS)
+
+
+def function_of(node: Any) -> Any:
+    return node._forward_cls
+
+
+@contextlib.contextmanager
+def outside_forward(grad_mode: bool) -> Iterator[None]:
+    """Undo what `Function.apply` turns off for `forward`."""
+    inference = torch.is_inference_mode_enabled()
+    with _set_forward_grad(not inference), torch.set_grad_enabled(grad_mode):
+        yield
+
+
 CHECKPOINT = "torch.utils.checkpoint._CheckpointFrame.__init__"
 CHECKPOINT_HOOK = "torch.utils.checkpoint._checkpoint_hook.__init__"
 dispatch_modes = private("torch._C._len_torch_dispatch_stack", Feature.NONE, int)
@@ -245,6 +263,14 @@ dispatch_modes = private("torch._C._len_torch_dispatch_stack", Feature.NONE, int
 
 def is_checkpoint_hook(hook: Any) -> bool:
     return getattr(hook, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def outside_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """For ops that a checkpoint's two runs may not both have. They keep what autograd saves."""
+    name = getattr(saved_tensor_hook(), "__qualname__", "")
+    if not name.startswith(("_checkpoint_hook.", "_recomputation_hook.")):
+        return _NOTHING
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
 
 
 def end_checkpoints(error: BaseException) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.size import Size, make_size
@@ -104,7 +105,7 @@ def narrow(run: Pass, places: Sequence[int], exact: bool) -> None:
                 rows[id(grid)] = _rows(grid.rows.partition, index) if x.axes else index
         key = id(x.packed), id(grid)
         if key not in cut:
-            with _autograd.where_made(x.packed):
+            with _autograd.where_made(x.packed), _torch.outside_checkpoints():
                 same = not (exact or x.axes or x.packed.stride(0))
                 cut[key] = x.packed, take(x.packed, slice(len(places)) if same else rows[id(grid)])
         x.packed = cut[key][1]
@@ -144,6 +145,10 @@ def taints_gradients(tensors: Sequence[BatchedNested], first_node: int, level: i
         with torch.no_grad():
             for node in _autograd.nodes_behind(buffers, first_node):
                 if _LINEAR.match(type(node).__name__):
+                    continue
+                if isinstance(node, BackwardCFunction):  # the user's need not be linear
+                    if any(_torch.unwrapped(t).any() for t in _autograd.backward_of_zeros(node)):
+                        return True
                     continue
                 product = type(node).__name__.startswith(_PRODUCTS)
                 found = (_autograd.saved_tensors if product else _autograd.backward_of_zeros)(node)

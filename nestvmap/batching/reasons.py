@@ -100,8 +100,8 @@ class LoopOnly(Reason):
     )
     OWN_BACKWARD = (
         "{} has its own backward for one example",
-        "Call a Function as MyFunction.apply(...), not through a name bound earlier, and pass it "
-        "every tensor as an argument. Apply a custom op to shared tensors outside the function.",
+        "Pass a Function every tensor as an argument. Apply a custom op to shared tensors outside "
+        "the function.",
     )
     SAVED_TENSOR_HOOK = (
         "a saved-tensor hook, or a checkpoint that is nested or selective, runs after the call",

@@ -60,6 +60,7 @@ class Fact(enum.Enum):
     DREW = "a random op has run"
     READ_VALUES = "some size or number has come from a tensor's values"
     PINNED = "a backward pass will run the user's code for each of its examples"
+    HOOKED = "that code is a hook, which must not run for a value that its example leaves unused"
     TAINTED = "its gradients will not do, but those of a pass of this width would"
     CHECKPOINTS = "a checkpoint may repeat some of its ops"
     BRANCHED = "some of the function has run for only some of its examples"

@@ -111,6 +111,8 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
         x.row_major = all(map(Tensor.is_contiguous, map(source.__getitem__, indices)))
         return x
     x.source = lambda i: source.examples[i]
+    if x.packed is source.value and x.packed.requires_grad:
+        x.packed = x.packed[:]  # as in the loop, `autograd.grad` tells it from other uses
     if isinstance(source.value, Jagged):
         x.row_major = x.axes == tuple(range(len(x.axes))) and source.value.values().is_contiguous()
     elif not source.nested:

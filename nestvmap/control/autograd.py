@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import BackwardHook
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.memory import alias
 from nestvmap.batching.narrowing import was_narrowed
@@ -122,6 +122,23 @@ def _can_reach_all_uses(run: Run, xs: Sequence[BatchedNested]) -> bool:
     return True
 
 
+def _meets_inputs_earlier(run: Run, x: BatchedNested, ys: Sequence[BatchedNested]) -> bool:
+    """Whether `x` is a mapped input, and gradients also get to the caller's tensors around it.
+
+    They do if another argument, or a shared tensor, is one of them or was computed from them.
+    """
+    given = x
+    while isinstance(run, Inner):
+        given, run = (
+            next((old for old, new in run.lifted.values() if new is given), given),
+            run.outer,
+        )
+    if given.source is None:
+        return False
+    originals = map(given.source, run.indices)
+    return _autograd.reaches([y.packed for y in ys], originals, avoiding=alias.in_graph(x))
+
+
 def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
     if run.plain or len(given) != len(outputs):
         return None
@@ -129,7 +146,7 @@ def _buffers(run: Run, outputs: Any, inputs: Any, given: Sequence[Any]) -> Any:
     if not all(type(x) is BatchedNested for x in (*ys, *xs)):
         return None
     run.check_context(True)
-    if any(map(_misses_uses, xs)):
+    if any(_misses_uses(x) or _meets_inputs_earlier(run, x, ys) for x in xs):
         return None
     if isinstance(run, Inner):  # lifted tensors have lost their ties to one another
         lifted = [y for _, y in run.lifted.values() if y.packed.requires_grad]
@@ -162,7 +179,7 @@ def _too_early(run: Run | None) -> bool:
 
 
 def _note(run: Run, hook: str) -> None:
-    run.note(Fact.PINNED)
+    run.note(Fact.PINNED, Fact.HOOKED)
     run.recorder.fell_back(hook, "a hook is written for one example", user_line())
 
 
@@ -196,10 +213,11 @@ class ModuleHooks:
         self.run = run
         self.layouts: list[Any] = [None, None]  # of the inputs, and of the outputs
         each = lambda hook, sides: _ForExamples(run, hook, self.layouts, sides)
-        self.packed = BackwardHook(
-            module, [each(h, (0, 1)) for h in hooks], [each(h, (1,)) for h in pre_hooks]
-        )
-        self.plain = BackwardHook(module, hooks, pre_hooks)
+        with run.pause():
+            self.packed = BackwardHook(
+                module, [each(h, (0, 1)) for h in hooks], [each(h, (1,)) for h in pre_hooks]
+            )
+            self.plain = BackwardHook(module, hooks, pre_hooks)
         if isinstance(run, Inner) or holds_examples(*hooks, *pre_hooks):
             run.leave_batch(Rerun(LoopOnly.AUTOGRAD_GRAPH, "a module's backward hook"))
 

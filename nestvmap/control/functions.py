@@ -33,12 +33,15 @@ from nestvmap.nested import Jagged, Partition
 from nestvmap.nested.layout import rearrange
 from nestvmap.report import user_line
 
-_NO_SET_UP = torch.autograd.Function.setup_context
+
+def sets_up_separately(cls: Any) -> bool:
+    """Whether its `forward` takes no context."""
+    return cls.setup_context is not torch.autograd.Function.setup_context
 
 
 def apply(run: Run, cls: Any, stock: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`cls.apply(*args, **kwargs)`, where `stock` is torch's own."""
-    declared = cls.generate_vmap_rule and cls.setup_context is not _NO_SET_UP
+    declared = cls.generate_vmap_rule and sets_up_separately(cls)
     if not (kwargs or _torch.forward_mode_active()) and (declared or not run.apply(_matters, args)):
         return _batched(run, cls, args)
     others = [x for x in (*args, *kwargs.values()) if not operands((x,), [])]
@@ -151,11 +154,11 @@ class Context:
 def _batched(run: Run, cls: Any, args: tuple[Any, ...]) -> Any:
     ctx = Context(tuple(isinstance(x, Tensor) and x.requires_grad for x in args))
     with torch.no_grad():
-        if cls.setup_context is _NO_SET_UP:
-            out = cls.forward(ctx, *args)
-        else:
+        if sets_up_separately(cls):
             out = cls.forward(*args)
             cls.setup_context(ctx, _with_defaults(cls.forward, args), out)
+        else:
+            out = cls.forward(ctx, *args)
     if not (torch.is_grad_enabled() and any(ctx.needs_input_grad)):
         return out
     results = run.apply(_attach, cls, ctx, args, out if isinstance(out, tuple) else (out,))

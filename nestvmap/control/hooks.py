@@ -13,16 +13,14 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial, wraps
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointFunction
 
 from nestvmap._compat import _torch
 from nestvmap._compat._registry import Feature, patch, why_lost
 from nestvmap.batching.state import PAUSED, THREAD
-from nestvmap.control import autograd, batch_norm, checkpoints, functions, transforms  # noqa: F401
+from nestvmap.control import applying, autograd, batch_norm, checkpoints, transforms  # noqa: F401
 from nestvmap.control.dense_vmap import DenseVmap
 from nestvmap.errors import NestvmapError
 from nestvmap.interpreter.run import running
@@ -72,8 +70,10 @@ def add() -> None:
             patch(f"torch.nn.Module.{name}", purpose, _noting, Feature.BATCHING)
         purpose = "An `autograd.Function` inside the function leaves the rest batched"
         patch("torch.autograd.Function.apply", purpose, _Apply, Feature.TRANSFORMS)
+        purpose = "So does one that is called through a name that was bound to `apply` earlier"
+        patch(_torch.FUNCTION_NODE, purpose, _diverting, Feature.TRANSFORMS)
         purpose = "A module's backward hooks leave the rest batched"
-        patch("torch.nn.modules.module.BackwardHook", purpose, _module_hooks, Feature.TRANSFORMS)
+        patch("torch.utils.hooks.BackwardHook.__new__", purpose, _module_hooks, Feature.TRANSFORMS)
         patch(_torch.CHECKPOINT, "Checkpointing runs batched", _recomputing, Feature.TRANSFORMS)
         backend.follow_checkpoints()
         purpose = "The next patch goes in if the function is the first to load Dynamo"
@@ -114,29 +114,26 @@ class _Apply:
 
     def __init__(self, stock: Any) -> None:
         self.descriptor = inspect.getattr_static(torch.autograd.Function, "apply")
+        self.__name__ = "apply"  # which Dynamo reads for a name that was bound to it
 
     def __get__(self, instance: Any, cls: Any) -> Any:
         stock = self.descriptor.__get__(instance, cls)
-        return stock if running() is None else partial(_apply, cls, stock)
+        return stock if running() is None else partial(applying.call, cls, stock)
 
 
-def _apply(cls: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (run := running()) is None:
-        return stock(*args, **kwargs)
-    if cls is CheckpointFunction:
-        return checkpoints.reentrant(*args)
-    if cls.__module__ == CheckpointFunction.__module__:  # it only keeps a checkpoint's arguments
-        with run.pause():
-            # Older releases read the result's node, which on a tensor would end the batch.
-            return SimpleNamespace(result=(out := stock(*args, **kwargs)), grad_fn=out.grad_fn)
-    return functions.apply(run, cls, stock, args, kwargs)
+def _diverting(stock: Callable[..., None]) -> Callable[..., None]:
+    def __init__(node: Any) -> None:
+        if running() is not None:
+            applying.divert(node)
+
+    return __init__
 
 
 def _module_hooks(stock: Any) -> Callable[..., Any]:
-    def backward_hook(*args: Any) -> Any:
-        return stock(*args) if (run := running()) is None else autograd.ModuleHooks(run, *args)
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return stock(cls) if (run := running()) is None else autograd.ModuleHooks(run, *args)
 
-    return backward_hook
+    return __new__
 
 
 def _recomputing(stock: Callable[..., None]) -> Callable[..., None]:

@@ -318,6 +318,8 @@ class Run(Dispatcher):
 
     def may_branch(self) -> bool:
         """Whether some examples may leave a value unused. Backward then gives their rows zeros."""
+        if Fact.HOOKED in self.seen:
+            return self.doomed
         watched = self.doomed or Fact.CHECKPOINTS in self.seen or self.context.hook is not None
         if not watched and self._tried < _autograd.next_node_number():
             if narrowing.taints_gradients(
@@ -343,9 +345,13 @@ class Run(Dispatcher):
         with torch.set_grad_enabled(self.context.grad_mode):
             inputs = self.inputs(self.indices[0])
         self.guard.begin(self.indices[0], inputs, self.tape, self.tokens())
-        self._doubts = unwrap_all(self, self._first_node, self.guard.overwrite)
+        if self.seen & {Fact.TAINTED, Fact.PINNED}:
+            self.spoil(signal)
+        # A write that is taken back still leads gradients of zero into its value's history.
+        overwrite = (lambda target, value: False) if self.spoiled else self.guard.overwrite
+        self._doubts = unwrap_all(self, self._first_node, overwrite)
         self.plain = True
-        if self._doubts.stale or self.seen & {Fact.TAINTED, Fact.PINNED}:
+        if self._doubts.stale:
             self.spoil(signal)
 
     def _on_plain(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

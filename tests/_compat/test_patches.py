@@ -56,3 +56,13 @@ def test_a_patch_goes_in_once(monkeypatch):
     for _ in range(2):
         _registry.patch("ast.target", "", lambda stock: lambda: stock() + 1, Feature.NONE)
     assert ast.target() == 2
+
+
+def test_a_function_by_another_name_still_compiles_outside_a_call():
+    class Steep(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: g * 3)
+
+    steep, x = Steep.apply, torch.ones((), requires_grad=True)
+    torch.compile(lambda x: steep(x), backend="eager", fullgraph=True)(x).backward()
+    assert x.grad == 3

@@ -75,6 +75,9 @@ class Clipped(torch.autograd.Function):
         return g / (1 + g.norm())
 
 
+SCALED, CLIPPED = Scaled.apply, Clipped.apply
+
+
 class InPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -164,12 +167,19 @@ BATCHED = {
     "jacobian": lambda x: functional.jacobian(lambda t: (t @ W).sin().sum(0), x, create_graph=True),
     "vectorized": lambda x: functional.jacobian(lambda t: (t @ W).sin().sum(0), x, vectorize=True),
     "function": lambda x: Scaled.apply(x, W),
+    "function by another name": lambda x: SCALED(x, W),
+    "function by another name in grad": grad(lambda x: SCALED(x, W)[0].square().sum()),
+    "function by another name in a checkpoint": lambda x: checkpoint(
+        lambda t: SCALED(t, W)[0].sin(), x, use_reentrant=False
+    ),
     "function in grad": grad(lambda x: Scaled.apply(x, W)[0].square().sum()),
     "function of weights": lambda x: grad(lambda w: Scaled.apply(x, w)[0].sum())(W),
     "function in jacrev": jacrev(lambda x: Scaled.apply(x, W)[0].sum(0)),
     "own buffers": with_own_buffers,
 }
 ONE_CALL = {
+    "function by another name": lambda x: CLIPPED(x @ W).sin(),
+    "function of a shared tensor by another name": lambda x: x @ CLIPPED(W),
     "function": lambda x: Clipped.apply(x @ W).sin(),
     "function of a shared tensor": lambda x: x @ Clipped.apply(W),
     "tensor hook": hooked,
@@ -248,7 +258,35 @@ def between_results(inner):
     return f
 
 
-ALIAS = Clipped.apply
+def unused_by_some(hook):
+    def f(x):
+        y = hook(x * 2)
+        return nestvmap.cond(x.shape[0] > 3, y.sum, x.sum)
+
+    return f
+
+
+def normalising(y):
+    y.register_hook(lambda g: g / g.norm())
+    return y
+
+
+class Shifted(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, g: g + 1)
+
+
+def idle_without_gradients(op):
+    def f(x):
+        head = (x * 1)[:2]
+        with torch.no_grad():
+            head = op(head)
+        return (head * x[0]).sum()
+
+    return f
+
+
+IN_PLACE = InPlace.apply
 LOOP = {
     "between a vmap's results": between_results(lambda g, x: torch.func.vmap(g)(x)),
     "between a branch's results": between_results(
@@ -270,7 +308,12 @@ LOOP = {
     "shared and own": lambda x: torch.autograd.grad(energy(x), (x, W), create_graph=True),
     "a split between": late_force,
     "in place": lambda x: InPlace.apply(x * 1),
-    "alias": lambda x: ALIAS(x @ W),
+    "in place, by another name": lambda x: IN_PLACE(x * 1),
+    "a hook on what some leave unused": unused_by_some(normalising),
+    "a function whose result some leave unused": unused_by_some(Shifted.apply),
+    "contiguous without gradients": idle_without_gradients(torch.Tensor.contiguous),
+    "a copy without gradients": idle_without_gradients(lambda t: t.T.contiguous().T),
+    "flatten without gradients": idle_without_gradients(lambda t: t.flatten(1)),
     "closure": hook_with_a_closure,
     "nested checkpoints": lambda x: checkpoint(BATCHED["checkpoint"], x, use_reentrant=False),
     "checkpoint in a scan": lambda x: nestvmap.scan(
@@ -306,6 +349,67 @@ def test_under_splits_and_chunks(f):
 @each(LOOP)
 def test_what_needs_the_loop(f):
     check(f, batch(NON_EMPTY, 2), fallback="allow", split="allow")
+
+
+def test_a_call_leaves_torchs_classes_and_the_users_as_they_were():
+    class Child(Scaled):
+        pass
+
+    child, before = Child.apply, [dict(vars(cls)) for cls in (Child, Scaled)]
+    check(lambda x: (child(x, W), SCALED(x, W)), batch(NON_EMPTY, 2))
+    assert [dict(vars(cls)) for cls in (Child, Scaled)] == before
+    hook = nn.modules.module.BackwardHook
+    assert isinstance(hook(HOOKED, [], []), hook)
+
+
+@pytest.mark.parametrize(
+    "other", [lambda xs, x: x, lambda xs, x: x[1:] - x[:-1], lambda xs, x: torch.cat(xs).sum(0)]
+)
+@pytest.mark.parametrize("leaves", [False, True])
+def test_grad_follows_history_from_before_the_call(other, leaves):
+    xs = [x.requires_grad_() if leaves else x @ W for x in batch(NON_EMPTY, 2)]
+    others, shared = [other(xs, x) for x in xs], xs[1].sum()
+
+    def in_a_branch(x, y):
+        return nestvmap.cond(x.shape[0] > 3, lambda: shared_too(x, y), lambda: x)
+
+    def mapped(x, y):
+        return torch.autograd.grad(x.sin().sum() + y.square().sum(), x, retain_graph=True)[0]
+
+    def shared_too(x, y):
+        return torch.autograd.grad(x.sin().sum() * shared, x, retain_graph=True)[0]
+
+    for f in mapped, shared_too, in_a_branch:
+        got = vmap(f, fallback="allow", split="allow")(xs, others)
+        assert_close(list(got), list(map(f, xs, others)))
+
+
+@pytest.mark.parametrize("pack", [list, nestvmap.jagged, torch.stack])
+def test_grad_stays_batched_for_inputs_with_separate_histories(pack):
+    xs, ys = ([x @ W for x in batch(3, 2)] for _ in range(2))
+    f = lambda x, y: torch.autograd.grad((x * y @ W).sin().sum(), x)[0]
+    got = vmap(f, fallback="error", split="error")(pack(xs), pack(ys))
+    assert_close(list(got), list(map(f, xs, ys)))
+
+
+def test_grad_tells_two_mappings_of_one_dense_tensor_apart():
+    xs = torch.randn(3, 2, requires_grad=True)
+    f = lambda x, y: torch.autograd.grad((x * y).sum(), x)[0]
+    assert_close(list(vmap(f, fallback="allow")(xs, xs)), list(map(f, xs, xs)))
+
+
+@pytest.mark.parametrize("added", [lambda out: 1, lambda out: out.sum()])
+def test_a_write_that_was_taken_back_leaves_no_checkpoint_to_recompute(added):
+    def f(x, y):
+        out = checkpoint(lambda t: t.sin() if len(t) > 2 else t.cos(), x, use_reentrant=False)
+        y.add_(added(out))
+        return out * x.stride(0)
+
+    grads, leaves = [], [x.requires_grad_() for x in batch((6, 2, 6, 2), 3)]
+    for run in vmap(f, fallback="allow", split="allow"), lambda *columns: map(f, *columns):
+        xs, ys = ([x * 1 for x in leaves] for _ in range(2))
+        grads.append(torch.autograd.grad(sum(t.sum() for t in (*run(xs, ys), *ys)), leaves))
+    assert_close(*grads)
 
 
 def test_a_batched_function_to_second_order():

@@ -139,11 +139,7 @@ def _catching_up(grad_mode: bool) -> Iterator[None]:
     with contextlib.ExitStack() as modes:
         if grad_mode and torch.is_inference_mode_enabled():
             modes.enter_context(torch.inference_mode(False))
-        if _torch.is_checkpoint_hook(_torch.saved_tensor_hook()):  # it would not repeat this
-            modes.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
-            )
-        with torch.set_grad_enabled(grad_mode):
+        with _torch.outside_checkpoints(), torch.set_grad_enabled(grad_mode):
             yield
 
 

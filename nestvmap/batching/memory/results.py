@@ -81,6 +81,8 @@ def _alias_one(
         y.packed = y.packed[...]  # `autograd.grad` and hooks tell tensors apart by their nodes
     if op in IDLE and kind in (VIEW, MAYBE) and any(x.ndim == y.ndim for x in tensors):
         y.may_be_operand = True
+        if not torch.is_grad_enabled() and any(map(_has_history, tensors)):
+            run.abort(Rerun(LoopOnly.STRIDES, f"whether {name_of(op)} keeps the history"))
     if kind is VIEW:
         alias.attach(y, tensors[0], _link(run, op, call, tensors[0], place))
     elif kind is MAYBE:
@@ -96,6 +98,12 @@ def _alias_one(
                     y.packed = y.packed.clone()
                 break
     return y
+
+
+def _has_history(x: Any) -> bool:
+    """A view that was taken with gradients off claims to require them, and passes none on."""
+    packed = packed_of(x)
+    return packed.requires_grad and (packed.grad_fn is not None or not _torch.is_view(packed))
 
 
 def attach_views(dense: Any, fixed: Any, out: Any, given: list[Any]) -> bool:
