@@ -123,7 +123,7 @@ class _Apply:
 
 def _diverting(stock: Callable[..., None]) -> Callable[..., None]:
     def __init__(node: Any) -> None:
-        if running() is not None:
+        if running() is not None and issubclass(_torch.function_of(node), torch.autograd.Function):
             applying.divert(node)
 
     return __init__
