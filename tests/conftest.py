@@ -8,6 +8,7 @@ import pytest
 import torch
 from device_limits import suits
 
+from nestvmap.interpreter import plans
 from nestvmap.report import Recorder
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
@@ -65,6 +66,13 @@ def _simulated(pytestconfig):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _checked_plans(request, monkeypatch):
+    """In these tests, each use of a plan is compared with what the rule itself gives."""
+    if request.path.name == "test_programs.py" or "rules" in request.path.parts[-3:]:
+        monkeypatch.setattr(plans, "CHECKING", True)
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,13 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nestvmap._compat import _torch
+from nestvmap.batching.plan import result_of
 from nestvmap.batching.registry import NAMES, Op, resolve
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import same
@@ -169,24 +171,80 @@ TABLES = {"cpu": _CPU, "cuda": _GPU, "xpu": _GPU}
 
 def run_rule(function: Op, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the rule for `op` while autocast is on."""
-    tensors = [x for x in operands((args, kwargs), []) if isinstance(x, Tensor)]
-    devices = [x.device.type for x in tensors] or [current().device.type]
-    device = next((d for d in devices if d != "cpu"), "cpu")
+    if (casts := casts_for(op, args, kwargs)) is None:
+        return result_of(function(*args, **kwargs))
+    with off(casts.device):
+        args, kwargs = casts.applied((args, kwargs))
+        return result_of(function(*args, **kwargs))
+
+
+class Casts(NamedTuple):
+    """The floats on this type of device become `dtype`, and then autocast is off there."""
+
+    device: str
+    dtype: torch.dtype | None
+
+    def changes(self, x: Any) -> bool:
+        return self.dtype is not None and _eligible(x, self.device) and x.dtype != self.dtype
+
+    def applied(self, call: Any) -> Any:
+        done = {
+            id(x): x.like(x.packed.to(self.dtype)) if type(x) is BatchedNested else x.to(self.dtype)
+            for x in {id(x): x for x in operands(call, [])}.values()
+            if self.changes(x)
+        }
+        return map_operands(lambda x: done.get(id(x), x), call) if done else call
+
+    def before(self, function: Op | None) -> Op | None:
+        """The function of a plan, for operands that are yet to be cast."""
+
+        def cast_and_call(*args: Any) -> Any:
+            with _torch.no_autocast():
+                if self.dtype is not None:
+                    args = tuple([x.to(self.dtype) if self.changes(x) else x for x in args])
+                return args[0] if function is None else function(*args)
+
+        return function if function is None and self.dtype is None else cast_and_call
+
+
+def casts_for(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Casts | None:
+    """What to do before the rule for `op` runs. None to leave autocast as it is."""
+    found = operands((args, kwargs), [])
+    device = _device_of(found)
     # A user's own op meets autocast in the ops that it calls, and so does its rule.
     if op not in NAMES or not _enabled(device):
-        return function(*args, **kwargs)
+        return None
     if device not in TABLES:
         raise Decline(f"autocast's casts on {device} are not known")
     policy = TABLES[device].get(op, Cast.NONE)
     cast = policy if isinstance(policy, Cast) else policy(*args, **kwargs)
     if cast is Cast.INNER:
-        return function(*args, **kwargs)
+        return None
     if cast is Cast.IRREGULAR:
         raise Decline("autocast casts inside it")
-    with off(device):
-        if cast is not Cast.NONE:
-            args, kwargs = _cast((args, kwargs), tensors, cast, device)
-        return function(*args, **kwargs)
+    dtype = torch.float32 if cast is Cast.FLOAT32 else torch.get_autocast_dtype(device)
+    if cast is Cast.WIDEST:
+        dtypes = {x.dtype for x in found if _eligible(x, device)}
+        if not dtypes <= {dtype, torch.float32}:
+            raise Decline("an operand has another half-precision dtype than autocast")
+        dtype = torch.float32 if torch.float32 in dtypes else dtype
+    return Casts(device, None if cast is Cast.NONE else dtype)
+
+
+def state_for(found: list[Any]) -> torch.dtype | None:
+    """All that `casts_for` reads of autocast, for an op with these operands."""
+    device = _device_of(found)
+    return torch.get_autocast_dtype(device) if _enabled(device) else None
+
+
+def _device_of(found: list[Any]) -> str:
+    devices = [x.device.type for x in found if isinstance(x, Tensor)] or [current().device.type]
+    return next((d for d in devices if d != "cpu"), "cpu")
+
+
+def _eligible(x: Any, device: str) -> bool:
+    floats = isinstance(x, Tensor) and x.dtype.is_floating_point and x.dtype != torch.float64
+    return floats and x.device.type == device
 
 
 def _enabled(device: str) -> bool:
@@ -204,23 +262,3 @@ def off(device: str) -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_enabled(device, True)
-
-
-def _cast(call: Any, tensors: list[Any], cast: Cast, device: str) -> Any:
-    eligible = {
-        id(x): x
-        for x in tensors
-        if x.device.type == device and x.dtype.is_floating_point and x.dtype != torch.float64
-    }
-    dtype = torch.float32 if cast is Cast.FLOAT32 else torch.get_autocast_dtype(device)
-    if cast is Cast.WIDEST:
-        dtypes = {x.dtype for x in eligible.values()}
-        if not dtypes <= {dtype, torch.float32}:
-            raise Decline("an operand has another half-precision dtype than autocast")
-        dtype = torch.float32 if torch.float32 in dtypes else dtype
-    done = {
-        key: x.like(x.packed.to(dtype)) if type(x) is BatchedNested else x.to(dtype)
-        for key, x in eligible.items()
-        if x.dtype != dtype
-    }
-    return map_operands(lambda x: done.get(id(x), x), call)

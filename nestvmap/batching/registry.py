@@ -19,11 +19,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap._compat import _torch
-from nestvmap.batching.scalars import Scalars, declared
+from nestvmap.batching.plan import planned
+from nestvmap.batching.scalars import Scalars, declared, parse
 from nestvmap.batching.state import current
 
 Op = Callable[..., Any]
 Function = TypeVar("Function", bound=Op)
+# NumPy's spellings, which torch's argument parser accepts too.
+KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 class Alias(enum.Enum):
@@ -37,12 +40,19 @@ class Alias(enum.Enum):
     SELF = "the argument itself when the rule returns that, otherwise new memory"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     function: Op
     alias: Alias | Callable[..., Alias] = Alias.FRESH  # a callable gets the op's arguments
     keeps_order: bool = False  # in the loop, contiguous operands give a contiguous result
     scalars: Scalars = ()
+    plans: bool = False  # `function` may return a `Plan`
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """An op's arguments as `function` takes them."""
+        if kwargs and not kwargs.keys().isdisjoint(KEYWORDS):
+            kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        return parse(self.scalars, args, kwargs) if self.scalars else (args, kwargs)
 
 
 class _Rules(dict[Op, Rule]):
@@ -99,8 +109,9 @@ def rule(names: str, **traits: Any) -> Callable[[Function], Function]:
 def family(make: Callable[[Op], Op], names: str, **traits: Any) -> None:
     """Register `make(op)` for each op."""
     for op in resolve(names):
-        function = make(op)
-        RULES[op] = Rule(function, scalars=declared(function), **traits)
+        made = make(op)
+        function = made.decide if isinstance(made, planned) else made
+        RULES[op] = Rule(function, scalars=declared(function), plans=function is not made, **traits)
     _note_module(names)
 
 

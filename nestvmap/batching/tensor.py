@@ -38,6 +38,7 @@ class BatchedNested(Tensor):
     dtype: torch.dtype = None  # type: ignore[assignment]
     device: torch.device = None  # type: ignore[assignment]
     ndim: int = 0
+    form: Any = None  # `dims` with None for each ragged one, once a plan has needed that
     # Kept by `alias`.
     memory: Any = None
     link: Any = None

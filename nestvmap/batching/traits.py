@@ -150,6 +150,13 @@ class Traits:
         self.simple = not (special or self.in_place)
         self.only_writes_first = self.in_place and not (special or self.needs_real)
 
+    def has_effects(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call does more than compute a result."""
+        if self.simple and "out" not in kwargs and "inplace" not in kwargs:
+            return False
+        special = self.in_place or self.higher_order or self.autograd or self.exposes
+        return special or self.draws(args, kwargs) or bool(self.targets(args, kwargs))
+
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call draws random numbers."""
         return self._draws is not None and bool(self._draws(_reader(args, kwargs)))

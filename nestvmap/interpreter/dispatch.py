@@ -13,15 +13,15 @@ from nestvmap._compat import _torch
 from nestvmap.batching import randomness
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import alias, policy
-from nestvmap.batching.memory.results import give_aliasing
+from nestvmap.batching.memory.results import give_aliasing, mark_from_numbers
 from nestvmap.batching.reasons import LoopOnly, NotCompiled
-from nestvmap.batching.registry import Op, Rule, name_of
+from nestvmap.batching.registry import RULES, Op, Rule, name_of
 from nestvmap.batching.signals import Decline, Rerun, Stop
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import OP, USER, Fact, Pass, outlived
 from nestvmap.batching.tensor import BATCHED, BatchedNested, is_batched, map_operands, operands
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
-from nestvmap.interpreter import ladder
+from nestvmap.interpreter import ladder, plans
 from nestvmap.interpreter.context import Context
 from nestvmap.interpreter.inplace import write_op
 from nestvmap.interpreter.tape import Tape
@@ -88,10 +88,17 @@ class Dispatcher(Pass):
 
     def dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
-        traits = TRAITS.get(op) or traits_of(op)
         if self.ledger.has_twins:
             args, kwargs = map_operands(self.own, (args, kwargs))
-        found = operands(args, [])
+        key, rule = None, RULES.get(op)
+        if rule and rule.plans and not (self.traced or (self.notes and any(self.notes.values()))):
+            found: list[Any] = []
+            key = plans.key_of(self, op, rule, args, kwargs, found)
+            if (known := plans.KNOWN.get(key)) is not None:  # type: ignore[arg-type]
+                if not self.depth:
+                    self.check_context(True)
+                return self._reuse(known, (args, kwargs), found)
+        traits, found = TRAITS.get(op) or traits_of(op), operands(args, [])
         if kwargs:
             operands(kwargs.values(), found)
         varies = foreign = from_data = False
@@ -120,13 +127,28 @@ class Dispatcher(Pass):
         if traits.custom and not varies and torch.is_grad_enabled():  # noqa: SIM102
             if any(x.requires_grad for x in found):
                 self.abort(Rerun(LoopOnly.OWN_BACKWARD, name_of(op)))
-        if not traits.simple or "out" in kwargs or "inplace" in kwargs:
+        if traits.has_effects(args, kwargs):
             return self._with_effects(op, traits, (args, kwargs), found, varies)
+        if rule and key and varies and (known := plans.learn(key, op, rule, (args, kwargs))):
+            return self._reuse(known, (args, kwargs), found)
         out = self._pure(op, (args, kwargs), found, varies)
-        if varies and not from_data:
-            for x in operands((out,), []):
-                if type(x) is BatchedNested:
-                    x.from_numbers = True
+        return mark_from_numbers(out) if varies and not from_data else out
+
+    def _reuse(self, known: plans.Reusable, call: fallback.Call, found: list[Any]) -> Any:
+        out = known.run(self, call, found)
+        if out is not None and not plans.CHECKING:
+            self.ops += not self.depth
+            self.way = "rule"
+            return out
+        weights, own = self.weights, self._pure(known.op, call, found, True)
+        if known.from_numbers:
+            mark_from_numbers(own)
+        if out is None:
+            return own
+        self.weights = weights
+        if unlike := plans.differences(out, own, found):
+            error = AssertionError(f"its plan gives another result: {', '.join(unlike)}")
+            self.recorder.rule_failed(name_of(known.op), error, user_line())
         return out
 
     def _pure(

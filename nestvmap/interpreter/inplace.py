@@ -180,5 +180,5 @@ def _reshape_in_place(run: Pass, op: Op, call: Call, target: BatchedNested) -> B
         run.abort(Rerun(LoopOnly.REAL_TENSOR, name_of(op)))
     new = run.climb(_out_of_place(op), *call)[0]
     target.packed, target.dims, target.axes, target.ndim = new.packed, new.dims, new.axes, new.ndim
-    target.row_major = False
+    target.row_major, target.form = False, None
     return target

@@ -6,15 +6,13 @@ from typing import Any
 
 from nestvmap import fallback
 from nestvmap._compat import _torch
-from nestvmap.batching import autocast, rules, scalars  # noqa: F401  (rules: to register them)
+from nestvmap.batching import autocast, rules  # noqa: F401  (rules: to register them)
 from nestvmap.batching.memory.results import attach_views
+from nestvmap.batching.plan import result_of
 from nestvmap.batching.registry import RULES, Alias, Op, Rule
 from nestvmap.batching.signals import Decline, Unmet
 from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import map_operands, operands
-
-# NumPy's spellings, which torch's argument parser accepts too.
-KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 class Job:
@@ -81,13 +79,10 @@ def by_torch_vmap(job: Job) -> Any:
 def _run_rule(job: Job, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A rule that raises anything but `Decline` has a bug, unless the op itself raises too."""
     try:
-        if kwargs and not kwargs.keys().isdisjoint(KEYWORDS):
-            kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-        if rule.scalars:
-            args, kwargs = scalars.parse(rule.scalars, args, kwargs)
+        args, kwargs = rule.read(args, kwargs)
         if _torch.any_autocast():
             return autocast.run_rule(rule.function, job.op, args, kwargs)
-        return rule.function(*args, **kwargs)
+        return result_of(rule.function(*args, **kwargs))
     except Decline:
         raise
     except Exception as error:

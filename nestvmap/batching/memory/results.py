@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,24 +37,37 @@ def give_aliasing(
     run: Pass, op: Op, rule: Rule | None, call: tuple[Any, Any], found: list[Any], out: Any
 ) -> Any:
     """`found` are the operands of `call`, and `out` is what `rule` (None: no rule) made of it."""
-    kind: Any = None if rule is None else rule.alias
-    row_major = rule is not None and rule.keeps_order and _row_major(found)
+    kind, row_major = relation(rule, call, found)
     if kind is NEW and type(out) is BatchedNested:
         out.row_major = row_major
         return out
-    if kind is not None and type(kind) is not Alias:
-        kind = kind(*call[0], **call[1])
-    alone = len(found) == 1 and type(found[0]) is BatchedNested
-    tensors = found if alone else [x for x in found if type(x) not in NUMBERS]
-    if kind is RESHAPE:
-        row_major = _row_major(tensors[:1])
-        kind = VIEW if row_major else MAYBE
+    tensors = [x for x in found if type(x) not in NUMBERS]
     if type(out) is BatchedNested:
         return _alias_one(run, op, kind, call, tensors, row_major, None, out)
     places = itertools.count()
     return map_operands(
         lambda y: _alias_one(run, op, kind, call, tensors, row_major, next(places), y), out
     )
+
+
+def relation(rule: Rule | None, call: tuple[Any, Any], found: list[Any]) -> tuple[Any, bool]:
+    """The `Alias` of a call's results, if known, and whether they are contiguous in the loop."""
+    if rule is None:
+        return None, False
+    kind: Any = rule.alias
+    if kind is not None and type(kind) is not Alias:
+        kind = kind(*call[0], **call[1])
+    if kind is RESHAPE:
+        row_major = _row_major([x for x in found if type(x) not in NUMBERS][:1])
+        return VIEW if row_major else MAYBE, row_major
+    return kind, rule.keeps_order and _row_major(found)
+
+
+def mark_from_numbers(out: Any) -> Any:
+    for x in operands((out,), []):
+        if type(x) is BatchedNested:
+            x.from_numbers = True
+    return out
 
 
 def _alias_one(
@@ -84,7 +98,7 @@ def _alias_one(
         if not torch.is_grad_enabled() and any(map(_has_history, tensors)):
             run.abort(Rerun(LoopOnly.STRIDES, f"whether {name_of(op)} keeps the history"))
     if kind is VIEW:
-        alias.attach(y, tensors[0], _link(run, op, call, tensors[0], place))
+        attach_view(run, op, kind, call, tensors[0], y, is_constant(call), place)
     elif kind is MAYBE:
         alias.attach(y, tensors[place or 0 if len(tensors) > 1 else 0], None)
     elif (storage := _torch.storage_of(y.packed)) is None:
@@ -132,8 +146,12 @@ def _row_major(found: list[Any]) -> bool:
     return True
 
 
+def is_constant(call: tuple[Any, Any]) -> bool:
+    """Whether nothing in a view op's arguments but the parent can change later."""
+    return not call[1] and _constant(call[0][1:])
+
+
 def _constant(items: Any) -> bool:
-    """Whether nothing in these arguments can change later."""
     for item in items:
         kind = type(item)
         if kind is slice:
@@ -144,23 +162,39 @@ def _constant(items: Any) -> bool:
     return True
 
 
-def _link(run: Pass, op: Op, call: tuple[Any, Any], parent: Tensor, place: int | None) -> Any:
-    def frozen(x: Any) -> Any:  # an index may be written to after it has chosen the view
-        if x is parent or not isinstance(x, Tensor):
-            return x
-        if type(x) is BatchedNested:
-            return wrap(run, x.packed, x.dims, x.axes)
-        return x.clone() if x.numel() == 1 else x
-
-    if call[1] or not _constant(call[0][1:]):
-        call = map_operands(frozen, call)  # this copies lists too
-
-    def take(source: Tensor) -> Any:
-        args, kwargs = map_operands(lambda x: source if x is parent else x, call)
-        out = run.climb(op, args, kwargs)[0]
-        return out if place is None else out[place]
-
+def attach_view(
+    run: Pass,
+    op: Op,
+    kind: Alias,
+    call: tuple[Any, Any],
+    parent: Tensor,
+    view: BatchedNested,
+    constant: bool,
+    place: int | None = None,
+) -> None:
+    """Record that `view` is, or with `MAYBE` may be, the view of `parent` that this call takes."""
+    if kind is MAYBE:
+        return alias.attach(view, parent, None)
+    if not constant:
+        call = map_operands(partial(_frozen, run, parent), call)  # this copies lists too
     grad_mode = torch.is_grad_enabled()
-    unversioned = grad_mode and op == DATA  # a write would also change what autograd has saved
-    opaque = op in OVERLAPS or unversioned
-    return alias.Link(parent, take, grad_mode, op in DETACHES, opaque, (op, call, place))
+    # A write through `.data` would also change what autograd has saved.
+    opaque = op in OVERLAPS or (grad_mode and op == DATA)
+    take = partial(_take_again, run, op, call, parent, place)
+    link = alias.Link(parent, take, grad_mode, op in DETACHES, opaque, (op, call, place))
+    alias.attach(view, parent, link)
+
+
+def _frozen(run: Pass, parent: Tensor, x: Any) -> Any:
+    """An index may be written to after it has chosen the view."""
+    if x is parent or not isinstance(x, Tensor):
+        return x
+    if type(x) is BatchedNested:
+        return wrap(run, x.packed, x.dims, x.axes)
+    return x.clone() if x.numel() == 1 else x
+
+
+def _take_again(run: Pass, op: Op, call: Any, parent: Tensor, place: Any, source: Tensor) -> Any:
+    args, kwargs = map_operands(lambda x: source if x is parent else x, call)
+    out = run.climb(op, args, kwargs)[0]
+    return out if place is None else out[place]

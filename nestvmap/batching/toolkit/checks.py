@@ -86,5 +86,9 @@ def decline_if_read_as_number(error: Exception, arguments: Iterable[Any]) -> Non
     Torch takes one example's 0-dim tensor for a number, but a batch of them is a vector.
     """
     if any(isinstance(a, Number) or (type(a) is BatchedNested and not a.ndim) for a in arguments):
-        kind = Decline if isinstance(error, TypeError) else Unmet
-        raise kind("an argument that must be one number differs between examples") from None
+        raise not_one_number(error) from None
+
+
+def not_one_number(error: Exception) -> Decline:
+    kind = Decline if isinstance(error, TypeError) else Unmet
+    return kind("an argument that must be one number differs between examples")

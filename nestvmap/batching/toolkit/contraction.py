@@ -37,6 +37,7 @@ from nestvmap.batching.layout import (
 )
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
@@ -206,6 +207,11 @@ def _is_tiny(x: Tensor, y: Tensor) -> bool:
     pairs = x.shape[0] * y.shape[0]
     small = pairs * (x.shape[1] + CPU.index_cost) <= CPU.call_cost * 2
     return small and x.is_cpu and not (y.requires_grad or may_be_differentiated(x))
+
+
+def bytes_of(weight: Tensor) -> int:
+    """What a product with this shared tensor reads. A graph keeps no count of that."""
+    return 0 if current().traced else weight.numel() * weight.dtype.itemsize
 
 
 def reserve_for(x: BatchedNested, outputs: int, inputs: int, weight: Tensor) -> None:

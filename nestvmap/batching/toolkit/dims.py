@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from nestvmap.batching.plan import Plan, planned, view
 from nestvmap.batching.signals import Decline, Unmet
 from nestvmap.batching.size import Size
-from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.tensor import BatchedNested
 
 
 def shape_of(x: Tensor) -> tuple[Any, ...]:
@@ -69,8 +71,9 @@ def all_fixed(x: BatchedNested, dims: Sequence[int]) -> bool:
     return set(dims).isdisjoint(x.axes)
 
 
-def permuted(x: BatchedNested, order: Sequence[int]) -> BatchedNested:
+@planned
+def permuted(x: BatchedNested, order: Sequence[int]) -> Plan:
     """A view of `x` with its dims in this order, which is known to be a permutation."""
-    fixed = [0, *(x.physical(d) for d in order if d not in x.axes)]
-    packed = x.packed if fixed == sorted(fixed) else x.packed.permute(fixed)
-    return wrap(x.run, packed, [x.dims[d] for d in order], tuple(map(order.index, x.axes)))
+    fixed = (0, *(x.physical(d) for d in order if d not in x.axes))
+    move = None if list(fixed) == sorted(fixed) else torch.permute
+    return view(x, [x.dims[d] for d in order], tuple(map(order.index, x.axes)), move, fixed)

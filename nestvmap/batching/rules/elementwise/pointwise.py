@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import Frame, batched, spread
 from nestvmap.batching.number import Number
+from nestvmap.batching.plan import Plan, like, planned, view
 from nestvmap.batching.registry import Alias, Op, family, resolve, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import NUMBERS, Size
-from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of, wrap
-from nestvmap.batching.toolkit.checks import decline_if_read_as_number
-from nestvmap.batching.toolkit.creation import reserve_copy
+from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
+from nestvmap.batching.toolkit.checks import decline_if_read_as_number, not_one_number
+from nestvmap.batching.toolkit.dims import is_one, shape_of
 from nestvmap.batching.toolkit.dtypes import HALF, is_inexact
 from nestvmap.batching.toolkit.literals import require_fits
 from nestvmap.batching.toolkit.per_example import is_large, moved
@@ -28,9 +31,6 @@ SCALING = frozenset(
     mul multiply div divide true_divide floor_divide Tensor.__mul__ Tensor.__rmul__
     Tensor.__truediv__ Tensor.__rtruediv__ Tensor.__floordiv__
     """)
-)
-ARITHMETIC = frozenset(
-    resolve("add sub mul div Tensor.__add__ Tensor.__sub__ Tensor.__mul__ Tensor.__truediv__")
 )
 POWERS = frozenset(resolve("pow Tensor.__pow__"))
 EXACT_SCALAR = SCALING.union(
@@ -47,74 +47,83 @@ MASKS = {
 }
 
 
-def pointwise(op: Op) -> Op:
+def pointwise(op: Op) -> planned[...]:
+    @planned
     def apply(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and type(x := args[0]) is BatchedNested:
-            packed = x.packed
-            if 0 < x.run.budget < packed.numel() * 8:
-                _reserve_if_input(x)
-            out = op(packed)
-            if type(out) is Tensor:
-                return wrap(x.run, out, x.dims, x.axes)
-            return map_operands(x.like, out)
-        # The usual case needs no rows moved: per-example operands that are stored alike, and
-        # shared ones that reach only their last, fixed dims.
-        x, reach, other, buffers = None, -1, None, []
-        for a in (*args, *kwargs.values()) if kwargs else args:
-            kind = type(a)
-            if kind is BatchedNested:
-                if x is None:
-                    x = a
-                elif _aligned(x, a):
-                    other = a.packed
-                else:
-                    return _broadcast(op, args, kwargs)
-                a = a.packed
-            elif kind in NUMBERS:
-                return _broadcast(op, args, kwargs)
-            elif kind is not float and kind is not int and isinstance(a, Tensor):
-                reach, other = max(reach, a.ndim), a
-            buffers.append(a)
-        if x is None or (reach >= 0 and x.ndim <= max(x.axes or (-1,)) + (reach or not x.axes)):
-            return _broadcast(op, args, kwargs)
-        if other is not None and x.run.budget:
-            _reserve_if_wider(x, other, args)
-        if 0 < x.run.budget < x.packed.numel() * 8:
-            _reserve_if_input(x)
-        plain = dict(zip(kwargs, buffers[len(args) :])) if kwargs else kwargs
-        try:
-            out = op(*buffers[: len(args)], **plain)
-        except (TypeError, RuntimeError) as error:
-            decline_if_read_as_number(error, (*args[1:], *kwargs.values()))
-            raise
-        return map_operands(x.like, out) if isinstance(out, tuple) else x.like(out)
+        return _on_buffers(op, args, kwargs) or _broadcast(op, args, kwargs)
 
     return apply
 
 
-def _reserve_if_input(x: BatchedNested) -> None:
-    """An input, and so a result of its size, may exceed the budget."""
-    if x.memory is not None and x.memory.is_input:
-        x.grid.reserve(x.packed.nbytes // len(x.packed))
+def _on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+    """The plan for operands that have the same rows, one row for each example, or none."""
+    values = (*args, *kwargs.values())
+    tensors = [a for a in values if isinstance(a, Tensor)]
+    own = [t for t in tensors if type(t) is BatchedNested]
+    if not own or not NUMBERS.isdisjoint(map(type, values)) or not _promote_alike(tensors, own):
+        return None
+    x, rank = max(own, key=lambda t: len(t.axes)), max(t.ndim for t in tensors)
+    dims, axes = [1] * (rank - x.ndim) + [*x.dims], tuple(a + rank - x.ndim for a in x.axes)
+    shapes: dict[int, tuple[int, ...]] = {}  # of the operands whose buffers must change
+    for place, t in enumerate(values):
+        if not isinstance(t, Tensor):
+            continue
+        shift = rank - t.ndim
+        shape, ragged = (1,) * shift + shape_of(t), getattr(t, "axes", ())
+        if ragged:
+            if tuple(a + shift for a in ragged) != axes:
+                return None
+            if not all(shape[a] is dims[a] for a in axes):
+                return None
+        elif not all(is_one(shape[a]) for a in axes):
+            return None
+        fixed = [d for d in range(rank) if d not in axes]
+        for d in fixed:
+            dims[d] = shape[d] if dims[d] == 1 else dims[d]
+        if type(t) is not BatchedNested:
+            if any(a >= shift for a in axes):
+                shapes[place] = tuple(shape[d] for d in fixed)
+        elif axes and not ragged and len(axes) > 1:
+            return None
+        elif (axes and not ragged) or shift:
+            shapes[place] = tuple(shape[d] for d in fixed)
+    scalars = any(type(a) is BatchedNested and not a.ndim for a in values[1:])
+    if not (shapes or scalars or any(isinstance(a, Tensor) for a in kwargs.values())):
+        return Plan(partial(op, **kwargs) if kwargs else op, args, dims, axes)
+    steps = [
+        (place, shape, getattr(values[place], "axes", None)) for place, shape in shapes.items()
+    ]
+    call = partial(_fit_and_call, op, tuple(kwargs), steps, scalars)
+    return Plan(call, (dims[axes[0]] if axes else None, *values), dims, axes)
 
 
-def _reserve_if_wider(x: BatchedNested, other: Tensor, args: tuple[Any, ...]) -> None:
-    """Before an op whose result may be far larger than either buffer, as an outer product is."""
-    packed = x.packed
-    if packed.numel() * other.numel() * 8 <= x.run.budget:
-        return
-    pairs = list(zip(packed.shape[::-1], other.shape[::-1]))
-    if any(m < n for m, n in pairs) and (other.ndim < packed.ndim or any(m > n for m, n in pairs)):
-        Frame.of([a for a in args if isinstance(a, Tensor)] or [x])  # which reserves
-
-
-def _aligned(x: BatchedNested, y: BatchedNested) -> bool:
-    if x.axes != y.axes or x.ndim != y.ndim:
+def _promote_alike(tensors: list[Any], own: list[Any]) -> bool:
+    """Whether the op treats a batch of scalars, which is a vector, as it treats one scalar."""
+    if all(t.ndim for t in own):
+        return True
+    x = own[0]
+    if any(t.device != x.device for t in tensors):
         return False
-    for a in x.axes:
-        if x.dims[a] is not y.dims[a]:
-            return False
-    return bool(x.ndim) or x.packed.is_cpu == y.packed.is_cpu
+    only_scalars = len(own) == len(tensors) and not any(t.ndim for t in own)
+    return only_scalars or (x.dtype not in HALF and all(t.dtype == x.dtype for t in tensors))
+
+
+def _fit_and_call(
+    op: Op, names: tuple[str, ...], steps: list[Any], scalars: bool, n: Any, *given: Any
+) -> Any:
+    """Each step is an operand's place, the shape of its rows, and its `axes` unless it is shared."""
+    values = list(given)
+    for place, shape, axes in steps:
+        t = values[place]
+        t = t.reshape(shape) if axes is None else t.reshape(t.shape[0], *shape)
+        values[place] = spread(t, (), grid_of(n.run, (n,))) if axes == () and n is not None else t
+    count = len(values) - len(names)
+    try:
+        return op(*values[:count], **dict(zip(names, values[count:])))
+    except (TypeError, RuntimeError) as error:
+        if scalars:
+            raise not_one_number(error) from None
+        raise
 
 
 def _beside(a: Any, device: torch.device | None) -> Any:
@@ -124,28 +133,7 @@ def _beside(a: Any, device: torch.device | None) -> Any:
     return a
 
 
-def _with_repeated(op: Op, a: Any, b: Any) -> Any:
-    """`op(a, b)` if one has a ragged dim along which the other repeats, as in `x - x.mean(0)`."""
-    if type(a) is not BatchedNested or type(b) is not BatchedNested or a.dtype != b.dtype:
-        return None
-    if a.device != b.device or a.dtype in HALF:  # a scalar is then treated apart
-        return None
-    x, y = (a, b) if a.axes else (b, a)
-    if len(x.axes) != 1 or y.axes or y.ndim > x.ndim or x.run.traced:
-        return None
-    (axis,), dims = x.axes, (1,) * (x.ndim - y.ndim) + y.dims
-    shape = dims[:axis] + dims[axis + 1 :]
-    if dims[axis] != 1 or any(m != 1 and m != n for m, n in zip(shape, x.packed.shape[1:])):
-        return None
-    values = y.packed if shape == y.dims else y.packed.reshape(x.run.count, *shape)
-    rows = spread(values, (), x.grid)
-    return x.like(op(x.packed, rows) if x is a else op(rows, x.packed))
-
-
 def _broadcast(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if op in ARITHMETIC and len(args) == 2 and not kwargs:  # noqa: SIM102
-        if (out := _with_repeated(op, *args)) is not None:
-            return out
     keys = [*range(len(args)), *kwargs]
     given = dict(zip(keys, [*args, *kwargs.values()]))
     operands: dict[Any, Any] = {
@@ -285,19 +273,21 @@ _select = pointwise(torch.where)
 
 
 @rule("torch.where")
+@planned
 def where(*args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
         return torch.nonzero(*args, *kwargs.values(), as_tuple=True)
-    return _select(*args, **kwargs)
+    return _select.decide(*args, **kwargs)
 
 
 def clamping(op: Op) -> Op:
     """Torch takes two number bounds or two tensors, and a per-example number becomes a tensor."""
     together = pointwise(op)
 
+    @planned
     def apply(input: Tensor, min: Any = None, max: Any = None) -> Any:
         if min is None or max is None or isinstance(min, Number) == isinstance(max, Number):
-            return together(input, min, max)
+            return together.decide(input, min, max)
         if isinstance(min, Tensor) or isinstance(max, Tensor):
             raise Decline("beside a number, torch reads a tensor bound as one too")
         return together(together(batched(input), min, None), None, max)
@@ -324,13 +314,18 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> BatchedNested:
 def conversion(op: Op) -> Op:
     """Rule for an op that returns its argument when there is nothing to convert."""
 
+    @planned
     def apply(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        layout = kwargs.pop("memory_format", torch.preserve_format)
+        kwargs.pop("memory_format", None)
+        named = any(isinstance(a, Tensor) for a in kwargs.values())
+        if type(input) is BatchedNested and op is not Tensor.type and not named:
+            call = partial(op, **kwargs) if kwargs else op
+            return view(input, input.dims, input.axes, call, *args)
         args, kwargs = map_operands(packed_of, (args, kwargs))  # only their dtype and device count
         out = op(packed_of(input), *args, **kwargs)
         if type(input) is not BatchedNested or not isinstance(out, Tensor):
             return out
-        return input if out is input.packed and layout == torch.preserve_format else input.like(out)
+        return input if out is input.packed else input.like(out)
 
     return apply
 
@@ -353,11 +348,11 @@ family(pointwise, "detach Tensor.data", alias=Alias.VIEW, keeps_order=True)
 
 
 @rule("clone", keeps_order=True)
-def clone(input: BatchedNested, *, memory_format: Any = torch.preserve_format) -> BatchedNested:
+@planned
+def clone(input: BatchedNested, *, memory_format: Any = torch.preserve_format) -> Plan:
     if memory_format not in (torch.preserve_format, torch.contiguous_format):
         raise Decline("the memory format is not row-major")
-    reserve_copy(input)
-    return input.like(input.packed.clone())
+    return like(input, torch.clone)
 
 
 @rule("copy_")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from nestvmap.batching.layout import Frame, as_size, batched, expand
 from nestvmap.batching.memory.ownership import Patch, numbered, patched, takes_patch
+from nestvmap.batching.plan import planned, view
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.elementwise.pointwise import masked_fill
 from nestvmap.batching.rules.index.masks import coordinates, masked_select
-from nestvmap.batching.rules.shape.slicing import cropped, section, select, slice_range, sliced
+from nestvmap.batching.rules.shape.slicing import cropped, section, select, slice_range
 from nestvmap.batching.rules.shape.views import squeeze
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
@@ -96,7 +98,7 @@ def _index_tensor(item: Any, device: torch.device) -> Tensor:
     return index if index.dtype in MASKS else index.long()
 
 
-def _plan(x: Tensor, items: list[Any]) -> tuple[list[Any], list[Any], dict[int, int], Steps]:
+def _divide(x: Tensor, items: list[Any]) -> tuple[list[Any], list[Any], dict[int, int], Steps]:
     """Split an index into a key for the fixed dims, and the steps that remain after it.
 
     Also returns the dims after the key, with None for the fixed ones, and where the ragged went.
@@ -144,10 +146,10 @@ def _plan(x: Tensor, items: list[Any]) -> tuple[list[Any], list[Any], dict[int, 
     return key, after, moved, steps
 
 
-def _wrapped(x: BatchedNested, packed: Tensor, after: list[Any], moved: Any) -> BatchedNested:
-    fixed = iter(packed.shape[1:])
-    dims = [next(fixed) if d is None else d for d in after]
-    return wrap(x.run, packed, dims, tuple([moved[a] for a in x.axes]))
+@planned
+def _at_key(x: BatchedNested, key: list[Any], after: list[Any], moved: dict[int, int]) -> Any:
+    read = operator.getitem if key.count(ALL) < len(key) else None
+    return view(x, after, tuple([moved[a] for a in x.axes]), read, (ALL, *key))
 
 
 def _one_row(x: BatchedNested, axes: Sequence[int], steps: Steps) -> Tensor | None:
@@ -163,13 +165,13 @@ def _one_row(x: BatchedNested, axes: Sequence[int], steps: Steps) -> Tensor | No
     return x.grid.offsets(x.device)[:-1] + row
 
 
-def _read(x: Tensor, items: list[Any]) -> Tensor:
-    key, after, moved, steps = _plan(x, items)
+@planned
+def _read(x: Tensor, items: list[Any]) -> Any:
+    key, after, moved, steps = _divide(x, items)
+    if type(x) is BatchedNested and not steps:
+        return _at_key.decide(x, key, after, moved)
     if key.count(ALL) < len(key):
-        if type(x) is BatchedNested:
-            x = _wrapped(x, x.packed[(ALL, *key)], after, moved)
-        else:
-            x = x[tuple(key)]
+        x = _at_key(x, key, after, moved) if type(x) is BatchedNested else x[tuple(key)]
     if not steps:
         return x
     if type(x) is BatchedNested and (rows := _one_row(x, x.axes, steps)) is not None:
@@ -221,14 +223,15 @@ def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
 
 
 @rule("Tensor.__getitem__", alias=_aliasing)
-def getitem(x: Any, index: Any) -> Tensor:
+@planned
+def getitem(x: Any, index: Any) -> Any:
     if type(index) is int and x.ndim:
-        return select(x, 0, index)
-    if type(index) is slice and x.ndim and not _is_all(index):
-        return sliced(x, 0, index.start, index.stop, index.step)
-    if has_large_examples(x) and (out := read_separately(x, index)) is not None:
+        return select.decide(x, 0, index)
+    items = _parse(x, index)
+    large = _divide(x, items)[3] and has_large_examples(x)
+    if large and (out := read_separately(x, index)) is not None:
         return out
-    return _read(x, _parse(x, index))
+    return _read.decide(x, items)
 
 
 @rule("Tensor.__setitem__")
@@ -247,7 +250,7 @@ def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested | Patch:
         return masked_fill(x, mask, value.to(x.device, x.dtype))
     if value.dtype != x.dtype and not all(map(_is_basic, items)):
         raise Decline("the dtypes differ")
-    key, after, moved, steps = _plan(x, items)
+    key, after, moved, steps = _divide(x, items)
     where = (ALL, *key)
     rows = _one_row(x, [moved[a] for a in x.axes], steps) if steps and takes_patch(x) else None
     if rows is not None:
@@ -256,7 +259,7 @@ def setitem(x: BatchedNested, index: Any, value: Any) -> BatchedNested | Patch:
         return Patch(lambda buffer: buffer[where].index_copy_(0, rows, row))
     if steps:
         return _write(x, items, value, accumulate=False)
-    part = _wrapped(x, x.packed[where], after, moved)
+    part = _at_key(x, key, after, moved)
     values = Frame(x.run, part.dims, part.axes).place(_trimmed(value, part.ndim))
     values = values.expand(part.packed.shape)
     return patched(x, Patch(lambda buffer: buffer[where].copy_(values)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, batched, expand, to_fixed, to_ragged
+from nestvmap.batching.plan import Plan, planned
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
@@ -20,10 +22,10 @@ from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import with_matching_dim
 from nestvmap.batching.toolkit.contraction import (
     Term,
+    bytes_of,
     contract,
     matrix_product,
     require_multipliable,
-    reserve_for,
     typical,
 )
 from nestvmap.batching.toolkit.dims import shape_of
@@ -37,7 +39,8 @@ def _require_ranks(a: Tensor, m: int, b: Tensor, n: int) -> None:
 
 
 @rule("matmul Tensor.__matmul__ linalg.matmul", alias=Alias.NEW, keeps_order=True)
-def matmul(input: Any, other: Any) -> Tensor:
+@planned
+def matmul(input: Any, other: Any) -> Any:
     last = input.ndim - 1
     if last < 0 or not other.ndim:
         raise Decline("an operand has no dims")
@@ -45,9 +48,8 @@ def matmul(input: Any, other: Any) -> Tensor:
         if type(input) is not BatchedNested:
             return input @ other
         x, columns = to_fixed(input, [last]) if last in input.axes else input, other.shape[1:]
-        if columns:
-            reserve_for(x, columns[0], x.dims[last], other)
-        return wrap(x.run, x.packed @ other, (*x.dims[:-1], *columns), x.axes)
+        dims = (*x.dims[:-1], *columns)
+        return Plan(operator.matmul, (x, other), dims, x.axes, weights=bytes_of(other))
     if type(input) is type(other) and (out := matrix_product(input, other)) is not None:
         return out
     require_multipliable(input, other)
@@ -64,9 +66,10 @@ def reflected_matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 @rule("mm", alias=Alias.NEW, keeps_order=True)
-def mm(input: Tensor, mat2: Tensor) -> Tensor:
+@planned
+def mm(input: Tensor, mat2: Tensor) -> Any:
     _require_ranks(input, 2, mat2, 2)
-    return matmul(input, mat2)
+    return matmul.decide(input, mat2)
 
 
 @rule("bmm", alias=Alias.NEW, keeps_order=True)
@@ -222,11 +225,12 @@ def scaled_sum(input: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) ->
 
 
 @rule("addmm", keeps_order=True)
-def addmm(input: Tensor, mat1: Any, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+@planned
+def addmm(input: Tensor, mat1: Any, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     linear = input.ndim < 2 and not any(map(is_batched, (input, mat2, beta, alpha)))
     if linear and mat1.ndim == mat2.ndim == 2 and mat1.axes == (0,):
-        reserve_for(mat1, mat2.shape[-1], mat1.dims[1], mat2)
-        return mat1.like(torch.addmm(input, mat1.packed, mat2, beta=beta, alpha=alpha))
+        call, dims = functools.partial(torch.addmm, beta=beta, alpha=alpha), mat2.shape[1:]
+        return Plan(call, (input, mat1, mat2), (mat1.dims[0], *dims), (0,), weights=bytes_of(mat2))
     return scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import batched
+from nestvmap.batching.plan import itself, planned
 from nestvmap.batching.registry import Alias, Op, family
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_all
@@ -23,19 +24,20 @@ def _register(names: str, drop: Drop, ranks: tuple[int, ...] | None = None) -> N
     def make(op: Op) -> Op:
         active = op not in (F.alpha_dropout, F.feature_alpha_dropout)
 
+        @planned
         def apply(
             input: Tensor,
             p: float = 0.5,
             training: Any = active,
             inplace: Any = False,
             **named: Any,
-        ) -> Tensor:
+        ) -> Any:
             require_all((p >= 0) & (p <= 1), "the probability is not between 0 and 1")
             require_all(
                 ranks is None or input.ndim in ranks, "torch warns of this rank, or refuses it"
             )
             if not named.get("train", training) or p == 0:
-                return input
+                return itself(input) if type(input) is BatchedNested else input
             return drop(batched(input), float(p))
 
         return apply

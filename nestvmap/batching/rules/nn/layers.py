@@ -11,14 +11,16 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import batched, to_fixed
+from nestvmap.batching.plan import Plan, planned
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import with_matching_dim
-from nestvmap.batching.toolkit.contraction import reserve_for
+from nestvmap.batching.toolkit.contraction import bytes_of
 from nestvmap.batching.toolkit.dims import is_one, shape_of
 from nestvmap.batching.toolkit.gradients import may_be_differentiated, without_gradient
 from nestvmap.kernels import thresholds
@@ -27,29 +29,34 @@ LARGE_TABLES = 2**18  # elements; copying fewer costs less than starting an `aut
 
 
 @rule("F.linear", alias=Alias.NEW, keeps_order=True)
-def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+@planned
+def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not input.ndim or not weight.ndim or (bias is not None and weight.ndim != 2):
         raise Decline("an operand has the wrong number of dims")
     shared = type(weight) is not BatchedNested and type(bias) is not BatchedNested
     if shared and weight.ndim == 2 and (bias is None or bias.ndim < 2):
         last, outputs = input.ndim - 1, weight.shape[0]
         x = to_fixed(input, [last]) if last in input.axes else input
-        reserve_for(x, outputs, x.dims[last], weight)
-        product = _transposed_linear if _is_thin(x, weight, bias) else F.linear
-        return wrap(x.run, product(x.packed, weight, bias), (*x.dims[:last], outputs), x.axes)
+        dims, weights = (*x.dims[:last], outputs), bytes_of(weight)
+        if x.run.traced or weight.numel() < thresholds.CPU.thin_weight_elements:
+            return Plan(F.linear, (x, weight, bias), dims, x.axes, weights=weights)
+        return Plan(_large_linear, (x, weight, bias), dims, x.axes, weights=weights)
     out = matmul(input, weight.t())
     return out if bias is None else scaled_sum(bias, out)
 
 
-def _is_thin(x: BatchedNested, weight: Tensor, bias: Tensor | None) -> bool:
+def _large_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return (_transposed_linear if _is_thin(rows, weight, bias) else F.linear)(rows, weight, bias)
+
+
+def _is_thin(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether this is a few rows times one of many large weights, as in a step of decoding.
 
     Never if autograd records it: a checkpoint must save the same tensors when it recomputes.
     """
-    limits, rows = thresholds.CPU, x.packed
+    limits = thresholds.CPU
     return (
-        x.run.weights > limits.thin_after_bytes
-        and weight.numel() >= limits.thin_weight_elements
+        current().weights > limits.thin_after_bytes
         and 1 < rows.shape[:-1].numel() <= limits.thin_rows
         and (rows.is_cpu and rows.dtype == torch.float32 and weight.layout == torch.strided)
         and not (torch.is_grad_enabled() and _any_differentiated(rows, weight, bias))
@@ -68,6 +75,7 @@ def _transposed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 @rule("F.embedding", keeps_order=True)
+@planned
 def embedding(
     input: Any,
     weight: Any,
@@ -76,14 +84,16 @@ def embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor:
+) -> Any:
     if max_norm is not None or is_batched(padding_idx):
         raise Decline("the rows are renormalised, or the padding index differs between examples")
     ids = batched(input)
     if type(weight) is not BatchedNested:
-        reserve_for(ids, weight.shape[-1], 1, weight)
-        packed = F.embedding(ids.packed, weight, padding_idx, sparse=sparse)
-        out = wrap(ids.run, packed, (*ids.dims, weight.shape[1]), ids.axes)
+        args, dims = (ids, weight, padding_idx, None, 2.0, False, sparse), weight.shape[-1:]
+        plan = Plan(F.embedding, args, (*ids.dims, *dims), ids.axes, weights=bytes_of(weight))
+        if not scale_grad_by_freq:
+            return plan
+        out = plan.run()
     else:
         if sparse and weight.requires_grad and torch.is_grad_enabled():
             ids.run.abort(Rerun(LoopOnly.SPARSE, "F.embedding"))

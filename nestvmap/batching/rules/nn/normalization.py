@@ -16,6 +16,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import Lines, as_size, batched, to_fixed
+from nestvmap.batching.plan import like, planned
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.nn.layers import by_channel, per_channel
 from nestvmap.batching.rules.nn.transformer import zero_padded_tokens
@@ -96,6 +97,7 @@ def _listed(shape: Any) -> Sequence[Any]:
 
 
 @rule("F.layer_norm torch.layer_norm", keeps_order=True)
+@planned
 def layer_norm(
     input: Any,
     normalized_shape: Any,
@@ -103,13 +105,13 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Tensor:
+) -> Any:
     shape = _listed(normalized_shape)
     first = input.ndim - len(shape)
     if first >= 0 and _shared(weight, bias, eps, *shape):
         x = to_fixed(input, range(first, input.ndim))
-        out = x.like(torch.layer_norm(x.packed, shape, weight, bias, eps, cudnn_enable))
-        return zero_padded_tokens(out, weight)
+        plan = like(x, torch.layer_norm, shape, weight, bias, eps, cudnn_enable)
+        return zero_padded_tokens(plan.run(), weight) if any(x.run.notes.values()) else plan
     if calls_beat(_PASSES, input) and not _shared(*shape):
         op = lambda x, *rest: torch.layer_norm(x, x.shape[first:], *rest)
         _trailing(input, shape, weight, bias)
@@ -120,14 +122,15 @@ def layer_norm(
 
 
 @rule("F.rms_norm torch.rms_norm", keeps_order=True)
+@planned
 def rms_norm(
     input: Any, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
-) -> Tensor:
+) -> Any:
     shape = _listed(normalized_shape)
     first = input.ndim - len(shape)
     if first >= 0 and _shared(weight, eps, *shape):
         x = to_fixed(input, range(first, input.ndim))
-        return x.like(torch.rms_norm(x.packed, shape, weight, eps))
+        return like(x, torch.rms_norm, shape, weight, eps)
     dims, x = _trailing(input, shape, weight), _wide(input, weight)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     return affine(standardised(x, dims, eps, centre=False), weight, None, input.dtype)

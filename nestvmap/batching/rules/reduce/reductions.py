@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nestvmap import kernels
-from nestvmap.batching.layout import Lines, as_size
+from nestvmap.batching.layout import Lines, as_size, axes_without
+from nestvmap.batching.plan import Plan, planned
 from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.size import require_same
+from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import all_fixed, as_sequence, reduced_dims
@@ -31,25 +33,48 @@ from nestvmap.batching.toolkit.per_example import separately
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
 
+@planned
 def over_fixed(op: Op, x: BatchedNested, dims: list[int], keepdim: bool, **options: Any) -> Any:
     """Reduce fixed dims, with one call of `op` on the packed buffer."""
-    packed, where = fixed_dims(x, dims)
-    return wrap_reduced(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
+    if not dims:
+        packed, where = fixed_dims(x, dims)
+        return wrap_reduced(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
+    call = partial(op, dim=[x.physical(d) for d in dims], keepdim=keepdim, **options)
+    axes = x.axes if keepdim else axes_without(x.axes, dims)
+    return Plan(call, (x,), _left(x, dims, keepdim), axes)
 
 
-def over_lines(kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
-    """Reduce dims of which some are ragged, with a segment kernel."""
+def _left(x: BatchedNested, dims: list[int], keepdim: bool) -> list[Any]:
+    return [1 if d in dims else n for d, n in enumerate(x.dims) if keepdim or d not in dims]
+
+
+@planned
+def over_lines(
+    kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool, picks: bool = False
+) -> Any:
+    """Reduce dims of which some are ragged, with a segment kernel. If it `picks`, none is empty."""
+    if len(dims) == 1 and x.axes == tuple(dims) and not x.run.traced:
+        args = x, x.dims[dims[0]], kernel, dims[0] + 1 if keepdim else None, picks
+        return Plan(_by_example, args, _left(x, dims, keepdim), ())
+    if picks:
+        require_nonempty(x.dims[d] for d in dims)
     lines = lines_of(x, dims)
     return lines.reduced(kernel(lines.packed, lines.offsets), keepdim)
 
 
-def in_stages(
-    op: Op, kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool
-) -> BatchedNested:
+def _by_example(packed: Tensor, n: Size, kernel: Kernel, kept: int | None, picks: bool) -> Tensor:
+    if picks:
+        require_nonempty([n])
+    out = kernel(packed, n.partition.offsets(packed.device))
+    return out if kept is None else out.unsqueeze(kept)
+
+
+@planned
+def in_stages(op: Op, kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool) -> Any:
     """Reduce the fixed dims among `dims` first, which is cheap and leaves the kernel less to do."""
     fixed, dtype = [d for d in dims if d not in x.axes], x.dtype
     if not fixed:
-        return over_lines(kernel, x, dims, keepdim)
+        return over_lines.decide(kernel, x, dims, keepdim)
     x = over_fixed(op, cast(x, accumulation_dtype(dtype)), fixed, keepdim)
     ragged = [d if keepdim else d - sum(f < d for f in fixed) for d in dims if d not in fixed]
     return cast(over_lines(kernel, x, ragged, keepdim), dtype)
@@ -79,15 +104,14 @@ def _reduce_separately(op: Op, x: BatchedNested, dim: Any, keepdim: bool) -> Bat
     return along_each(call, x, dims, keepdim)
 
 
-def sum_(
-    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> BatchedNested:
+@planned
+def sum_(input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     dims = reduced_dims(input, dim)
     if all_fixed(input, dims):
-        return over_fixed(torch.sum, input, dims, keepdim, dtype=dtype)
+        return over_fixed.decide(torch.sum, input, dims, keepdim, dtype=dtype)
     x = cast(input, dtype)
     if is_inexact(x.dtype):
-        return in_stages(torch.sum, kernels.segment_sum, x, dims, keepdim)
+        return in_stages.decide(torch.sum, kernels.segment_sum, x, dims, keepdim)
     if x.dtype == torch.bool and not x.run.traced and x.packed.numel() <= 2**24:
         # float32 has the fastest kernels, and counts this far exactly.
         count = in_stages(torch.sum, kernels.segment_sum, cast(x, torch.float32), dims, keepdim)
@@ -97,27 +121,29 @@ def sum_(
     )
 
 
-def mean(
-    input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> BatchedNested:
+@planned
+def mean(input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     dims = reduced_dims(input, dim)
     if all_fixed(input, dims):
-        return over_fixed(torch.mean, input, dims, keepdim, dtype=dtype)
+        return over_fixed.decide(torch.mean, input, dims, keepdim, dtype=dtype)
     if not is_inexact(dtype or input.dtype):
         raise Decline("the mean of integers needs a dtype")
-    x = cast(input, dtype and accumulation_dtype(dtype))
+    if dtype is None:
+        return in_stages.decide(torch.mean, kernels.segment_mean, input, dims, keepdim)
+    x = cast(input, accumulation_dtype(dtype))
     return cast(in_stages(torch.mean, kernels.segment_mean, x, dims, keepdim), dtype)
 
 
 def sum_or_mean(op: Op) -> Op:
     in_one_call = sum_ if op.__name__ == "sum" else mean
 
+    @planned
     def apply(
         input: BatchedNested, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-    ) -> BatchedNested:
+    ) -> Any:
         if dtype is None and (out := _reduce_separately(op, input, dim, keepdim)) is not None:
             return out
-        return in_one_call(input, dim, keepdim, dtype=dtype)
+        return in_one_call.decide(input, dim, keepdim, dtype=dtype)
 
     return apply
 
@@ -169,17 +195,18 @@ def count_nonzero(input: BatchedNested, dim: Any = None) -> BatchedNested:
 
 
 @rule("logsumexp special.logsumexp")
-def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> BatchedNested:
+@planned
+def logsumexp(input: BatchedNested, dim: Any, keepdim: bool = False) -> Any:
     dims = reduced_dims(input, dim)
     if isinstance(dim, (tuple, list)) and not dim:
         raise Decline("no dim is named")
     if all_fixed(input, dims):
-        return over_fixed(torch.logsumexp, input, dims, keepdim)
+        return over_fixed.decide(torch.logsumexp, input, dims, keepdim)
     if (out := _reduce_separately(torch.logsumexp, input, dims, keepdim)) is not None:
         return out
     x = input if is_inexact(input.dtype) else cast(input, torch.get_default_dtype())
     # Not in stages: a row of -inf would turn a gradient of zero into NaN.
-    return over_lines(kernels.segment_logsumexp, x, dims, keepdim)
+    return over_lines.decide(kernels.segment_logsumexp, x, dims, keepdim)
 
 
 @rule("prod")
@@ -199,12 +226,13 @@ def any_or_all(op: Op) -> Op:
     """`any` counts the true elements, and `all` the false ones."""
     every = op.__name__ == "all"
 
-    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+    @planned
+    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> Any:
         if (out := _reduce_separately(op, input, dim, keepdim)) is not None:
             return out
         dims = [] if isinstance(dim, (tuple, list)) and not dim else reduced_dims(input, dim)
         if all_fixed(input, dims):
-            return over_fixed(op, input, dims, keepdim)
+            return over_fixed.decide(op, input, dims, keepdim)
         found = input.packed.logical_not() if every else input.packed.bool()
         count = sum_(input.like(found), dims, keepdim)
         answer = count.packed == 0 if every else count.packed != 0
@@ -222,21 +250,23 @@ def _require_ordered(x: BatchedNested, dims: list[int]) -> None:
     require_nonempty(x.dims[d] for d in dims)
 
 
-def _amax_or_amin(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> BatchedNested:
+@planned
+def _amax_or_amin(largest: bool, x: BatchedNested, dims: list[int], keepdim: bool) -> Any:
     if all_fixed(x, dims):
-        return over_fixed(torch.amax if largest else torch.amin, x, dims, keepdim)
-    _require_ordered(x, dims)
+        return over_fixed.decide(torch.amax if largest else torch.amin, x, dims, keepdim)
+    _require_ordered(x, [])
     kernel = kernels.segment_amax if largest else kernels.segment_amin
-    return over_lines(kernel, x, dims, keepdim)  # at once: all ties share the gradient
+    return over_lines.decide(kernel, x, dims, keepdim, True)  # at once: ties share the gradient
 
 
 def amax_or_amin(op: Op) -> Op:
     largest = op.__name__ == "amax"
 
-    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> BatchedNested:
+    @planned
+    def apply(input: BatchedNested, dim: Any = None, keepdim: bool = False) -> Any:
         if (out := _reduce_separately(op, input, dim, keepdim)) is not None:
             return out
-        return _amax_or_amin(largest, input, reduced_dims(input, dim), keepdim)
+        return _amax_or_amin.decide(largest, input, reduced_dims(input, dim), keepdim)
 
     return apply
 

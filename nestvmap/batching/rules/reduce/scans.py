@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import Lines, batched
+from nestvmap.batching.plan import like, planned
 from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
@@ -22,30 +23,37 @@ from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.segment import segment_arg_scan, segment_scan
 
 
+@planned
 def along_fixed(op: Op, x: BatchedNested, dim: int, **options: Any) -> Any:
     """Apply `op(tensor, dim)`, which keeps the rank, along a fixed dim of the packed buffer."""
     if x.ndim:
-        out = op(x.packed, x.physical(dim), **options)
-        return x.like(out) if isinstance(out, Tensor) else type(out)(map(x.like, out))
+        return like(x, partial(op, **options), x.physical(dim))
     out = op(x.packed.unsqueeze(1), 1, **options)
     if isinstance(out, Tensor):
         return x.like(out.squeeze(1))
     return type(out)([x.like(part.squeeze(1)) for part in out])
 
 
-def softmax_rule(log: bool) -> Callable[..., BatchedNested]:
-    op = torch.log_softmax if log else torch.softmax
+def _by_example(packed: Tensor, kernel: Op, n: Size) -> Tensor:
+    return kernel(packed, n.partition.offsets(packed.device))
 
-    def apply(input: BatchedNested, dim: int, dtype: Any = None) -> BatchedNested:
+
+def softmax_rule(log: bool) -> planned[...]:
+    op = torch.log_softmax if log else torch.softmax
+    kernel = kernels.segment_log_softmax if log else kernels.segment_softmax
+
+    @planned
+    def apply(input: BatchedNested, dim: int, dtype: Any = None) -> Any:
         dim = input.wrap_dim(dim)
         if dim not in input.axes:
-            return along_fixed(op, input, dim, dtype=dtype)
+            return along_fixed.decide(op, input, dim, dtype=dtype)
         if not (dtype or input.dtype).is_floating_point:
             raise Decline("softmax needs floats")
+        if len(input.axes) == 1:
+            return like(cast(input, dtype), _by_example, kernel, input.dims[dim])
         if (out := along_each(lambda t: op(t, dim, dtype=dtype), input)) is not None:
             return out
         lines = Lines(cast(input, dtype), [dim])
-        kernel = kernels.segment_log_softmax if log else kernels.segment_softmax
         return lines.along(kernel(lines.packed, lines.offsets))
 
     return apply
@@ -59,10 +67,11 @@ rule("log_softmax special.log_softmax", alias=Alias.NEW, keeps_order=True)(log_s
 def functional(op: Op) -> Op:
     normalize = log_softmax if op.__name__ == "log_softmax" else softmax
 
+    @planned
     def apply(input: Any, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
         if dim is None:  # torch's deprecated guess
             dim = 0 if input.ndim in (0, 1, 3) else 1
-        return normalize(-input if op.__name__ == "softmin" else input, dim, dtype)
+        return normalize.decide(-input if op.__name__ == "softmin" else input, dim, dtype)
 
     return apply
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.layout import Frame, agree, batched, expand, to_ragged
-from nestvmap.batching.registry import decomposition, rule
+from nestvmap.batching.plan import Plan, planned
+from nestvmap.batching.registry import Op, decomposition, rule
 from nestvmap.batching.rules.shape.views import unsqueeze
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
@@ -41,13 +42,14 @@ def _have_same_rows(tensors: Sequence[Any]) -> bool:
 
 
 @rule("torch.cat torch.concat torch.concatenate", keeps_order=True)
-def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
+@planned
+def cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     x = tensors[0]
     if type(x) is BatchedNested and -x.ndim <= dim < x.ndim:
         d = dim % x.ndim
         if d not in x.axes and x.ndim > 1 and _have_same_rows(tensors):
-            _reserve(x, tensors)
-            return x.like(torch.cat([t.packed for t in tensors], x.physical(d)))
+            dims = with_dim_replaced(x.dims, d, sum(t.dims[d] for t in tensors))
+            return Plan(_joined, (torch.cat, x.physical(d), *tensors), dims, x.axes)
         if x.axes == (d,) and (out := _append(tensors, d)) is not None:
             return out
     rank = max(t.ndim for t in tensors)
@@ -79,10 +81,8 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
     return frame.wrap(packed if packed.dtype == dtype else packed.to(dtype))
 
 
-def _reserve(x: BatchedNested, tensors: Sequence[BatchedNested]) -> None:
-    """Before joining tensors with the rows of `x`, of which there may be very many."""
-    if len(tensors) > 2 and x.run.budget:
-        x.grid.reserve(sum(t.packed.shape[1:].numel() * t.dtype.itemsize for t in tensors))
+def _joined(join: Op, dim: int, *buffers: Tensor) -> Tensor:
+    return join(buffers, dim)
 
 
 def _append(tensors: Sequence[Any], dim: int) -> BatchedNested | None:
@@ -158,14 +158,14 @@ def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
 
 
 @rule("torch.stack", keeps_order=True)
-def stack(tensors: Sequence[Any], dim: int = 0) -> BatchedNested:
+@planned
+def stack(tensors: Sequence[Any], dim: int = 0) -> Any:
     x = tensors[0]
     if _have_same_rows(tensors):
         dim = x.wrap_dim(dim, extra=1)
-        _reserve(x, tensors)
-        packed = torch.stack([t.packed for t in tensors], x.physical(dim))
+        axes = tuple(a + (a >= dim) for a in x.axes)
         dims = (*x.dims[:dim], len(tensors), *x.dims[dim:])
-        return wrap(x.run, packed, dims, tuple(a + (a >= dim) for a in x.axes))
+        return Plan(_joined, (torch.stack, x.physical(dim), *tensors), dims, axes)
     if any(t.ndim != x.ndim for t in tensors):
         raise Decline("the ranks differ")
     lifted = [unsqueeze(t, dim) if type(t) is BatchedNested else t.unsqueeze(dim) for t in tensors]

@@ -12,17 +12,18 @@ from torch import Tensor
 
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.layout import agree, as_size, batched, reorder, to_fixed, to_ragged
+from nestvmap.batching.plan import Plan, itself, planned
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
-from nestvmap.batching.toolkit.dims import as_sequence
+from nestvmap.batching.toolkit.dims import as_sequence, shape_of
 from nestvmap.batching.toolkit.per_example import has_many_rows, moved
 
 
 def _infer(old: Sequence[Any], new: list[Any]) -> list[Any]:
-    """`new` with its -1 filled in."""
-    free, fixed, ragged = None, 1, []
+    """`new` with its -1 filled in. The caller checks `_divisors(new)`."""
+    new, free, fixed, ragged = list(new), None, 1, []
     for i, d in enumerate(new):
         if type(d) is Size:
             ragged.append(d)
@@ -33,7 +34,8 @@ def _infer(old: Sequence[Any], new: list[Any]) -> list[Any]:
         else:
             raise Decline("the shape is invalid")
     for d in ragged:
-        d.require_at_least(0 if free is None else 1, "the shape is invalid or ambiguous")
+        if not any(d is n for n in old):
+            d.require_at_least(0, "the shape is invalid")
     if free is None:
         return new
     have, left = 1, []
@@ -45,10 +47,22 @@ def _infer(old: Sequence[Any], new: list[Any]) -> list[Any]:
         else:
             left.append(d)
     if ragged or len(left) > 1 or (left and not have == fixed > 0):
+        _require_rows(ragged)
         new[free] = _quotient(product([*left, have]), product([*ragged, fixed]))
     else:
         new[free] = left[0] if left else have // fixed
     return new
+
+
+def _divisors(new: Sequence[Any]) -> list[Size]:
+    """The ragged sizes beside a -1, which is ambiguous if one of them is 0."""
+    free = any(type(d) is not Size and d == -1 for d in new)
+    return [d for d in new if type(d) is Size and free]
+
+
+def _require_rows(sizes: Sequence[Size]) -> None:
+    for n in sizes:
+        n.require_at_least(1, "the shape is ambiguous")
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -75,11 +89,14 @@ def _runs(dims: Sequence[Any]) -> list[Any]:
     return runs
 
 
-def reshaped(x: BatchedNested, new: Sequence[Any]) -> BatchedNested:
-    new = _infer(x.dims, [d if type(d) is int else as_size(d) for d in new])
+@planned
+def reshaped(x: BatchedNested, new: Sequence[Any]) -> Any:
+    given = [d if type(d) is int else as_size(d) for d in new]
+    new, divisors = _infer(x.dims, given), _divisors(given)
     before, after = _runs(x.dims), _runs(new)
     if before[::2] == after[::2] and all(map(operator.is_, before[1::2], after[1::2])):
-        return _refit(x, new)
+        return _refit.decide(x, new, *divisors)
+    _require_rows(divisors)
     require_same(product(x.dims), product(new), "the number of elements changes")
     if len(after) == 1:  # every example has the same number of elements
         x = reshaped(x, [constant_size(x.run, after[0])])
@@ -117,7 +134,8 @@ def _middle(runs: list[Any], head: int, tail: int) -> list[Any]:
     return [d for d in runs if type(d) is Size or d != 1] or [1]
 
 
-def _refit(x: BatchedNested, new: Sequence[Any]) -> BatchedNested:
+@planned
+def _refit(x: BatchedNested, new: Sequence[Any], *divisors: Size) -> Plan:
     """A reshape that keeps the ragged dims and what lies between them."""
     fixed, axes = [], []
     for i, d in enumerate(new):
@@ -127,15 +145,24 @@ def _refit(x: BatchedNested, new: Sequence[Any]) -> BatchedNested:
             fixed.append(d)
     if len(axes) > 1:
         axes = [axes[sorted(x.axes).index(a)] for a in x.axes]
-    return wrap(x.run, x.packed.reshape(x.packed.shape[0], *fixed), new, tuple(axes))
+    same = fixed == [d for d in x.dims if type(d) is not Size]
+    args = x, None if same else tuple(fixed), *divisors
+    return Plan(_refitted, args, new, tuple(axes), allocates=False)
+
+
+def _refitted(packed: Tensor, fixed: tuple[int, ...] | None, *divisors: Size) -> Tensor:
+    if divisors:
+        _require_rows(divisors)
+    return packed if fixed is None else packed.reshape(packed.shape[0], *fixed)
 
 
 @rule("reshape", alias=Alias.RESHAPE)
-def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
+@planned
+def reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Any:
     sizes = tuple(as_sequence(sizes, shape))
     if type(input) is not BatchedNested and not any(map(is_batched, sizes)):
         return input.reshape(sizes)
-    return reshaped(batched(input), sizes)
+    return reshaped.decide(batched(input), sizes)
 
 
 def _reinterprets(*args: Any, **kwargs: Any) -> Alias:
@@ -144,9 +171,10 @@ def _reinterprets(*args: Any, **kwargs: Any) -> Alias:
 
 
 @rule("Tensor.view", alias=_reinterprets, keeps_order=True)
-def view(input: BatchedNested, *sizes: Any, size: Any = None, dtype: Any = None) -> Tensor:
+@planned
+def view(input: BatchedNested, *sizes: Any, size: Any = None, dtype: Any = None) -> Any:
     if dtype is None and not (sizes and isinstance(sizes[0], torch.dtype)):
-        return reshape(input, *sizes, shape=size)
+        return reshape.decide(input, *sizes, shape=size)
     dtype = dtype or sizes[0]
     if dtype.itemsize != input.dtype.itemsize and (not input.ndim or input.ndim - 1 in input.axes):
         raise Decline("the element size changes along a ragged dim")
@@ -155,27 +183,32 @@ def view(input: BatchedNested, *sizes: Any, size: Any = None, dtype: Any = None)
 
 @rule("reshape_as", alias=Alias.RESHAPE)
 @rule("view_as", alias=Alias.VIEW, keeps_order=True)
-def reshape_as(input: Tensor, other: Tensor) -> Tensor:
-    return reshape(input, other.shape)
+@planned
+def reshape_as(input: Tensor, other: Tensor) -> Any:
+    return reshape.decide(input, shape_of(other))
 
 
 @rule("flatten ravel", alias=Alias.RESHAPE)
-def flatten(input: BatchedNested, start_dim: int = 0, end_dim: int = -1) -> BatchedNested:
+@planned
+def flatten(input: BatchedNested, start_dim: int = 0, end_dim: int = -1) -> Any:
     start, end, dims = input.wrap_dim(start_dim), input.wrap_dim(end_dim) + 1, input.dims
     if start >= end:
         raise Decline("start_dim comes after end_dim")
-    return reshaped(input, (*dims[:start], product(dims[start:end]), *dims[end:]))
+    return reshaped.decide(input, (*dims[:start], product(dims[start:end]), *dims[end:]))
 
 
 @rule("unflatten", alias=Alias.VIEW, keeps_order=True)
-def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> BatchedNested:
+@planned
+def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Any:
     x = batched(input)
     dim = x.wrap_dim(dim)
-    parts = _infer([x.dims[dim]], [as_size(d) for d in sizes])
+    given = [as_size(d) for d in sizes]
+    parts = _infer([x.dims[dim]], given)
+    _require_rows(_divisors(given))
     require_same(product(parts), x.dims[dim])
     if not parts:
         raise Decline("there are no sizes")
-    return reshaped(x, (*x.dims[:dim], *parts, *x.dims[dim + 1 :]))
+    return reshaped.decide(x, (*x.dims[:dim], *parts, *x.dims[dim + 1 :]))
 
 
 def _contiguous_alias(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> Alias:
@@ -184,9 +217,10 @@ def _contiguous_alias(input: BatchedNested, memory_format: Any = torch.contiguou
 
 
 @rule("contiguous", alias=_contiguous_alias)
-def contiguous(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> Tensor:
+@planned
+def contiguous(input: BatchedNested, memory_format: Any = torch.contiguous_format) -> Any:
     x = input
     transposed = len(x.axes) > 1 and list(x.axes) != sorted(x.axes)
     if transposed and not x.row_major and has_many_rows(x.dims, x.device):
         return moved(lambda t: t, [x], x.dims)  # now, or a later op would do it with an index
-    return x  # the packed layout is not the loop's anyway
+    return itself(x)  # the packed layout is not the loop's anyway

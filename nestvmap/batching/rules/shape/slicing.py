@@ -12,7 +12,8 @@ from torch import Tensor
 
 from nestvmap.batching import algebra
 from nestvmap.batching.arithmetic import LIMIT, branch, larger, smaller
-from nestvmap.batching.layout import as_size, batched, to_fixed
+from nestvmap.batching.layout import as_size, axes_without, batched, to_fixed
+from nestvmap.batching.plan import planned, view
 from nestvmap.batching.reasons import Divergence
 from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
@@ -153,7 +154,8 @@ def _place(index: Any, n: Any, device: torch.device) -> Tensor:
 
 
 @rule("select", alias=Alias.VIEW)
-def select(input: Tensor, dim: int, index: Any) -> Tensor:
+@planned
+def select(input: Tensor, dim: int, index: Any) -> Any:
     x, dim = input, dim_from_left(input, dim)
     n = shape_of(x)[dim]
     if type(index) is BatchedNested:
@@ -164,18 +166,19 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
         return take_along(x, dim, _place(index, n, x.device))
     if type(x) is not BatchedNested:
         return x.select(dim, index)
+    dims = with_dim_replaced(x.dims, dim)
     if type(n) is not Size:
-        packed = x.packed.select(x.physical(dim), index)
-        return wrap(
-            x.run, packed, with_dim_replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes)
-        )
+        return view(x, dims, axes_without(x.axes, [dim]), torch.select, x.physical(dim), index)
     if len(x.axes) > 1 or x.run.traced:
         return take_along(x, dim, _place(index, n, x.device))
+    return view(x, dims, (), _row_of_each, n, index)
+
+
+def _row_of_each(packed: Tensor, n: Size, index: int) -> Tensor:
     n.require_at_least(index + 1 if index >= 0 else -index, "an index is out of range")
-    offsets = n.partition.offsets(x.device)
+    offsets = n.partition.offsets(packed.device)
     rows = offsets[:-1] if index >= 0 else offsets[1:]
-    packed = x.packed.index_select(0, rows + index if index else rows)
-    return wrap(x.run, packed, with_dim_replaced(x.dims, dim), ())
+    return packed.index_select(0, rows + index if index else rows)
 
 
 @rule("narrow", alias=Alias.VIEW)
@@ -191,13 +194,14 @@ def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
 
 
 @rule("unbind", alias=Alias.VIEW)
-def unbind(input: BatchedNested, dim: int = 0) -> tuple[Tensor, ...]:
+@planned
+def unbind(input: BatchedNested, dim: int = 0) -> Any:
     dim = dim_from_left(input, dim)
     if dim in input.axes:
         input.dims[dim].item(Divergence.SLICES)
     x = to_fixed(input, [dim])
-    dims, axes = with_dim_replaced(x.dims, dim), tuple(a - (a > dim) for a in x.axes)
-    return tuple(wrap(x.run, part, dims, axes) for part in x.packed.unbind(x.physical(dim)))
+    dims, axes = with_dim_replaced(x.dims, dim), axes_without(x.axes, [dim])
+    return view(x, dims, axes, torch.unbind, x.physical(dim))
 
 
 def _agreed(count: Any) -> int:
@@ -205,26 +209,28 @@ def _agreed(count: Any) -> int:
 
 
 @rule("split_with_sizes unsafe_split_with_sizes", alias=Alias.VIEW)
-def split_with_sizes(input: Tensor, split_sizes: Sequence[Any], dim: int = 0) -> tuple[Tensor, ...]:
+@planned
+def split_with_sizes(input: Tensor, split_sizes: Sequence[Any], dim: int = 0) -> Any:
     x, dim, sizes = input, dim_from_left(input, dim), [as_size(k) for k in split_sizes]
     n = shape_of(x)[dim]
     if type(x) is BatchedNested and not any(type(k) is Size for k in (n, *sizes)):
-        return tuple(map(x.like, x.packed.split_with_sizes(sizes, x.physical(dim))))
+        return view(x, x.dims, x.axes, torch.split_with_sizes, sizes, x.physical(dim))
     starts = [0, *itertools.accumulate(sizes)]
     for condition in (*(k >= 0 for k in sizes), starts[-1] == n):
         require_all(condition, "the sizes do not add up to the dim")
     return tuple(section(x, dim, start, k) for start, k in zip(starts, sizes))
 
 
-def _pieces(x: Tensor, dim: int, size: Any, count: int) -> tuple[Tensor, ...]:
+def _pieces(x: Tensor, dim: int, size: Any, count: int) -> Any:
     last = shape_of(x)[dim] - size * (count - 1)
-    return split_with_sizes(x, [*[size] * (count - 1), last], dim)
+    return split_with_sizes.decide(x, [*[size] * (count - 1), last], dim)
 
 
 @rule("Tensor.split unsafe_split", alias=Alias.VIEW)
-def split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
+@planned
+def split(input: Tensor, split_size: Any, dim: int = 0) -> Any:
     if isinstance(split_size, (tuple, list)):
-        return split_with_sizes(input, split_size, dim)
+        return split_with_sizes.decide(input, split_size, dim)
     dim, size = dim_from_left(input, dim), as_size(split_size)
     n = shape_of(input)[dim]
     require_all((size > 0) | ((size == 0) & (n == 0)), "the size of a piece is not positive")
@@ -232,16 +238,18 @@ def split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 @rule("torch.split", alias=Alias.VIEW)
-def split_function(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    return split(tensor, split_size_or_sections, dim)
+@planned
+def split_function(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> Any:
+    return split.decide(tensor, split_size_or_sections, dim)
 
 
 @rule("chunk unsafe_chunk", alias=Alias.VIEW)
-def chunk(input: Tensor, chunks: Any, dim: int = 0) -> tuple[Tensor, ...]:
+@planned
+def chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
     x, dim, chunks = input, dim_from_left(input, dim), _agreed(as_size(chunks))
     n = shape_of(x)[dim]
     if type(x) is BatchedNested and type(n) is not Size:
-        return tuple(map(x.like, x.packed.chunk(chunks, x.physical(dim))))
+        return view(x, x.dims, x.axes, torch.chunk, chunks, x.physical(dim))
     require_all(chunks > 0, "the number of chunks is not positive")
     size = (n + (chunks - 1)) // chunks
     if type(n) is Size and n.run.traced and branch(n, operator.gt, (chunks - 1) ** 2):

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from nestvmap.batching import layout
 from nestvmap.batching.arithmetic import branch
-from nestvmap.batching.layout import Frame, as_size, batched, to_fixed
+from nestvmap.batching.layout import Frame, as_size, axes_without, batched, to_fixed
+from nestvmap.batching.plan import Plan, planned, view
 from nestvmap.batching.registry import Alias, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
@@ -19,52 +20,47 @@ from nestvmap.batching.toolkit.dims import as_sequence, permuted, shape_of
 
 
 @rule("permute", alias=Alias.VIEW)
-def permute(input: BatchedNested, *order: Any, dims: Any = None) -> BatchedNested:
+@planned
+def permute(input: BatchedNested, *order: Any, dims: Any = None) -> Plan:
     order = tuple(input.wrap_dim(d) for d in as_sequence(order, dims))
     if sorted(order) != list(range(input.ndim)):
         raise Decline("the dims are not a permutation")
-    return permuted(input, order)
+    return permuted.decide(input, order)
 
 
 @rule("transpose swapdims", alias=Alias.VIEW)
-def transpose(input: BatchedNested, dim0: int, dim1: int) -> BatchedNested:
+@planned
+def transpose(input: BatchedNested, dim0: int, dim1: int) -> Plan:
     a, b = input.wrap_dim(dim0), input.wrap_dim(dim1)
-    dims, axes, packed = list(input.dims), input.axes, input.packed
-    if a == b:
-        return wrap(input.run, packed, dims, axes)
-    if a in axes or b in axes:
-        order = list(range(input.ndim))
-        order[a], order[b] = b, a
-        return permuted(input, order)
-    dims[a], dims[b] = dims[b], dims[a]
-    return wrap(input.run, packed.transpose(input.physical(a), input.physical(b)), dims, axes)
+    return permuted.decide(input, [b if d == a else a if d == b else d for d in range(input.ndim)])
 
 
 @rule("swapaxes", alias=Alias.VIEW)
-def swapaxes(input: BatchedNested, axis0: int, axis1: int) -> BatchedNested:
-    return transpose(input, axis0, axis1)
+@planned
+def swapaxes(input: BatchedNested, axis0: int, axis1: int) -> Plan:
+    return transpose.decide(input, axis0, axis1)
 
 
 @rule("Tensor.T", alias=Alias.VIEW)
-def reverse_dims(input: BatchedNested) -> BatchedNested:
-    packed, last = input.packed, input.ndim - 1
-    if packed.ndim > 2:
-        packed = packed.permute(0, *range(packed.ndim - 1, 0, -1))
-    return wrap(input.run, packed, input.dims[::-1], tuple([last - a for a in input.axes]))
+@planned
+def reverse_dims(input: BatchedNested) -> Plan:
+    return permuted.decide(input, range(input.ndim)[::-1])
 
 
 @rule("t", alias=Alias.VIEW)
-def t(input: BatchedNested) -> BatchedNested:
+@planned
+def t(input: BatchedNested) -> Plan:
     if input.ndim > 2:
         raise Decline("t() needs at most two dims")
-    return reverse_dims(input)
+    return reverse_dims.decide(input)
 
 
 @rule("Tensor.mT", alias=Alias.VIEW)
-def matrix_transpose(input: BatchedNested) -> BatchedNested:
+@planned
+def matrix_transpose(input: BatchedNested) -> Plan:
     if not input.ndim:  # torch accepts it, with a warning
         raise Decline("the tensor has no dims")
-    return transpose(input, -2, -1)
+    return transpose.decide(input, -2, -1)
 
 
 @rule("Tensor.mH adjoint", alias=Alias.MAYBE)
@@ -80,7 +76,8 @@ def hermitian(input: BatchedNested) -> BatchedNested:
 
 
 @rule("movedim moveaxis", alias=Alias.VIEW)
-def movedim(input: BatchedNested, source: Any, destination: Any) -> BatchedNested:
+@planned
+def movedim(input: BatchedNested, source: Any, destination: Any) -> Plan:
     sources, places = (
         [input.wrap_dim(d) for d in as_sequence((ds,))] for ds in (source, destination)
     )
@@ -89,22 +86,20 @@ def movedim(input: BatchedNested, source: Any, destination: Any) -> BatchedNeste
         raise Decline("the dims do not match")
     for place, d in sorted(zip(places, sources, strict=True)) if input.ndim else ():
         order.insert(place, d)
-    return permute(input, order)
+    return permute.decide(input, order)
 
 
 @rule("unsqueeze", alias=Alias.VIEW, keeps_order=True)
-def unsqueeze(input: BatchedNested, dim: int) -> BatchedNested:
+@planned
+def unsqueeze(input: BatchedNested, dim: int) -> Plan:
     dim = input.wrap_dim(dim, extra=1)
-    return wrap(
-        input.run,
-        input.packed.unsqueeze(input.physical(dim)),
-        (*input.dims[:dim], 1, *input.dims[dim:]),
-        tuple(a + (a >= dim) for a in input.axes),
-    )
+    dims, axes = (*input.dims[:dim], 1, *input.dims[dim:]), [a + (a >= dim) for a in input.axes]
+    return view(input, dims, tuple(axes), torch.unsqueeze, input.physical(dim))
 
 
 @rule("squeeze", alias=Alias.VIEW, keeps_order=True)
-def squeeze(input: BatchedNested, *which: Any, dim: Any = None) -> BatchedNested:
+@planned
+def squeeze(input: BatchedNested, *which: Any, dim: Any = None) -> Plan:
     named = as_sequence(which, dim) if which or dim is not None else range(input.ndim)
     dims = [input.wrap_dim(d) for d in named]
     if len(set(dims)) < len(dims):
@@ -112,37 +107,37 @@ def squeeze(input: BatchedNested, *which: Any, dim: Any = None) -> BatchedNested
     # If a ragged dim is 1 in only some examples the ranks differ, so this comparison must split.
     gone = [d for d in dims if input.ndim and branch(input.dims[d], operator.eq, 1)]
     x = to_fixed(input, gone)
-    return wrap(
-        x.run,
-        x.packed.squeeze([x.physical(d) for d in gone]),
-        [size for d, size in enumerate(x.dims) if d not in gone],
-        tuple(a - sum(d < a for d in gone) for a in x.axes),
-    )
+    left = [size for d, size in enumerate(x.dims) if d not in gone]
+    return view(x, left, axes_without(x.axes, gone), torch.squeeze, [x.physical(d) for d in gone])
 
 
 @rule("expand broadcast_to", alias=Alias.VIEW)
-def expand(input: Tensor, *sizes: Any, size: Any = None, implicit: bool = False) -> Tensor:
+@planned
+def expand(input: Tensor, *sizes: Any, size: Any = None, implicit: bool = False) -> Any:
     dims = [as_size(d) for d in as_sequence(sizes, size)]
     shift = len(dims) - input.ndim
     for i, d in enumerate(dims):
+        if type(d) is not Size and d == -1 and i >= shift:
+            dims[i] = shape_of(input)[i - shift]
+        elif type(d) is not Size and d < 0:
+            raise Decline("a size is negative")
+    if type(input) is BatchedNested and not shift:
+        fixed = [d for d in dims if type(d) is not Size]
+        kept = all(dims[a] is input.dims[a] for a in input.axes)
+        if kept and len(fixed) + len(input.axes) == len(dims):
+            return view(input, dims, input.axes, Tensor.expand, (-1, *fixed))
+    for d in dims:
         if type(d) is Size:
             d.require_at_least(0, "a size is negative")
-        elif d == -1 and i >= shift:
-            dims[i] = shape_of(input)[i - shift]
-        elif d < 0:
-            raise Decline("a size is negative")
-    if type(input) is not BatchedNested:
-        return layout.expand(input, dims) if any(map(is_batched, dims)) else input.expand(dims)
-    fixed = [d for d in dims if type(d) is not Size]
-    kept = not shift and all(dims[a] is input.dims[a] for a in input.axes)
-    if kept and len(fixed) + len(input.axes) == len(dims):
-        return wrap(input.run, input.packed.expand(-1, *fixed), dims, input.axes)
-    return layout.expand(input, dims)
+    return (
+        layout.expand(input, dims) if any(map(is_batched, (input, *dims))) else input.expand(dims)
+    )
 
 
 @rule("expand_as", alias=Alias.VIEW)
-def expand_as(input: Tensor, other: Tensor) -> Tensor:
-    return expand(input, other.shape)
+@planned
+def expand_as(input: Tensor, other: Tensor) -> Any:
+    return expand.decide(input, shape_of(other))
 
 
 @rule("broadcast_tensors", alias=Alias.MAYBE)
