@@ -166,7 +166,7 @@ class Reusable:
             found[self.source].packed.numel() * self.growth
         ):
             self.bound(found).reserve(run)
-        args = self.args.copy()
+        args: list[Any] = self.args.copy()
         for i, place in self.buffers:
             args[i] = found[place].packed
         for i, place in self.shared:

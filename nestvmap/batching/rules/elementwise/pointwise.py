@@ -111,7 +111,7 @@ def _promote_alike(tensors: list[Any], own: list[Any]) -> bool:
 def _fit_and_call(
     op: Op, names: tuple[str, ...], steps: list[Any], scalars: bool, n: Any, *given: Any
 ) -> Any:
-    """Each step is an operand's place, the shape of its rows, and its `axes` unless it is shared."""
+    """A step is an operand's place, the shape of its rows, and its `axes` unless it is shared."""
     values = list(given)
     for place, shape, axes in steps:
         t = values[place]

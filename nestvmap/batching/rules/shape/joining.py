@@ -48,8 +48,8 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     if type(x) is BatchedNested and -x.ndim <= dim < x.ndim:
         d = dim % x.ndim
         if d not in x.axes and x.ndim > 1 and _have_same_rows(tensors):
-            dims = with_dim_replaced(x.dims, d, sum(t.dims[d] for t in tensors))
-            return Plan(_joined, (torch.cat, x.physical(d), *tensors), dims, x.axes)
+            shape = with_dim_replaced(x.dims, d, sum(t.dims[d] for t in tensors))
+            return Plan(_joined, (torch.cat, x.physical(d), *tensors), shape, x.axes)
         if x.axes == (d,) and (out := _append(tensors, d)) is not None:
             return out
     rank = max(t.ndim for t in tensors)
