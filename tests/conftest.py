@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device",
         default="cpu",
-        choices=["cpu", "cuda", "sim", "sim-triton"],
+        choices=["cpu", "cuda", "sim", "sim-triton", "sim-mps"],
         help="the default device; docs/devices.md describes the simulated ones",
     )
     parser.addoption("--every", type=int, default=1, metavar="N", help="run one test in N")
@@ -58,7 +58,8 @@ def _simulated(pytestconfig):
         return
     import device
 
-    with device.counting() as costs, device.with_triton() if "triton" in name else nullcontext():
+    habits = {"sim": nullcontext, "sim-triton": device.with_triton, "sim-mps": device.as_mps}
+    with device.counting() as costs, habits[name]():
         yield
     assert not costs.asserts, "this would end a CUDA context"
 

@@ -3,26 +3,33 @@
 Tensors on "sim" are ordinary tensors of torch's PrivateUse1 back end, over CPU memory, so autograd
 (on its own device thread), torch.func and modes work as they do on CUDA. Every op runs its CPU
 kernel. As CUDA does, the device refuses operands on the CPU and integer matrix products, and a
-failed `_assert_async` raises nothing that a caller could recover from: it is only recorded.
+failed `_assert_async` raises nothing that a caller could recover from: it is only recorded. It
+fuses attention with four dims, within CUDA's limits. A download that does not block holds garbage
+until something waits for the device. `card` gives it a size, and `as_mps` the gaps of a Mac.
 
-It does not simulate CUDA's kernels, autocast, streams, fused attention or torch.compile.
+It does not simulate CUDA's kernels, autocast's casts, streams or torch.compile.
 Importing this module claims the PrivateUse1 back end, so `test_devices.py` gives it a process.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torchgen
+import yaml
 from torch import Tensor
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves
@@ -43,6 +50,19 @@ class _Module(backend_registration._DummyBackendModule):
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]
 
+    def synchronize(self, device: Any = None) -> None:
+        while _downloads:
+            target, values = _downloads.pop(0)
+            target.copy_(values)
+
+    def mem_get_info(self, device: Any = None) -> tuple[int, int]:
+        return _card.size - _card.used, _card.size
+
+    def memory_reserved(self, device: Any = None) -> int:
+        return _card.used
+
+    memory_allocated = memory_reserved
+
 
 backend_registration._setup_privateuseone_for_python_backend("sim", _Module())
 DEVICE = torch.device("sim", 0)
@@ -57,6 +77,9 @@ class Costs:
     uploads: Counter[str] = field(default_factory=Counter)  # host-to-device copies
     doubles: Counter[str] = field(default_factory=Counter)  # float64 results, which are slow
     asserts: Counter[str] = field(default_factory=Counter)  # each would end the CUDA context
+    # The ops that MPS or CUDA lacks, by name: those of nestvmap's own choosing, and the others.
+    chosen: Counter[str] = field(default_factory=Counter)
+    asked: Counter[str] = field(default_factory=Counter)
 
 
 _open: list[Costs] = []  # not thread-local: the backward pass runs on another thread
@@ -71,18 +94,99 @@ def counting() -> Iterator[Costs]:
         _open.pop()
 
 
-def _note(kind: str, what: str) -> None:
-    if not _open:
-        return
-    frame, place = sys._getframe(1), "autograd"
+def _caller() -> Any:
+    """The innermost frame that is neither torch's nor the device's, if there is one."""
+    frame = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
         if file != __file__ and f"{os.sep}torch{os.sep}" not in file and file[0] != "<":
-            place = f"{os.sep.join(file.split(os.sep)[-2:])}:{frame.f_lineno}"
             break
         frame = frame.f_back
+    return frame
+
+
+def _note(kind: str, what: str) -> None:
+    if not _open:
+        return
+    frame, place = _caller(), "autograd"
+    if frame is not None:
+        place = f"{os.sep.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
     for costs in _open:
         getattr(costs, kind)[f"{place} {what}"] += 1
+
+
+@dataclass
+class Card:
+    """The bytes that ops have allocated since `card` began."""
+
+    size: int
+    used: int = 0
+    peak: int = 0
+    blocks: set[int] = field(default_factory=set)
+
+    def allocate(self, host: torch.UntypedStorage) -> None:
+        if (address := host.data_ptr()) in self.blocks:
+            return
+        if self.used + host.nbytes() > self.size:
+            raise torch.OutOfMemoryError(f"sim out of memory: {host.nbytes()} more bytes")
+        self.blocks.add(address)
+        self.used += host.nbytes()
+        self.peak = max(self.peak, self.used)
+        weakref.finalize(host, self._free, address, host.nbytes())
+
+    def _free(self, address: int, size: int) -> None:
+        self.blocks.discard(address)
+        self.used -= size
+
+
+_card = _UNWATCHED = Card(16 << 30)
+_downloads: list[tuple[Tensor, Tensor]] = []
+
+
+@contextlib.contextmanager
+def card(size: int = _UNWATCHED.size) -> Iterator[Card]:
+    with patch.object(sys.modules[__name__], "_card", Card(size)):
+        yield _card
+
+
+@cache
+def lacking(device: str) -> frozenset[str]:
+    """The ops that have a CPU kernel in this version of torch, and none for "CUDA" or "MPS"."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = yaml.load(table.read_text(), yaml.CSafeLoader)
+    ops = {entry["func"].partition("(")[0]: entry for entry in entries}
+
+    def keys(op: dict[str, Any]) -> str:
+        delegate = ops.get(op.get("structured_delegate", ""), {})
+        return ", ".join([*op.get("dispatch", ()), *delegate.get("dispatch", ())])
+
+    def lacks(names: list[str]) -> bool:
+        generic = any(name.startswith("Composite") for name in names)
+        return "CPU" in names and device not in names and not generic
+
+    return frozenset(name for name, op in ops.items() if lacks(keys(op).split(", ")))
+
+
+# Among the ops that rules might call, these had no kernel for MPS in torch 2.11.
+_LATE_ON_MPS = {
+    "_assert_async", "_assert_async.msg", "nonzero_static", "index_reduce", "index_reduce_",
+    "_cdist_backward", "grid_sampler_2d_backward", "grid_sampler_3d_backward", "linalg_qr", "lcm",
+    "_linalg_svd", "_linalg_eigh", "linalg_lu_solve", "linalg_matrix_exp", "poisson", "binomial",
+}  # fmt: skip
+_chosen_nodes: set[int] = set()  # the autograd nodes of the ops that nestvmap has called
+
+
+def _note_gap(op: Any) -> None:
+    module = getattr(_caller(), "f_globals", {}).get("__name__", "")
+    ours = module.startswith(("nestvmap.batching.", "nestvmap.kernels.", "nestvmap.nested."))
+    if (node := torch._C._current_autograd_node()) is not None:
+        ours = ours or node._sequence_nr() in _chosen_nodes
+    elif ours:
+        _chosen_nodes.add(torch.autograd._get_sequence_nr() - 1)
+    name = op.name().removeprefix("aten::")
+    if name in _LATE_ON_MPS or name in lacking("MPS") or name in lacking("CUDA"):
+        for costs in _open:
+            (costs.chosen if ours else costs.asked)[name] += 1
 
 
 # The device.
@@ -157,7 +261,7 @@ def _check(op: Any, name: str, args: Any, kwargs: Any) -> None:
         if args[0].is_cpu != args[1].is_cpu and args[0].numel():
             if args[1].is_cpu:
                 _note("uploads", "copy")
-            if args[0].is_cpu or not (args[2:] and args[2]):
+            if not (args[2:] and args[2]):
                 _note("syncs", "download" if args[0].is_cpu else "blocking upload")
             return
         given = []
@@ -198,6 +302,13 @@ def _kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
         if name in _METADATA:
             return op.redispatch(_CPU_KEY, *args, **kwargs)
         _check(op, name, args, kwargs)
+        if _as_mps and _open:
+            _note_gap(op)
+        if name == "copy_" and args[0].is_cpu and args[2:] and args[2]:
+            _downloads.append((args[0].detach(), _on_host(args[1]).clone()))
+            return args[0].fill_(math.nan if args[0].is_floating_point() else 111)
+        if _downloads and (name in _READS or (name == "copy_" and args[0].is_cpu)):
+            torch.sim.synchronize()
         return _compute(op, name, args, kwargs)
 
 
@@ -224,6 +335,8 @@ def _compute(op: Any, name: str, args: Any, kwargs: Any) -> Any:
         if y.dtype in (torch.float64, torch.complex128):
             _note("doubles", name)
         given = [x for x, host in pairs if host is y and op._schema.is_mutable]
+        if _card is not _UNWATCHED:
+            _card.allocate(y.untyped_storage())
         return given[0] if given else _on_device(y)
 
     args, kwargs = _map(down, (args, kwargs))
@@ -255,7 +368,57 @@ def _lstm_cell(gates: Tensor, hidden: Tensor, state: Tensor, b: Any = None, c: A
     return o.sigmoid() * state.tanh(), state, state.new_empty(0)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: Any, **options: Any) -> Any:
+    """`scaled_dot_product_attention`, which like CUDA's is fused only where nothing broadcasts."""
+    dropout_p, causal = (*rest, *(0.0, False)[len(rest) :])
+    fuses = q.ndim == k.ndim == v.ndim == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
+    usual = q.dtype == k.dtype == v.dtype != torch.float64 and q.numel() and v.numel()
+    if not (fuses and usual and torch.backends.cuda.mem_efficient_sdp_enabled()):
+        return aten.scaled_dot_product_attention.default.decompose(q, k, v, mask, *rest, **options)
+    if max(q.shape[:2]) > 65_535:
+        raise RuntimeError("The batch or the heads exceed CUDA's grid.")
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
+        mask = mask.expand(*q.shape[:3], k.shape[2])
+    fused = aten._scaled_dot_product_efficient_attention
+    return fused(q, k, v, mask, True, dropout_p, causal, scale=options.get("scale"))[0]
+
+
+def _by_math(
+    q: Any, k: Any, v: Any, bias: Any, seed: Any, p: float, causal: bool, scale: Any
+) -> Any:
+    """The result, and the weights before and after dropout."""
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    scores = q.float() @ k.float().mT * scale + (0 if bias is None else bias)
+    if causal:
+        scores.masked_fill_(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
+    weights = aten._safe_softmax(scores, 3)
+    draws = torch.empty_like(weights).uniform_(generator=torch.Generator().manual_seed(int(seed)))
+    kept = weights * (draws >= p) / (1 - p if p < 1 else 1)
+    return (kept @ v.float()).to(q.dtype), weights, kept, scale
+
+
+def _fused(q: Any, k: Any, v: Any, bias: Any, _: bool, p=0.0, causal=False, scale=None) -> Any:
+    seed = torch.randint(2**62, (), device="cpu") if p else torch.zeros((), device="cpu").long()
+    out = _by_math(q, k, v, bias, seed, p, causal, scale)[0]
+    return out, q.new_zeros(q.shape[:3]), seed, seed.clone()
+
+
+def _fused_backward(grad: Any, q: Any, k: Any, v: Any, bias: Any, *rest: Any, scale=None) -> Any:
+    (_, _, seed, _, p, needs), causal = rest[:6], any(rest[6:])
+    _, weights, kept, scale = _by_math(q, k, v, bias, seed, p, causal, scale)
+    scores = grad.float() @ v.float().mT * kept
+    scores = scores - weights * scores.sum(3, keepdim=True)
+    grads = scores @ k.float() * scale, scores.mT @ q.float() * scale, kept.mT @ grad.float()
+    return *(x.to(q.dtype) for x in grads), scores.to(bias.dtype) if needs[3] else None
+
+
 _libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
+_libraries[0].impl("_scaled_dot_product_efficient_attention", _fused, "CPU")
+_libraries[0].impl("_scaled_dot_product_efficient_attention_backward", _fused_backward, "CPU")
+for _key in ("PrivateUse1", "AutogradPrivateUse1"):
+    _libraries[0].impl("scaled_dot_product_attention", _attend, _key)
 _libraries[1].fallback(_kernel, "PrivateUse1")  # for other packages' ops, such as torchvision's
 with warnings.catch_warnings(action="ignore"):
     for _full in torch._C._dispatch_get_all_op_names():
@@ -271,6 +434,20 @@ with warnings.catch_warnings(action="ignore"):
 
 
 # nestvmap on it.
+
+_as_mps = False
+
+
+@contextlib.contextmanager
+def as_mps() -> Iterator[None]:
+    """Pass for MPS, and fail if nestvmap calls an op that a GPU lacks and the caller did not."""
+    from nestvmap.kernels import transfer
+
+    noting = patch.object(sys.modules[__name__], "_as_mps", True)
+    with patch.object(transfer, "_MPS", "sim"), noting, counting() as costs:
+        yield
+    missing = costs.chosen.keys() - costs.asked.keys()
+    assert not missing, f"MPS or CUDA has no kernel for {missing}"
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ pytest --device=sim tests/on_device.py
 
 import contextlib
 import threading
+from functools import partial
 
 import device
 import pytest
@@ -16,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import kernels
-from nestvmap.kernels import backend, transfer
+from nestvmap.kernels import backend
+from nestvmap.kernels.thresholds import ACCELERATOR
 
 
 def routed(triton):
@@ -41,7 +43,7 @@ def step(f, *args):
 @pytest.mark.parametrize(
     ("triton", "launches", "uploads"),
     # Without Triton, attention takes more buckets once one would be large.
-    [(True, {8: 53, 32: 53, 512: 53}, 1), (False, {8: 169, 32: 169, 512: 379}, 5)],
+    [(True, {8: 53, 32: 53, 512: 53}, 1), (False, {8: 87, 32: 87, 512: 160}, 5)],
 )
 def test_a_transformer_step_never_waits_and_its_launches_are_pinned(triton, launches, uploads):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
@@ -78,6 +80,64 @@ def test_no_waits(f, triton):
         assert not step(f, *args).syncs
 
 
+@pytest.mark.parametrize("lengths", [LENGTHS, (3, 40_000, 0, 600)])
+def test_sums_without_triton_are_accurate_in_float32(lengths):
+    def f(x):
+        return x.softmax(0).sum(0) + x.sum(0) + x.logsumexp(0).exp() + x.cumsum(0).sum(0) * 0
+
+    xs = [torch.full((n, 2), 0.1) for n in lengths]
+    assert not step(f, xs).doubles
+    assert not step(lambda x: x.mean(0) + x.std(0) + x.cumprod(0)[-1], batch((2, 5), 2)).doubles
+    torch.testing.assert_close(
+        nestvmap.vmap(f)(xs), torch.stack([f(x) for x in xs]), rtol=5e-6, atol=0
+    )
+
+
+@pytest.mark.parametrize("triton", [True, False])
+def test_attention_is_fused_with_dropout_too(triton):
+    def f(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+
+    xs = nestvmap.jagged(batch(1, 4, (200, 350, 120), 8)).requires_grad_()
+    with routed(triton), device.card() as card:
+        nestvmap.vmap(f, randomness="different")(xs).values().sum().backward()
+    assert card.peak < 4 * 350 * 350 * 4  # the weights of one example
+
+
+@pytest.mark.parametrize("hidden", [0, 1, 2])
+@pytest.mark.parametrize("lengths", [(LENGTHS, OTHER), ((3, 300, 9, 2), (5, 280, 1, 2))])
+def test_padded_attention_without_triton(lengths, hidden, monkeypatch):
+    def f(q, k):
+        i, j = torch.arange(q.shape[2]), torch.arange(k.shape[2])
+        masks = None, i[:, None] != j, q[..., :1] * k[:, :1, None, :, 0]
+        attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
+        return attend(q, k, k, masks[hidden], is_causal=not hidden), attend(k, k, k, is_causal=True)
+
+    monkeypatch.setattr(ACCELERATOR, "one_bucket_elements", 2**14)
+    check(f, batch(1, 4, lengths[0], 8), batch(1, 2, lengths[1], 8))
+
+
+def test_dense_attention_stays_within_cudas_grid():
+    xs = batch((30_000, 36_000), 1, 2, 2)
+    check(lambda x: F.scaled_dot_product_attention(x, x, x), xs, gradients=False)
+
+
+def test_autocast_of_an_unknown_device_leaves_other_ops_batched():
+    with torch.library._scoped_library("_", "IMPL") as library, torch.autocast("sim"):
+        library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+        report = nestvmap.explain(lambda x: (x + 1).relu()[1:].softmax(0))(batch(LENGTHS, 2))
+    assert [event.what for event in report.fallbacks] == ["Tensor.softmax"]
+
+
+def test_a_batch_records_a_stream_for_its_lengths_too(monkeypatch):
+    xs, seen = nestvmap.jagged(batch(NON_EMPTY, OTHER)), []
+    offsets = xs._rows.offsets(xs.device)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: seen.append(id(x)))
+    xs.record_stream(None)
+    assert {id(xs.values()), id(offsets)} <= set(seen)
+    assert not xs.to("cpu").is_pinned()
+
+
 @pytest.mark.parametrize("op", [torch.var, torch.std])
 def test_the_variance_is_a_triton_kernel_in_float32(op):
     with routed(True):
@@ -92,17 +152,20 @@ def test_the_variance_is_a_triton_kernel_in_float32(op):
         *PROGRAMS.values(),
         lambda x, y: x.quantile(0.3, 0) + torch.linspace(0, 1, y.shape[0]).sum(),
         lambda x, y: torch.fft.fft(x, dim=0).abs().sum() * (y.shape[0] / 3),
+        lambda x, y: (
+            x.index_add(0, at := x.argmax(0), x[at]).detach().unique().sum() + y[y.argmin(0)].sum()
+        ),
         lambda x, y: x * int(y.argmax()) + float(y.sum().detach()),
     ],
 )
-def test_mps_gets_no_float64_and_no_upload_from_a_temporary(f, monkeypatch):
-    monkeypatch.setattr(transfer, "_MPS", "sim")
+def test_mps_gets_no_float64_and_no_upload_from_a_temporary(f):
     args = [nestvmap.jagged(xs) for xs in (batch(NON_EMPTY, 4), batch(OTHER, 4))]
-    with device.counting() as costs:
+    with device.as_mps(), device.counting() as costs:
         nestvmap.vmap(f, fallback="error")(*args)
     assert not costs.doubles
     assert costs.uploads.total() == sum(n for at, n in costs.syncs.items() if "upload" in at)
-    check(f, *args, split="allow")
+    with device.as_mps():
+        check(f, *args, split="allow")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

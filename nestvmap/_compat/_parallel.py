@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,38 @@ def move_with_inputs(kind: Any) -> None:
     patch("torch.distributed.utils._recursive_to", purpose, wrap, Feature.NONE)
 
 
+def _converted(call: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    def convert(x: Tensor) -> Tensor:
+        x = x.to(device) if device else x
+        return x.to(dtype) if dtype and x.is_floating_point() else x
+
+    return pytree.tree_map_only(Tensor, convert, call) if device or dtype else call
+
+
+@contextlib.contextmanager
+def before_forwards(hook: Callable[[nn.Module], Any]) -> Iterator[None]:
+    """Call `hook` before every module. If it gives an open FSDP state, convert the inputs for it.
+
+    A global hook gets keywords only where the module lists it, so one hook lists the next.
+    """
+
+    def first(module: nn.Module, args: Any) -> None:
+        if hook(module) is not None:
+            module._forward_pre_hooks_with_kwargs[converter.id] = True
+
+    def second(module: nn.Module, *call: Any) -> Any:
+        if not module._forward_pre_hooks_with_kwargs.pop(converter.id, False):
+            return None
+        state = sharded_state(module)
+        moves = state._state_ctx.iter_forward_root is state and state._device.type != "cpu"
+        dtype = state._mp_policy.param_dtype if state._mp_policy.cast_forward_inputs else None
+        return _converted(call, state._device if moves else None, dtype)
+
+    register = nn.modules.module.register_module_forward_pre_hook
+    with register(first), register(second) as converter:
+        yield
+
+
 def open_replicated(ddp: Any) -> Finish:
     """Do DDP's work before a forward now, and let its calls do none until `finish`."""
     records = torch.is_grad_enabled()
@@ -38,14 +71,7 @@ def open_replicated(ddp: Any) -> Finish:
     device = ddp.device_ids and torch.device(ddp.device_type, ddp.device_ids[0])
     dtype = ddp.mixed_precision and ddp.mixed_precision.param_dtype
 
-    def convert(x: Tensor) -> Tensor:
-        x = x.to(device) if device else x
-        return x.to(dtype) if dtype and x.is_floating_point() else x
-
-    def only_convert(*args: Any, **kwargs: Any) -> Any:
-        call = args, kwargs
-        return pytree.tree_map_only(Tensor, convert, call) if device or dtype else call
-
+    only_convert = lambda *args, **kwargs: _converted((args, kwargs), device, dtype)
     vars(ddp).update(_pre_forward=only_convert, _post_forward=lambda output: output)
 
     def finish(results: list[Tensor] | None) -> None:
@@ -80,7 +106,7 @@ def open_sharded(state: Any, module: nn.Module) -> Finish | None:
     if state._training_state is stages.PRE_BACKWARD:  # a checkpoint is recomputing
         return None
     state._pre_forward(module, (), {})
-    state._training_state = stages.PRE_BACKWARD  # in which its hooks only cast
+    state._training_state = stages.PRE_BACKWARD  # in which its hooks move no input
 
     def finish(results: list[Tensor] | None) -> None:
         state._training_state = stages.FORWARD

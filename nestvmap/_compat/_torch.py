@@ -74,11 +74,28 @@ FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", Feature.COMPILE
 FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", Feature.COMPILE)
 ORDINARY = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
 
-any_autocast: Callable[[], bool] = private(
-    "torch._C._is_any_autocast_enabled",
-    Feature.NONE,
-    lambda: any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)),
+
+def ask_each_autocast() -> bool:
+    return any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
+
+
+any_autocast: Callable[[], bool] = ask_each_autocast
+if not torch.backends.mps.is_built():  # torch's quick test leaves MPS out
+    any_autocast = private("torch._C._is_any_autocast_enabled", Feature.NONE, ask_each_autocast)
+_key_for = private("torch._C._dispatch_key_for_device", Feature.NONE, _nothing)
+_registered = private(
+    "torch._C._dispatch_get_registrations_for_dispatch_key", Feature.NONE, _nothing
 )
+
+
+def autocast_ops(device: str) -> list[str] | None:
+    """The dispatcher ops whose operands autocast casts on this type of device, if torch says."""
+    try:
+        return _registered(f"Autocast{_key_for(device)}")
+    except (RuntimeError, TypeError):
+        return None
+
+
 functorch_active: Callable[[], bool] = private(
     "torch._C._are_functorch_transforms_active", Feature.NONE, lambda: bool(_interpreters())
 )
@@ -196,7 +213,16 @@ def vmap_level(count: Any, randomness: str) -> Iterator[int]:
 def is_control_flow(error: BaseException) -> bool:
     """Whether an exception says nothing about the op that it interrupted, so a retry is wrong."""
     checkpointing = type(error).__module__ == "torch.utils.checkpoint"  # it stops early by raising
-    return checkpointing or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return checkpointing or is_out_of_memory(error)
+
+
+# Only the caching allocators of CUDA and XPU raise a type of their own.
+_NO_MEMORY = "out of memory", "can't allocate memory", "Invalid buffer size", "_ALLOC_FAILED"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 _mps_generator = private("torch.mps._get_default_mps_generator", Feature.NONE)

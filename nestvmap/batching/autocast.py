@@ -2,13 +2,14 @@
 
 A rule seldom calls the op that it stands for, so autocast would treat the two differently. The
 operands are therefore cast here, and the rule runs with autocast off. The tables hold the ops that
-torch casts and the composite ops that are made of them; `tests/test_autocast.py` checks them.
+torch casts and the composite ops that are made of them; `test_autocast.py` checks them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -85,10 +86,22 @@ def _gpu_interpolate(*args: Any, mode: str = "nearest", **kwargs: Any) -> Cast:
     return Cast.FLOAT32 if widened else Cast.NONE
 
 
-def _gpu_rms_norm(input: Tensor, *args: Any, **kwargs: Any) -> Cast:
+def _as_torch_does(op: Op) -> Policy:
     """Versions of torch differ, so ask this one."""
-    sample = torch.empty(0, 1, dtype=torch.float16, device=input.device)
-    return Cast.FLOAT32 if torch.rms_norm(sample, (1,)).dtype == torch.float32 else Cast.NONE
+
+    def policy(input: Tensor, *args: Any, **kwargs: Any) -> Cast:
+        sample = torch.empty(0, 1, dtype=torch.float16, device=input.device)
+        return Cast.FLOAT32 if op(sample).dtype == torch.float32 else Cast.NONE
+
+    return policy
+
+
+def _widens_in_places(*args: Any, **kwargs: Any) -> Cast:
+    halves = (
+        getattr(x, "dtype", None) in (torch.float16, torch.bfloat16)
+        for x in operands((args, kwargs), [])
+    )
+    return Cast.IRREGULAR if any(halves) else Cast.NONE
 
 
 def _gpu_inner(input: Tensor, other: Tensor) -> Cast:
@@ -163,10 +176,30 @@ _GPU = _table(
         "F.binary_cross_entropy sum_to_size": Cast.IRREGULAR,
         "F.interpolate": _gpu_interpolate,
         "inner": _gpu_inner,
-        "F.rms_norm torch.rms_norm": _gpu_rms_norm,
+        "F.rms_norm torch.rms_norm": _as_torch_does(lambda x: torch.rms_norm(x, (1,))),
     }
 )
-TABLES = {"cpu": _CPU, "cuda": _GPU, "xpu": _GPU}
+_MPS = _GPU | _table(
+    {
+        "F.batch_norm F.instance_norm conv_transpose3d": Cast.FLOAT32,
+        "F.interpolate vdot pairwise_distance": Cast.NONE,
+        "F.normalize": _as_torch_does(torch.nn.functional.normalize),
+        "norm F.triplet_margin_with_distance_loss": _widens_in_places,
+        "linalg.vecdot gru_cell rnn_tanh_cell rnn_relu_cell": Cast.IRREGULAR,
+    }
+)
+TABLES = {"cpu": _CPU, "cuda": _GPU, "xpu": _GPU, "mps": _MPS}
+
+
+@functools.cache
+def _table_for(device: str) -> dict[Op, Policy] | None:
+    """If another device casts only what one of these does, it casts in no op outside the tables."""
+    if device in TABLES:
+        return TABLES[device]
+    known = {name for each in TABLES for name in _torch.autocast_ops(each) or ()}
+    if (own := _torch.autocast_ops(device)) is None or not known.issuperset(own):
+        return None
+    return {op: Cast.IRREGULAR for table in TABLES.values() for op in table}
 
 
 def run_rule(function: Op, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -214,9 +247,9 @@ def casts_for(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Casts | 
     # A user's own op meets autocast in the ops that it calls, and so does its rule.
     if op not in NAMES or not _enabled(device):
         return None
-    if device not in TABLES:
+    if (table := _table_for(device)) is None:
         raise Decline(f"autocast's casts on {device} are not known")
-    policy = TABLES[device].get(op, Cast.NONE)
+    policy = table.get(op, Cast.NONE)
     cast = policy if isinstance(policy, Cast) else policy(*args, **kwargs)
     if cast is Cast.INNER:
         return None

@@ -15,6 +15,7 @@ from nestvmap.batching.arithmetic import product
 from nestvmap.batching.signals import Shrink
 from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.state import Pass
+from nestvmap.kernels.transfer import take
 from nestvmap.nested import Partition
 
 
@@ -106,8 +107,8 @@ class Grid:
             return owners
         row = coordinates[0]
         for size, coordinate in zip(self.sizes[1:], coordinates[1:]):
-            row = row * size.partition.on(owners.device).take(owners) + coordinate
-        return row + self.offsets(owners.device).take(owners)
+            row = row * take(size.partition.on(owners.device), owners) + coordinate
+        return row + take(self.offsets(owners.device), owners)
 
     def project(self, kept: tuple[int, ...], device: torch.device) -> Tensor:
         """(total,): for each row, the matching row of the grid of `sizes[k] for k in kept`."""

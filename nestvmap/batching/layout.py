@@ -18,7 +18,7 @@ from nestvmap.batching.size import Size, constant_size, make_size, read_size, re
 from nestvmap.batching.state import Pass, current
 from nestvmap.batching.tensor import BatchedNested, dense, wrap
 from nestvmap.kernels.segment import copy_runs
-from nestvmap.kernels.transfer import upload
+from nestvmap.kernels.transfer import take, upload
 from nestvmap.nested import Partition
 
 FEW_ROWS = 512  # up to here, starting a kernel takes longer than following an index
@@ -283,7 +283,7 @@ def _stretch(x: BatchedNested, dim: int, want: Any) -> BatchedNested:
     grid = grid_of(x.run, [dims[a] for a in x.axes])
     owners, at = grid.owners(device), [grid.coordinate(k, device) for k in range(len(x.axes))]
     k = x.axes.index(dim)
-    at[k] = torch.minimum(at[k], have.partition.on(device).take(owners) - 1)
+    at[k] = torch.minimum(at[k], take(have.partition.on(device), owners) - 1)
     out = wrap(x.run, x.packed.index_select(0, x.grid.locate(owners, at)), dims, x.axes)
     return out if type(want) is Size else to_fixed(out, [dim])
 

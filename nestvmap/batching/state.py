@@ -17,6 +17,7 @@ from nestvmap.batching.memory.storages import Ledger
 from nestvmap.batching.reasons import NotCompiled, Reason
 from nestvmap.batching.signals import Rerun, Signal, Split, Unmet
 from nestvmap.errors import NestvmapError
+from nestvmap.kernels.transfer import can_assert
 
 
 class _Thread(threading.local):
@@ -169,10 +170,10 @@ class Pass:
 
         A failed assertion ends the CUDA context.
         """
-        if condition.is_cpu:
-            self.require(condition, reason)
-        else:
+        if can_assert(condition.device):
             _torch.assert_async(condition.all(), f"nestvmap: {reason}")
+        else:
+            self.require(condition, reason)
 
     def decline_unless(self, condition: Tensor, reason: str) -> None:
         """The call may be valid, but the rule needs `condition`. It is never asserted.

@@ -41,7 +41,7 @@ class Wrappers:
     def around(self, call: Callable[[], Any]) -> Any:
         results = None
         try:
-            with nn.modules.module.register_module_forward_pre_hook(self._before):
+            with _parallel.before_forwards(self._before):
                 try:
                     out = call()
                 except Exception:
@@ -65,9 +65,10 @@ class Wrappers:
     def _all_done(self) -> bool:
         return all(_all_say(mesh, "") for mesh in self._meshes or ())
 
-    def _before(self, module: nn.Module, args: Any) -> None:
+    def _before(self, module: nn.Module) -> Any:
+        """Open the module if it is a wrapper. Gives its FSDP state, if it has one."""
         if threading.get_ident() != self._thread:
-            return
+            return None
         state = _parallel.sharded_state(module)
         if state is None and not isinstance(module, nn.parallel.DistributedDataParallel):
             if remedy := _cannot_work(module):
@@ -79,6 +80,7 @@ class Wrappers:
             with modules.unfollowed(module), _torch.no_torch_function():
                 self._open[key] = self._start(module, state)
                 self._gradients += [(p, p.grad) for p in module.parameters() if p.is_leaf]
+        return state
 
     def _start(self, module: nn.Module, state: Any) -> _parallel.Finish | None:
         if state is None:

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap.kernels import reference
+from nestvmap._compat import _torch
+from nestvmap.kernels import backend, dropout, fused, reference
 from nestvmap.kernels.kernel import Grads, Kernel, Needs
 from nestvmap.kernels.pair import pair_mix, pair_product
+from nestvmap.kernels.thresholds import CUDA_GRID
 
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? noise"
 _OPTIONS = (
     "Tensor q_offsets, Tensor k_offsets, Tensor? pair_offsets, float scale, bool causal,"
-    " SymInt? max_q, SymInt? max_k"
+    " float dropout_p, SymInt? max_q, SymInt? max_k"
 )
 
 
@@ -28,21 +31,47 @@ def attention(
     causal: bool = False,
     bias: Tensor | None = None,
     pair_offsets: Tensor | None = None,
+    dropout_p: float = 0.0,
     max_q: int | None = None,
     max_k: int | None = None,
+    first_order: bool = False,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` for each example.
 
     q (Tq, H, D), k (Tk, Hk, D) and v (Tk, Hk, Dv) give (Tq, H, Dv). `bias` is a pair buffer
     (P, H or 1) that is added to the scores. `max_q` and `max_k` are upper bounds on the lengths,
-    which allow torch's own kernel on CUDA.
+    which allow torch's own kernel on CUDA. With `first_order`, the caller needs only the
+    derivatives that torch's fused kernels have, so a device without Triton may use those.
     """
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"`dropout_p` must be between 0 and 1, not {dropout_p}.")
     if bias is not None:
         bias = bias.expand(-1, q.shape[1])
         if pair_offsets is None:
             pair_offsets = reference.offsets_of_pairs(q_offsets, k_offsets)
-    options = (q_offsets, k_offsets, pair_offsets, scale, causal, max_q, max_k)
-    return _forward(q, k, v, bias, *options)[0]
+    options = (q_offsets, k_offsets, pair_offsets, scale, causal, dropout_p, max_q, max_k)
+    if first_order and not q.is_cpu and _is_left_to_torch(q, k, v, bias, None, *options):
+        with _torch.no_autocast():
+            out = fused.attention(q, k, v, bias, options[:3], scale, causal, dropout_p)
+        if out is not NotImplemented:
+            return out
+    return _forward(q, k, v, bias, dropout.draw(q) if dropout_p else None, *options)[0]
+
+
+def drops_slowly(q: Tensor) -> bool:
+    """Whether dropout on these queries would be left to torch's ops on the CPU, twice over."""
+    if not q.is_cpu or backend.forced.get():
+        return False
+    by_numba = "numba" in backend.candidates("attention", q, backend.NUMBA_MIN_ELEMENTS)
+    return not (by_numba and backend.working("numba", "attention"))
+
+
+def _is_left_to_torch(q: Tensor, *rest: Any) -> bool:
+    if backend.forced.get() or _torch.is_traced(q) or _torch.forward_mode_active():
+        return False
+    packed = (backend.working(name, "attention") for name in backend.ON_A_GPU)
+    taken = any(module and module.takes_attention(q, *rest) for module in packed)
+    return not taken and 0 < q.shape[1] <= CUDA_GRID
 
 
 def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -51,13 +80,13 @@ def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, 
 
 
 def _first_order(needs: Needs, grad: Tensor, out: Tensor, stats: Tensor, *args: Any) -> Grads:
-    grads = _backward(grad, *args[:4], out.detach(), stats, *args[4:], needs[3])
+    grads = _backward(grad, *args[:5], out.detach(), stats, *args[5:], needs[3])
     return grads if needs[3] else grads[:3]
 
 
 _forward = Kernel(
-    f"attention(Tensor q, Tensor k, Tensor v, Tensor? bias, {_OPTIONS}) -> (Tensor, Tensor)",
-    operands=4,
+    f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)",
+    operands=5,
     heads=True,
     fake=_forward_fake,
     keep=lambda needs, result, *args: (*result, *args),
@@ -85,9 +114,9 @@ def _second_order(needs: Needs, *given: Any) -> Grads:
 
 
 _backward = Kernel(
-    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor out,"
-    f" Tensor stats, {_OPTIONS}, bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor)",
-    operands=7,
+    f"attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor stats, {_OPTIONS},"
+    " bool bias_grad) -> (Tensor, Tensor, Tensor, Tensor)",
+    operands=8,
     heads=True,
     outputs=4,
     fake=_backward_fake,

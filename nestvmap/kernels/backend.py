@@ -25,6 +25,7 @@ from nestvmap.errors import NestvmapError
 from nestvmap.kernels import reference
 
 BACKENDS = ("reference", "torch", "numba", "triton")
+ON_A_GPU = ("flash", "triton")  # the first is torch's own attention, which needs no compiler
 
 # Smaller calls gain too little to pay for importing Numba and compiling a kernel.
 NUMBA_MIN_ELEMENTS = 1 << 13
@@ -36,7 +37,7 @@ forced: ContextVar[str | None] = ContextVar(
     "nestvmap_backend", default=os.environ.get("NESTVMAP_BACKEND") or None
 )
 
-_broken: set[str] = set()  # back ends that are installed but have failed
+_broken: dict[tuple[str, str], str] = {}  # the error of each (back end, op) that has failed
 
 # OpenMP's threads do not survive a fork. This lives here because back ends load late.
 forked = False
@@ -96,13 +97,13 @@ def _require(name: str) -> None:
         raise NestvmapError(f"The {name} back end cannot be imported: {error}") from error
 
 
-def _candidates(op: str, first: Tensor, elements: int) -> tuple[str, ...]:
+def candidates(op: str, first: Tensor, elements: int) -> tuple[str, ...]:
     if (name := forced.get()) is not None:
         _require(name)
         return () if name == "reference" else (name, "torch")
-    if first.is_cuda:
-        return ("triton", "torch")
-    if first.is_cpu and elements >= NUMBA_MIN_ELEMENTS and _AVX:
+    if not first.is_cpu:
+        return (*ON_A_GPU, "torch")
+    if elements >= NUMBA_MIN_ELEMENTS and _AVX:
         return (
             ("numba", "torch") if first.dtype == torch.float32 or op in _ANY_DTYPE else ("torch",)
         )
@@ -114,26 +115,33 @@ def run(op: str, args: tuple[Any, ...], elements: int) -> Any:
 
     `elements` measures the call's size. Back ends never see an empty operand or result.
     """
-    failed = None
-    for name in _candidates(op, args[0], elements) if elements else ():
+    failed = {}
+    for name in candidates(op, args[0], elements) if elements else ():
         try:
             if (result := _try(name, op, args)) is not NotImplemented:
                 break
         except Exception as error:
             if name == "torch" or forced.get() or _torch.is_control_flow(error):
                 raise
-            failed = name, str(error).partition("\n")[0] or type(error).__name__
+            failed[name, op] = str(error).partition("\n")[0] or type(error).__name__
     else:
         result = getattr(reference, op)(*args)
-    if failed:  # another back end took the arguments, so they were not at fault
-        _broken.add(failed[0])
-        message = "nestvmap's {} kernels cannot run ({}), so slower ones take their place."
-        warnings.warn(message.format(*failed), RuntimeWarning, stacklevel=2)
+    for key, cause in failed.items():  # another back end took the arguments, so they were right
+        is_new, _broken[key] = cause not in _broken.values(), cause
+        if is_new:
+            message = f"One of nestvmap's {key[0]} kernels cannot run ({cause}). Slower ones"
+            warnings.warn(f"{message} take the place of those that fail.", RuntimeWarning, 2)
     return result
 
 
+def working(name: str, op: str) -> ModuleType | None:
+    """The back end, unless it is absent or its `op` has failed."""
+    module = _load(name)
+    return None if isinstance(module, Exception) or (name, op) in _broken else module
+
+
 def _try(name: str, op: str, args: tuple[Any, ...]) -> Any:
-    if name in _broken and not forced.get():
+    if _broken and (name, op) in _broken and not forced.get():
         return NotImplemented
     module = _load(name)
     if isinstance(module, Exception) and not isinstance(module, ModuleNotFoundError):

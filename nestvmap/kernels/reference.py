@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap._compat import _torch
+from nestvmap.kernels import dropout
 from nestvmap.kernels.transfer import host_lengths, widest_float
 
 
@@ -146,7 +147,8 @@ def _doubling(
     """A scan by doubling. One over all rows would carry an example's error into the next."""
     owner, position = locate(offsets, values.shape[0])
     reach = as_column(offsets.diff()[owner] - 1 - position if reverse else position, values.ndim)
-    out, step = one_precision_up(values).clone(), 1
+    # Only on the CPU do torch's own scans run in float64.
+    out, step = (one_precision_up if values.is_cpu else at_least_float)(values).clone(), 1
     while step < values.shape[0]:
         out = torch.where(reach >= step, combine(out, out.roll(-step if reverse else step, 0)), out)
         step *= 2
@@ -413,6 +415,9 @@ class _Weights:
             .unflatten(1, (k.shape[1], group))
             .sum(2)
         )
+        self.factors = lambda noise, p: dropout.factors(
+            noise[query], column[:, None], p, at_least_float(q).dtype
+        )
         self.query, self.row_sum = (
             query,
             lambda p: _add_up(one_precision_up(p), query, queries).to(p.dtype),
@@ -441,11 +446,13 @@ def attention(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
+    noise: Tensor | None,
     q_offsets: Tensor,
     k_offsets: Tensor,
     pair_offsets: Tensor | None,
     scale: float,
     causal: bool,
+    dropout_p: float,
     max_q: int | None,
     max_k: int | None,
 ) -> tuple[Tensor, Tensor]:
@@ -454,7 +461,8 @@ def attention(
     They stay apart because a bias such as -1e30 would absorb the smaller one.
     """
     weights = _Weights(q, k, bias, q_offsets, k_offsets, scale, causal)
-    return weights.mix_keys(weights.p, v).to(q.dtype), weights.stats
+    p = weights.p if noise is None else weights.p * weights.factors(noise, dropout_p)
+    return weights.mix_keys(p, v).to(q.dtype), weights.stats
 
 
 def attention_backward(
@@ -463,6 +471,7 @@ def attention_backward(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
+    noise: Tensor | None,
     out: Tensor,
     stats: Tensor,
     q_offsets: Tensor,
@@ -470,6 +479,7 @@ def attention_backward(
     pair_offsets: Tensor | None,
     scale: float,
     causal: bool,
+    dropout_p: float,
     max_q: int | None,
     max_k: int | None,
     bias_grad: bool,
@@ -480,11 +490,14 @@ def attention_backward(
     `out` and `stats` only save the fast forms some work. The result is a function of the rest.
     """
     weights = _Weights(q, k, bias, q_offsets, k_offsets, scale, causal, **pair_kernels)
-    p, dp = weights.p, weights.dot(grad, v)
+    p, dp, kept = weights.p, weights.dot(grad, v), weights.p
+    if noise is not None:
+        factors = weights.factors(noise, dropout_p)
+        dp, kept = dp * factors, p * factors
     ds = p * (dp - weights.row_sum(p * dp)[weights.query])
     return (
         (weights.mix_keys(ds, k) * scale).to(q.dtype),
         (weights.mix_queries(ds, q) * scale).to(q.dtype),
-        weights.mix_queries(p, grad).to(q.dtype),
+        weights.mix_queries(kept, grad).to(q.dtype),
         ds.to(bias.dtype) if bias is not None and bias_grad else q.new_empty(0, q.shape[1]),
     )

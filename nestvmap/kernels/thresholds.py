@@ -54,6 +54,8 @@ class Thresholds:
     flash_rows: int = 256  # Numba hands attention over to torch's flash kernel
 
 
+CUDA_GRID = 2**16 - 1  # the largest batch, and the most heads, of torch's fused attention
+
 CPU = Thresholds()
 _HOST = torch.device("cpu")  # comparing with it is faster than reading a device's type
 ACCELERATOR = Thresholds(

@@ -16,6 +16,22 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == _MPS else torch.float64
 
 
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """`values.take(index)`, an op that MPS lacks."""
+    return values.take(index) if values.is_cpu else values.reshape(-1)[index]
+
+
+def true_places(flags: Tensor, count: int) -> Tensor:
+    """Where a vector's `count` true values are. MPS waits: torch 2.11 has no other op there."""
+    found = flags.nonzero() if flags.device.type == _MPS else flags.nonzero_static(size=count)
+    return found[:, 0]
+
+
+def can_assert(device: torch.device) -> bool:
+    """Whether a failed check can stop the device with no wait. Not MPS, in torch 2.11."""
+    return device.type not in ("cpu", _MPS)
+
+
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """A tensor that nothing will write to, on `device`. From the host, this does not wait.
 

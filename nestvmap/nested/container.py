@@ -268,6 +268,16 @@ class Jagged:
         """The batch with its values in pinned memory. `DataLoader(pin_memory=True)` calls this."""
         return self._with(self._parts[0].pin_memory())
 
+    def is_pinned(self) -> bool:
+        return self._packed.is_pinned()
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Keep the batch's memory from being reused while `stream` may still read it."""
+        partitions = [self._rows, *(layout.ragged(self._dims, axis) for axis in self._axes)]
+        for tensor in (self._packed, *(x for each in partitions for x in each.tensors())):
+            if tensor.device == self.device:
+                tensor.record_stream(stream)
+
     def _with(self, packed: Tensor) -> Jagged:
         return (
             self if packed is self._packed else Jagged(packed, self._dims, self._axes, self._rows)

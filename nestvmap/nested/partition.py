@@ -165,6 +165,10 @@ class Partition:
                     del self._cache[key]
         return self._cached(key, lambda: self.offsets(device).clone())
 
+    def tensors(self) -> list[Tensor]:
+        """The lengths, and every tensor that has been worked out from them."""
+        return [self.lengths, *(x for x in self._cache.values() if isinstance(x, Tensor))]
+
     def span(self, index: int) -> tuple[int, int]:
         """The first row of one example, and its number of rows."""
         return as_count(self.offsets(self.host.device)[index]), as_count(self.host[index])

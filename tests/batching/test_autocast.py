@@ -145,15 +145,16 @@ def test_the_cpu_table():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need that build")
-def test_the_cuda_table():
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_the_table_of_a_gpu(device):
     def call(op, sample, dtype, mode):
         def fake(t):
             wanted = dtype if t.dtype == torch.float32 else t.dtype
-            return torch.empty(t.shape, dtype=wanted, device="cuda")
+            return torch.empty(t.shape, dtype=wanted, device=device)
 
         with FakeTensorMode(allow_non_fake_inputs=True):
             first, args, kwargs = tree_map_only(torch.Tensor, fake, sample)
             with mode:
                 op(first, *args, **kwargs)
 
-    compare_on_opinfo("cuda", torch.float16, call)
+    compare_on_opinfo(device, torch.float16, call)

@@ -144,6 +144,17 @@ def moved():
     assert seen == ["meta"]
 
 
+def moved_by_the_root():
+    seen = []
+    model = shard(nn.Linear(2, 2))
+    model.forward = lambda x, y: seen.append((x.device.type, y.device.type)) or torch.ones(())
+    with torch.no_grad():
+        model(torch.ones(2), torch.ones(2))
+        model._get_fsdp_state()._device = torch.device("meta")  # a mesh takes only real devices
+        vmap(lambda x: model(x, y=x) + model(x, y=x))([torch.ones(2), torch.ones(3)])
+    assert seen[1:] == [("meta", "meta")] * 2
+
+
 def refused():
     xs = [torch.randn(n, 4) for n in LENGTHS[RANK]]
     with pytest.raises(NestvmapError, match="between two calls"):
@@ -216,6 +227,7 @@ CASES = {
     "mixed precision": lambda: mixed_precision(lambda m: ()),
     "mixed precision inside": lambda: mixed_precision(lambda m: (m.block.second,)),
     "device_ids": moved,
+    "fsdp moves inputs": moved_by_the_root,
     "sharded, checkpoint_inside": lambda: train(sharded, checkpoint_inside),
     "refused": refused,
     "experts": experts,

@@ -51,6 +51,7 @@ CASES = (
     | cases.labelled(cases.matmul_cases, 1, 256, 1)
     | cases.labelled(cases.pair_cases, 1, 128)
     | {f"attention-{d}": cases.attention_case(2, 2, d, d) for d in (64, 128, 256)}
+    | {f"attention-{d}-dropout": cases.dropout_case(2, 2, d) for d in (64, 128, 256)}
     | {f"attention-{d}-all": cases.attention_case(4, 2, d, d, True, 4) for d in (32, 64, 128, 256)}
 )
 USUAL = [

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nestvmap import kernels
+from nestvmap.kernels import attend, dropout, reference
 from nestvmap.kernels.pair import pair_minkowski
 from nestvmap.kernels.segment import copy_runs, segment_variance
 
@@ -249,6 +250,29 @@ def attention_case(h: int, hk: int, d: int, dv: int, causal=False, bias_heads=0)
     return Case(kernel, one, shapes, "x")
 
 
+def dropout_case(h: int, hk: int, d: int, causal=False) -> Case:
+    """With noise that depends on a query's position, so that the loop can repeat it."""
+
+    def noise(positions: Tensor) -> Tensor:
+        return (positions[:, None] * 7919 + torch.arange(h, device=positions.device)).int()
+
+    def kernel(b: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        drawn = noise(reference.locate(b.x, b.tx)[1])
+        return attend._forward(q, k, v, None, drawn, b.x, b.y, None, 0.2, causal, 0.3, None, None)[
+            0
+        ]
+
+    def one(b: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        i, j = (torch.arange(len(x), device=x.device) for x in (q, k))
+        k, v = (x.repeat_interleave(h // hk, 1) for x in (k, v))
+        scores = torch.einsum("ihd,jhd->ihj", q, k) * 0.2
+        weights = scores.masked_fill((j > i[:, None, None]) & causal, -torch.inf).softmax(2)
+        factors = dropout.factors(noise(i)[..., None], j, 0.3, q.dtype)
+        return torch.einsum("ihj,jhd->ihd", weights * factors, v)
+
+    return Case(kernel, one, [("x", h, d), ("y", hk, d), ("y", hk, d)], "x")
+
+
 def labelled(family: Callable[..., dict[str, Case]], *sizes: int) -> dict[str, Case]:
     label = "x".join(map(str, sizes)) or "scalar"
     return {f"{name}-{label}": case for name, case in family(*sizes).items()}
@@ -265,6 +289,7 @@ SMALL = (
         "minkowski": minkowski_case(2, 3, 3),
         "attention": attention_case(2, 2, 4, 4),
         "attention_all": attention_case(4, 2, 3, 2, causal=True, bias_heads=1),
+        "attention_dropout": dropout_case(2, 1, 3),
     }
 )
 
@@ -285,6 +310,7 @@ SHAPED = (
     | {
         "attention-plain": attention_case(2, 2, 32, 32),
         "attention-causal_grouped": attention_case(4, 2, 24, 24, causal=True),
+        "attention-dropout": dropout_case(4, 2, 24, causal=True),
         "attention-bias": attention_case(2, 1, 8, 8, causal=True, bias_heads=2),
         "attention-shared_bias_wide_v": attention_case(2, 2, 5, 40, bias_heads=1),
     }

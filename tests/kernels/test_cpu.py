@@ -123,13 +123,15 @@ def test_the_forced_backend_governs_a_later_backward_pass(monkeypatch):
 @pytest.mark.skipif(not selection._AVX, reason="Numba is not chosen on this processor")
 def test_a_back_end_that_cannot_run_hands_over_with_one_warning(monkeypatch):
     segment = pytest.importorskip("nestvmap.kernels.on_numba.segment")
-    monkeypatch.setattr(selection, "_broken", set())
+    monkeypatch.setattr(selection, "_broken", {})
     monkeypatch.setattr(segment, "launch", lambda *args: 1 / 0)
     x, offsets = torch.randn(1 << 14), torch.tensor([0, 1 << 14])
     with pytest.warns(RuntimeWarning, match="numba kernels cannot run .division") as caught:
         for _ in range(2):
             torch.testing.assert_close(kernels.segment_softmax(x, offsets), x.softmax(0))
     assert len(caught) == 1
+    assert selection.working("numba", "segment_logsumexp")
+    assert not selection.working("numba", "segment_softmax")
     with kernels.use_backend("numba"), pytest.raises(ZeroDivisionError):
         kernels.segment_softmax(x, offsets)
 
@@ -198,12 +200,14 @@ def test_row_dots_through_the_sparse_product(recwarn):
 def test_any_attention_backward_can_follow_any_forward(forward, backend):
     q, k, v, grad = torch.randn(4, 300, 2, 9)
     q_offsets, k_offsets = torch.tensor([0, 5, 5, 25, 300]), torch.tensor([0, 0, 7, 30, 300])
-    options = q_offsets, k_offsets, None, 0.5, True, None, None
+    options = q_offsets, k_offsets, None, 0.5, True, 0.0, None, None
     with kernels.use_backend(forward):
-        saved = torch.ops.nestvmap.attention(q, k, v, None, *options)
-    got = torch.ops.nestvmap.attention_backward(grad, q, k, v, None, *saved, *options, False)
+        saved = torch.ops.nestvmap.attention(q, k, v, None, None, *options)
+    got = torch.ops.nestvmap.attention_backward(grad, q, k, v, None, None, *saved, *options, False)
     exact = [x.double() for x in (grad, q, k, v)]
-    for a, b in zip(got[:3], reference.attention_backward(*exact, None, *saved, *options, False)):
+    for a, b in zip(
+        got[:3], reference.attention_backward(*exact, None, None, *saved, *options, False)
+    ):
         assert_near(a, b)
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from nestvmap.kernels import on_flash
+
 pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
@@ -42,12 +44,12 @@ def test_kernels_compile_for_sm80_and_sm90_without_spills_or_recompilation():
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_torchs_varlen_ops_accept_our_calls(causal):
-    from nestvmap.kernels.on_triton import varlen
-
+def test_torchs_varlen_ops_accept_our_calls(causal, monkeypatch):
+    monkeypatch.setattr(on_flash, "reaches", lambda device: True)
     q, k, v = torch.empty(300, 3, 4, 64, dtype=torch.bfloat16, device="meta").unbind(1)
     offsets = torch.empty(3, dtype=torch.int64, device="meta")
-    out, stats = varlen.forward(q, k, v, offsets, 0.1, causal, 200)
-    grads = varlen.backward((out, q, k, v, out), stats, offsets, 0.1, causal, 200)
+    options = offsets, offsets, None, 0.1, causal, 0.0, 200, 200
+    out, stats = on_flash.attention(q, k, v, None, None, *options)
+    grads = on_flash.attention_backward(out, q, k, v, None, None, out, stats, *options, False)
     assert stats.shape == (300, 4, 2)
-    assert [x.shape for x in (out, *grads)] == [q.shape] * 4
+    assert [x.shape for x in (out, *grads[:3])] == [q.shape] * 4

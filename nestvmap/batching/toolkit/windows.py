@@ -30,6 +30,7 @@ from nestvmap.batching.toolkit.dims import shape_of
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.per_example import is_large
 from nestvmap.kernels.reference import at_least_float
+from nestvmap.kernels.transfer import take
 from nestvmap.nested import Partition
 
 OUTSIDE = -(2**48)  # a tap in the padding: it stays negative whatever is added to it
@@ -207,10 +208,10 @@ class Windows:
         flat, stride, entries, coordinates = torch.zeros_like(rest), torch.ones_like(rest), [], []
         for dim in reversed(range(len(firsts))):
             entry = self.grid.project((depth + dim,), device).index_select(0, window)
-            count = counts[dim].take(entry)
-            coordinate, rest = firsts[dim].take(entry) + rest % count, rest // count
+            count = take(counts[dim], entry)
+            coordinate, rest = take(firsts[dim], entry) + rest % count, rest // count
             flat = flat + coordinate * stride
-            stride = stride * self.sizes[dim].partition.on(device).take(example)
+            stride = stride * take(self.sizes[dim].partition.on(device), example)
             entries.append(entry)
             coordinates.append(coordinate)
         image = self.grid.segments(depth, device).owners(device).index_select(0, window)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nestvmap.kernels import backend
+from nestvmap.kernels import backend, dropout
 from nestvmap.kernels.on_numba import simd
 from nestvmap.kernels.on_numba.gemm import (
     Matrix,
@@ -41,7 +41,7 @@ from nestvmap.kernels.thresholds import CPU
 
 __all__ = ["attention", "attention_backward"]
 
-_ABSENT = (0, 0, 0)  # a pair buffer at address 0
+_ABSENT = (0, 0, 0)  # a pair buffer, or noise, at address 0
 
 
 @helper
@@ -80,9 +80,20 @@ def _weights(
             simd.put(stats[0] + i * stats[1] + 1, math.log(mass))
 
 
+@helper
+def _drop(p: Matrix, n: int, m: int, drop: Any, row: int, head: int) -> None:
+    """Dropout in place, on the weights of `n` queries from `row` on or on their gradients."""
+    (noise, row_step, head_step), least, gain = drop
+    for i in range(n if noise else 0):
+        line, at = p[0] + i * p[1], noise + (row + i) * row_step + head * head_step
+        for j in range(0, m, LANES):
+            factors = simd.dropout_factors(at, j, least, gain)
+            store(line + j, LANES, load(line + j, m - j, splat(0)) * factors)
+
+
 @kernel
 def _forward(queue: Any, qo: Any, ko: Any, po: Any, tensors: Any, bias: Any, options: Any) -> None:
-    (q, k, v, out, stats), (group, d, dv, scale, causal) = tensors, options
+    (q, k, v, out, stats), (group, d, dv, scale, causal, drop) = tensors, options
     scratch = claim_scratch(queue)
     while pending(queue):
         kv_head, segments, low, high = claim_rows(queue, qo)
@@ -105,6 +116,7 @@ def _forward(queue: Any, qo: Any, ko: Any, po: Any, tensors: Any, bias: Any, opt
                     seen, added = min(diagonal + n, m), matrix_of(bias, po[s], m, h)
                     added, terms = below(added, row - qo[s]), rows_of(stats, row, h)
                     _weights(p, rows_of(q, row, h), keys, added, (n, seen, d), diagonal, terms)
+                    _drop(p, n, seen, drop, row, h)
                     gemm(rows_of(out, row, h), p, values, (n, dv, seen), False)
 
 
@@ -127,7 +139,7 @@ def _backward(
     queue: Any, qo: Any, ko: Any, po: Any, tensors: Any, pairs: Any, options: Any
 ) -> None:
     (grad, q, k, v, grad_q, grad_k, grad_v), (bias, grad_bias) = tensors, pairs
-    group, d, dv, scale, causal = options
+    group, d, dv, scale, causal, drop = options
     scratch = claim_scratch(queue)
     while pending(queue):
         kv_head, segments = claim_segments(queue, qo)
@@ -154,7 +166,9 @@ def _backward(
                     added = below(added, row - qo[s])
                     _weights(p, queries, keys, added, (n, seen, d), diagonal, dense(0, 0))
                     gemm(ds, grads, values, (n, seen, dv), False)
+                    _drop(ds, n, seen, drop, row, h)
                     _softmax_backward(ds, p, n, seen)
+                    _drop(p, n, seen, drop, row, h)
                     gemm(rows_of(grad_q, row, h), ds, key_rows, (n, d, seen), False)
                     gemm(key_sum, flipped(ds), queries, (seen, d, n), True)
                     gemm(value_sum, flipped(p), grads, (seen, dv, n), True)
@@ -168,47 +182,50 @@ def _backward(
 def _launch(
     compiled: Any, tensors: tuple[Tensor, ...], pairs: Any, scratch: int, *rest: Any
 ) -> None:
-    q, v, q_offsets, k_offsets, pair_offsets, scale, causal = rest
+    q, v, noise, q_offsets, k_offsets, pair_offsets, scale, causal, dropout_p = rest
     # Without a bias the pair offsets only ever multiply zero strides.
     offsets = k_offsets.numpy(), (k_offsets if pair_offsets is None else pair_offsets).numpy()
-    options = q.shape[1] // v.shape[1], q.shape[2], v.shape[2], float(scale), causal
+    drop = _ABSENT if noise is None else strided(noise), *dropout.terms(dropout_p)
+    options = q.shape[1] // v.shape[1], q.shape[2], v.shape[2], float(scale), causal, drop
     args = tuple(map(strided, tensors)), pairs, options
     launch(compiled, q_offsets, *offsets, *args, heads=v.shape[1], scratch=scratch)
 
 
-def _flash_is_faster(q: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) -> bool:
+def _flash_is_faster(q: Tensor, v: Tensor, bias: Any, noise: Any, *rest: Any) -> bool:
     """Whether most of the work is in examples so long that torch's kernel for each one wins."""
     q_offsets, k_offsets, _, _, causal = rest[:5]
-    if bias is not None or q.shape[2] != v.shape[2] or backend.forced.get():
+    if bias is not None or noise is not None or q.shape[2] != v.shape[2] or backend.forced.get():
         return False
     n, m = (np.diff(offsets.numpy()).astype(float) for offsets in (q_offsets, k_offsets))
     long = np.minimum(n, m) > CPU.flash_rows * (2 if causal else 1)
     return (n * m)[long].sum() > (n * m).sum() * 0.75
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Any, noise: Any, *rest: Any) -> Any:
     width = q.shape[2] + v.shape[2]
     if not takes(q, k, v, bias) or (m := longest(rest[1])) * width > MAX_PANEL:
         return NotImplemented
-    if m > CPU.flash_rows and _flash_is_faster(q, v, bias, *rest):
+    if m > CPU.flash_rows and _flash_is_faster(q, v, bias, noise, *rest):
         return NotImplemented
     out, stats = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(*q.shape[:2], 2)
     pairs, scratch = _ABSENT if bias is None else strided(bias), (m + 2 * LANES) * (width + ROWS)
-    _launch(_forward, (q, k, v, out, stats), pairs, scratch, q, v, *rest[:5])
+    _launch(_forward, (q, k, v, out, stats), pairs, scratch, q, v, noise, *rest[:6])
     return out, stats
 
 
 def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, out: Tensor, stats: Tensor, *rest: Any
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, noise: Any, *saved: Any
 ) -> Any:
-    width, bias_grad = q.shape[2] + v.shape[2], rest[-1]
+    width, rest, bias_grad = q.shape[2] + v.shape[2], saved[2:], saved[-1]
     if not takes(grad, q, k, v, bias) or (m := longest(rest[1])) * width > MAX_PANEL:
         return NotImplemented
-    if m > CPU.flash_rows and _flash_is_faster(q, v, bias, *rest):
+    if m > CPU.flash_rows and _flash_is_faster(q, v, bias, noise, *rest):
         return NotImplemented
     grads = tuple(x.new_empty(x.shape) for x in (q, k, v))
     grad_bias = q.new_zeros(bias.shape[0] if bias_grad else 0, q.shape[1])
     pairs = _ABSENT if bias is None else strided(bias), strided(grad_bias) if bias_grad else _ABSENT
     tensors = unit_stride(grad), unit_stride(q), k, v, *grads
-    _launch(_backward, tensors, pairs, (m + 2 * LANES) * (3 * width + 2 * ROWS), q, v, *rest[:5])
+    _launch(
+        _backward, tensors, pairs, (m + 2 * LANES) * (3 * width + 2 * ROWS), q, v, noise, *rest[:6]
+    )
     return (*grads, grad_bias)

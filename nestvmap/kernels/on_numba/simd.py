@@ -18,6 +18,8 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from nestvmap.kernels import dropout
+
 _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
@@ -294,6 +296,24 @@ def exp(_: Any, vector: Any) -> Any:
         return b.fmul(series, b.select(vanishes, const(0), b.bitcast(power, x.type)))
 
     return _typed(_SINGLE(_SINGLE), emit)
+
+
+@intrinsic
+def dropout_factors(_: Any, noise: Any, first: Any, least: Any, gain: Any) -> Any:
+    """`dropout.factors` for the noise at an address, and the positions from `first` on."""
+
+    def emit(b: Any, at: Any, start: Any, bound: Any, factor: Any) -> Any:
+        ints = ir.VectorType(_I32, LANES)
+        positions = b.add(_splat(b, b.trunc(start, _I32), LANES), ints(list(range(LANES))))
+        x = _splat(b, b.load(_pointer(b, at, _I32)), LANES)
+        x = b.add(x, b.mul(positions, _fill(ints, dropout.STRIDE)))
+        for shift, times in dropout.ROUNDS:
+            x = b.mul(b.xor(x, b.ashr(x, _fill(ints, shift))), _fill(ints, times))
+        kept = b.icmp_signed(">=", x, _splat(b, b.trunc(bound, _I32), LANES))
+        factors = _splat(b, factor, LANES)
+        return b.select(kept, factors, _fill(factors.type, 0))
+
+    return _typed(_SINGLE(types.int64, types.int64, types.int64, types.float32), emit)
 
 
 def _define_operator(python: Any, instruction: str) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.kernels import dropout
 from nestvmap.kernels.on_torch.buckets import Bucket, Placement, buckets, calls_pay, lengths_in
 from nestvmap.kernels.reference import at_least_float
 from nestvmap.kernels.thresholds import ACCELERATOR, CPU
@@ -17,9 +18,11 @@ __all__ = ["attention", "attention_backward"]
 
 _QUERIES = 128
 
+Dropout = Callable[[slice, Tensor], Tensor | None]  # the factors on a block of queries' weights
 
-def _has_flash(q: Tensor, v: Tensor) -> bool:
-    return q.is_cpu and q.shape[2] == v.shape[2]
+
+def _has_flash(q: Tensor, v: Tensor, noise: Tensor | None) -> bool:
+    return q.is_cpu and q.shape[2] == v.shape[2] and noise is None
 
 
 def _buckets(q: Tensor, quadratic: bool, *offsets: Tensor) -> Iterator[Bucket]:
@@ -71,6 +74,22 @@ def _weights(
         yield block, scores.div_(mass.masked_fill_(blind, 1)), torch.cat([top, mass.log()], 3)
 
 
+def _dropout(queries: Placement, noise: Tensor | None, p: float) -> Dropout:
+    if noise is None:
+        return lambda block, weights: None
+    dense = queries.take(noise).transpose(1, 2)[..., None]
+
+    def factors(block: slice, weights: Tensor) -> Tensor:
+        positions = torch.arange(weights.shape[3], device=weights.device)
+        return dropout.factors(dense[:, :, block].contiguous(), positions, p, weights.dtype)
+
+    return factors
+
+
+def _times(x: Tensor, factors: Tensor | None) -> Tensor:
+    return x if factors is None else x.mul_(factors)
+
+
 def _ungroup(x: Tensor, heads: int) -> Tensor:
     x = at_least_float(x)
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
@@ -94,14 +113,16 @@ def attention(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
+    noise: Tensor | None,
     q_offsets: Tensor,
     k_offsets: Tensor,
     pair_offsets: Tensor,
     scale: float,
     causal: bool,
+    dropout_p: float,
     *bounds: int | None,
 ) -> tuple[Tensor, Tensor]:
-    (total, heads, _), flash = q.shape, _has_flash(q, v)
+    (total, heads, _), flash = q.shape, _has_flash(q, v, noise)
     if flash and bias is None and calls_pay(q_offsets, q.numel(), CPU.own_bucket_elements // 2):
         ns, ms = lengths_in(q_offsets), lengths_in(k_offsets)
         if all(ns) and all(ms):
@@ -120,7 +141,8 @@ def attention(
             queries.put(stats[..., 0], lse.transpose(1, 2))
         else:
             a, b, c = (_ungroup(x, heads) for x in (a, b, c))
-            blocks = [(p @ c, terms) for _, p, terms in _weights(a, b, mask, scale, causal)]
+            drop, weights = _dropout(queries, noise, dropout_p), _weights(a, b, mask, scale, causal)
+            blocks = [(_times(p, drop(block, p)) @ c, terms) for block, p, terms in weights]
             mixed, terms = (torch.cat(parts, 2) for parts in zip(*blocks))
             queries.put(stats, terms.transpose(1, 2))
         queries.put(out, mixed.transpose(1, 2))
@@ -133,6 +155,7 @@ def attention_backward(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
+    noise: Tensor | None,
     out: Tensor,
     stats: Tensor,
     q_offsets: Tensor,
@@ -140,11 +163,12 @@ def attention_backward(
     pair_offsets: Tensor,
     scale: float,
     causal: bool,
+    dropout_p: float,
     max_q: int | None,
     max_k: int | None,
     bias_grad: bool,
 ) -> tuple[Tensor, ...]:
-    flash, lse = _has_flash(q, v) and bias is None, stats.sum(2)
+    flash, lse = _has_flash(q, v, noise) and bias is None, stats.sum(2)
     results = [x.new_zeros(x.shape[0] + 1, *x.shape[1:]) for x in (q, k, v)]
     like = bias if bias is not None and bias_grad else q[:0]
     grad_bias = like.new_empty(like.shape[0] + 1, q.shape[1])
@@ -160,7 +184,8 @@ def attention_backward(
                 *dense, *saved, 0.0, causal, attn_mask=mask, scale=scale
             )
         else:
-            *grads, scores = _blockwise_backward(dense, mask, scale, causal, bias_grad)
+            drop = _dropout(queries, noise, dropout_p)
+            *grads, scores = _blockwise_backward(dense, mask, scale, causal, drop, bias_grad)
             if pairs is not None and bias_grad:
                 pairs.put(grad_bias, torch.cat(scores, 2).permute(0, 2, 3, 1))
         for window, result, part in zip((queries, keys, keys), results, grads):
@@ -169,14 +194,20 @@ def attention_backward(
 
 
 def _blockwise_backward(
-    dense: list[Tensor], mask: Tensor | None, scale: float, causal: bool, keep_scores: bool
+    dense: list[Tensor],
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    drop: Dropout,
+    keep_scores: bool,
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
     """From grad, q, k and v: the gradients of q, k and v, and of each block of scores."""
     grad, q, k, v = (_ungroup(x, dense[0].shape[1]) for x in dense)
     dq, dk, dv, scores = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), []
     for block, p, _ in _weights(q, k, mask, scale, causal):
-        dv += p.mT @ grad[:, :, block]
-        ds = (grad[:, :, block] @ v.mT).mul_(p)
+        kept = p if (factors := drop(block, p)) is None else factors.mul_(p)
+        dv += kept.mT @ grad[:, :, block]
+        ds = (grad[:, :, block] @ v.mT).mul_(kept)
         ds.addcmul_(p, ds.sum(3, keepdim=True), value=-1)
         dq[:, :, block] = ds @ k
         dk += ds.mT @ q[:, :, block]

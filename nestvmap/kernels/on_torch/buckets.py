@@ -86,6 +86,12 @@ class Placement:
             self._fill(self.rows, out.shape[0] - 1)
         copy_rows(out, self.rows, dense.flatten(0, len(self.shape) - 1).to(out.dtype))
 
+    def own_rows(self) -> Tensor:
+        """Off the CPU, the row of each place. Padding gets its example's first row."""
+        assert isinstance(self.rows, Tensor) and self.padding is not None
+        rows = self.rows.view(self.shape)
+        return torch.where(self.padding, as_column(rows.flatten(1)[:, 0], rows.ndim), rows)
+
     def _fill(self, rows: Tensor, value: int) -> Tensor:
         """Write to the rows of padding. A list of them is faster, but a device cannot make one."""
         assert self.padding is not None

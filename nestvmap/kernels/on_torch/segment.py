@@ -19,6 +19,7 @@ from nestvmap.kernels.on_torch.buckets import (
 )
 from nestvmap.kernels.reference import as_column, at_least_float, locate, owners
 from nestvmap.kernels.thresholds import CPU
+from nestvmap.kernels.transfer import known_lengths
 
 __all__ = [
     "from_padded",
@@ -60,7 +61,23 @@ def _is_small(values: Tensor) -> bool:
     return values.numel() <= _SMALL and values.shape[0] <= _LONG
 
 
+def _add_up_in_runs(values: Tensor, offsets: Tensor) -> Tensor:
+    """For a device, where float64 is slow or absent. Long segments add runs, then those sums."""
+    count, lengths = offsets.shape[0] - 1, known_lengths(offsets)
+    longest = values.shape[0] if lengths is None else int(lengths.max())
+    while longest > _LONG:
+        rows = torch.arange(total := values.shape[0], device=values.device)
+        runs = values.new_zeros(total // _RUN + count, *values.shape[1:])
+        values = runs.index_add_(0, rows // _RUN + owners(offsets, total), values)
+        offsets = offsets // _RUN + torch.arange(count + 1, device=values.device)
+        longest = longest // _RUN + 2
+    out = values.new_zeros(count, *values.shape[1:])
+    return out.index_add_(0, owners(offsets, values.shape[0]), values)
+
+
 def _add_up(values: Tensor, offsets: Tensor) -> Tensor:
+    if not values.is_cpu:
+        return _add_up_in_runs(values, offsets)
     if _is_small(values):
         return torch.segment_reduce(values, "sum", offsets=offsets, unsafe=True)
     return add_rows(values.reshape(values.shape[0], -1), offsets).view(-1, *values.shape[1:])
@@ -71,7 +88,7 @@ def _singly(values: Tensor, offsets: Tensor) -> bool:
 
 
 def _takes(values: Tensor) -> bool:
-    return values.is_cpu and values.dtype in FLOATS
+    return values.dtype in FLOATS
 
 
 def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
@@ -91,7 +108,8 @@ def segment_sum(values: Tensor, offsets: Tensor, mean: bool) -> Any:
 
 def segment_variance(values: Tensor, offsets: Tensor, correction: float, root: bool) -> Any:
     if not values.is_cpu:  # torch's own op adds in float32 there
-        return reference.segment_variance(values, offsets, correction, root, at_least_float)
+        add_up = segment_sum if _takes(values) else reference.segment_sum
+        return reference.segment_variance(values, offsets, correction, root, at_least_float, add_up)
     if min(lengths_in(offsets)) <= max(correction, 0) or not _singly(values, offsets):
         return NotImplemented
     op, parts = torch.std if root else torch.var, segments(values, offsets)
@@ -135,7 +153,7 @@ def _nonempty(values: Tensor, offsets: Tensor) -> list[Tensor]:
 
 def segment_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
     if not values.is_cpu:
-        return NotImplemented
+        return reference.segment_extreme(values, offsets, largest)
     how = "max" if largest else "min"
     if values.is_floating_point() and _is_small(values):
         return torch.segment_reduce(values, how, offsets=offsets, unsafe=True)
@@ -172,7 +190,7 @@ def segment_arg_extreme(values: Tensor, offsets: Tensor, largest: bool) -> Any:
 
 
 def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
-    if not values.is_cpu or values.dtype == torch.bool:
+    if values.dtype == torch.bool:
         return NotImplemented
     if _singly(values, offsets):
         parts = segments(at_least_float(values), offsets)

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nestvmap.kernels.on_triton import grid, varlen
+from nestvmap.kernels import dropout
+from nestvmap.kernels.on_triton import grid
 from nestvmap.kernels.on_triton.grid import (
     block_at,
     extent,
@@ -22,10 +23,12 @@ from nestvmap.kernels.on_triton.grid import (
     tile,
 )
 
-__all__ = ["attention", "attention_backward"]
+__all__ = ["attention", "attention_backward", "takes_attention"]
 
 _MAX_HEAD_DIM = 256
 _INF = tl.constexpr(float("inf"))
+_STRIDE = tl.constexpr(dropout.STRIDE)
+(_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2) = (map(tl.constexpr, each) for each in dropout.ROUNDS)
 
 
 @triton.jit
@@ -46,6 +49,15 @@ def _scores(products, bias, offsets, example, head, i, j, n, m, scale, CAUSAL: t
 
 
 @triton.jit
+def _factors(drop, rows, inside, j):
+    """`dropout.factors` for these places in the noise and keys `j`, which broadcast."""
+    x = tl.load(drop[0] + rows, inside, 0) + j.to(tl.int32) * _STRIDE
+    x = (x ^ (x >> _SHIFT_1)) * _FACTOR_1
+    x = (x ^ (x >> _SHIFT_2)) * _FACTOR_2
+    return tl.where(x >= drop[1], drop[2], 0.0)
+
+
+@triton.jit
 def _locate(offsets, count, slot, BLOCK: tl.constexpr, ALONG: tl.constexpr):
     """The example and first position of a block of queries (0) or keys (1), and both extents."""
     example, first = block_at(offsets[ALONG], count, slot, BLOCK)
@@ -56,7 +68,7 @@ def _locate(offsets, count, slot, BLOCK: tl.constexpr, ALONG: tl.constexpr):
 
 @grid.kernel
 def _forward(
-    out, stats, q, k, v, bias, offsets, count, heads, group, d, dv, scale,
+    out, stats, q, k, v, bias, drop, offsets, count, heads, group, d, dv, scale,
     CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -79,6 +91,9 @@ def _forward(
         shift = tl.where(new_top == -_INF, 0.0, new_top)
         weights, decay = tl.exp(scores - shift[:, None]), tl.exp(top - shift)
         top, mass = new_top, mass * decay + tl.sum(weights, 1)
+        if drop is not None:
+            rows = (q_start + i[:, None]) * heads + head
+            weights *= _factors(drop, rows, i[:, None] < n, j[None, :])
         values = load_rows(v, k_start, head // group, j, m, dvs, dv)
         result *= decay[:, None]
         result = tl.dot(weights.to(values.dtype), values, result, input_precision=PRECISION)
@@ -92,8 +107,8 @@ def _forward(
 
 @grid.kernel
 def _backward_queries(
-    grad_q, grad_bias, means, out, grad, stats, q, k, v, bias, offsets, count, heads, group, d, dv,
-    scale, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    grad_q, grad_bias, means, out, grad, stats, q, k, v, bias, drop, offsets, count, heads, group,
+    d, dv, scale, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Also writes `means`: each query's mean gradient of its weights, which the keys need."""
@@ -117,7 +132,10 @@ def _backward_queries(
         scores = _scores(
             scores, bias, offsets, example, head, i[:, None], j[None, :], n, m, scale, CAUSAL
         )
-        grad_scores = tl.dot(grads, tl.trans(values), input_precision=PRECISION) - mean[:, None]
+        grad_scores = tl.dot(grads, tl.trans(values), input_precision=PRECISION)
+        if drop is not None:
+            grad_scores *= _factors(drop, rows[:, None], i[:, None] < n, j[None, :])
+        grad_scores -= mean[:, None]
         grad_scores *= tl.exp(scores - top[:, None] - log_mass[:, None])
         if grad_bias is not None:
             at = grad_bias + _pairs(offsets, example, i[:, None], j[None, :], m) * heads + head
@@ -128,8 +146,8 @@ def _backward_queries(
 
 @grid.kernel
 def _backward_keys(
-    grad_k, grad_v, means, grad, stats, q, k, v, bias, offsets, count, heads, group, d, dv, scale,
-    CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    grad_k, grad_v, means, grad, stats, q, k, v, bias, drop, offsets, count, heads, group, d, dv,
+    scale, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Tiles here are (keys, queries)."""
@@ -154,9 +172,12 @@ def _backward_keys(
             )
             scores -= tl.load(stats + 2 * rows, i < n, 0.0)[None, :]
             weights = tl.exp(scores - tl.load(stats + 2 * rows + 1, i < n, 0.0)[None, :])
-            value_sum = tl.dot(weights.to(grads.dtype), grads, value_sum, input_precision=PRECISION)
-            grad_scores = tl.dot(values, tl.trans(grads), input_precision=PRECISION)
-            grad_scores = weights * (grad_scores - tl.load(means + rows, i < n, 0.0)[None, :])
+            kept = weights
+            if drop is not None:
+                kept *= _factors(drop, rows[None, :], i[None, :] < n, j[:, None])
+            value_sum = tl.dot(kept.to(grads.dtype), grads, value_sum, input_precision=PRECISION)
+            grad_scores = tl.dot(values, tl.trans(grads), input_precision=PRECISION) * kept
+            grad_scores -= weights * tl.load(means + rows, i < n, 0.0)[None, :]
             key_sum = tl.dot(
                 grad_scores.to(queries.dtype), queries, key_sum, input_precision=PRECISION
             )
@@ -182,49 +203,44 @@ def _tiles(q: Tensor, v: Tensor, bias: Tensor | None, backward: bool) -> dict[st
 
 
 def _arguments(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, noise: Tensor | None, *rest: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What all three kernels end with."""
-    q_offsets, k_offsets, pair_offsets, scale, causal = rest[:5]
+    q_offsets, k_offsets, pair_offsets, scale, causal, dropout_p = rest[:6]
     offsets = q_offsets, k_offsets, k_offsets if bias is None else pair_offsets
     sizes = q_offsets.shape[0] - 1, q.shape[1], q.shape[1] // k.shape[1], q.shape[2], v.shape[2]
     added = None if bias is None else (bias, *bias.stride())
-    args = strided(q), strided(k), strided(v), added, offsets, *sizes, scale
+    drop = None if noise is None else (noise.contiguous(), *dropout.terms(dropout_p))
+    args = strided(q), strided(k), strided(v), added, drop, offsets, *sizes, scale
     return args, {"CAUSAL": causal, "PRECISION": grid.precision()}
 
 
-def _takes(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> bool:
+def takes_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) -> bool:
     return takes(q, k, v, bias) and max(q.shape[2], v.shape[2]) <= _MAX_HEAD_DIM
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) -> Any:
-    q_offsets, k_offsets, _, scale, causal, max_q, _ = rest
-    if not _takes(q, k, v, bias):
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Any, noise: Any, *rest: Any) -> Any:
+    if not takes_attention(q, k, v, bias):
         return NotImplemented
-    if varlen.suits(q, v, bias, q_offsets, k_offsets, max_q):
-        return varlen.forward(q, k, v, q_offsets, scale, causal, max_q)
     (total, heads, _), tiles = q.shape, _tiles(q, v, bias, backward=False)
     out = q.new_empty(total, heads, v.shape[2])
     stats = q.new_empty(total, heads, 2, dtype=torch.float32)
-    args, options = _arguments(q, k, v, bias, *rest)
-    programs = grid.slots(q_offsets, total, tiles["OWN"]) * heads
+    args, options = _arguments(q, k, v, bias, noise, *rest)
+    programs = grid.slots(rest[0], total, tiles["OWN"]) * heads
     grid.launch(_forward, programs, out, stats, *args, **options, **tiles)
     return out, stats
 
 
 def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, out: Tensor, stats: Tensor, *rest: Any
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, noise: Any, *rest: Any
 ) -> Any:
-    q_offsets, k_offsets, _, scale, causal, max_q, _, bias_grad = rest
-    if not _takes(q, k, v, bias):
+    out, stats, q_offsets, k_offsets, *_, bias_grad = rest
+    if not takes_attention(q, k, v, bias):
         return NotImplemented
     grad_bias = bias.new_zeros(bias.shape) if bias_grad else q.new_empty(0, q.shape[1])
-    if varlen.suits(q, v, bias, q_offsets, k_offsets, max_q):
-        grads = varlen.backward((grad, q, k, v, out), stats, q_offsets, scale, causal, max_q)
-        return (*grads, grad_bias)
     grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
     means, tiles = stats.new_empty(q.shape[:2]), _tiles(q, v, bias, backward=True)
-    args, options = _arguments(q, k, v, bias, *rest)
+    args, options = _arguments(q, k, v, bias, noise, *rest[2:])
     args, options = (strided(grad), stats.contiguous(), *args), options | tiles
     programs = grid.slots(q_offsets, q.shape[0], tiles["OWN"]) * q.shape[1]
     results = grad_q, grad_bias if bias_grad else None, means

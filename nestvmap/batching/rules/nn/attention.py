@@ -23,9 +23,11 @@ from nestvmap.batching.toolkit.checks import decline_below, with_matching_dim
 from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
+from nestvmap.kernels.attend import drops_slowly
+from nestvmap.kernels.thresholds import CUDA_GRID
 
 # What one pair of a query and a key costs, in gathered numbers.
-MASK_COST, WEIGHT_COST = 1 / 4, 1 / 2
+MASK_COST, WEIGHT_COST, DROPOUT_COST = 1 / 4, 1 / 2, 2
 
 
 @rule("F.scaled_dot_product_attention", alias=Alias.NEW)
@@ -53,9 +55,15 @@ def attention(
             raise Decline("the mask has fewer than two dims")
     if is_causal is True and type(scale) in (int, float) and scale <= 0:
         q, scale = q * scale, 1.0  # torch's flash kernel would scale the -inf that hides a key
-    plain = type(is_causal) is bool and (scale is None or type(scale) is float) and not dropout_p
-    if plain and _suit_kernel(q, k, v, enable_gqa) and (mask is None or _hides_no_key(mask, k)):
-        return _by_kernel(q, k, v, is_causal, scale)
+    plain = type(is_causal) is bool and (scale is None or type(scale) is float)
+    singly = dropout_p and _drops_singly(q, k)
+    if (
+        plain
+        and not singly
+        and _suit_kernel(q, k, v, enable_gqa)
+        and (mask is None or _hides_no_key(mask, k))
+    ):
+        return _by_kernel(q, k, v, is_causal, scale, float(dropout_p))
     k = with_matching_dim(q, -1, k, -1)
     v = with_matching_dim(k, -2, v, -2)
     (n, width), m, depth = shape_of(q)[-2:], shape_of(k)[-2], shape_of(v)[-1]
@@ -80,9 +88,9 @@ def attention(
     shared = not is_batched(k) and not is_batched(v)
     ragged = type(n) is Size or type(m) is Size
     wide = any(type(shape_of(x)[-1]) is Size for x in (q, k, v))
-    if wide or (dropout_p and ragged and not shared):
-        if is_large((*stack.dims, n, m), q.device, WEIGHT_COST):
-            return each_example()
+    if singly or (wide and is_large((*stack.dims, n, m), q.device, WEIGHT_COST)):
+        return each_example()
+    if wide:
         return call.by_definition(q, k, v)
     if mask is not None:
         _require_fits(mask, Stack(shapes[:2], q.device))
@@ -92,7 +100,22 @@ def attention(
     stack.reserve((n, depth), q.dtype)
     if shared and (ragged or not (masked or stack.run.traced)):
         return call.shared_keys(q, k, v, n, m, width, depth)
-    return (call.ragged if ragged else call.dense)(q, k, v, n, m, width, depth)
+    dense = not ragged and (q.device.type == "cpu" or _fits_cudas_grid(stack))
+    return (call.dense if dense else call.ragged)(q, k, v, n, m, width, depth)
+
+
+def _drops_singly(q: Any, k: Any) -> bool:
+    if type(k) is not BatchedNested or not k.axes or min(q.ndim, k.ndim) < 2:
+        return False
+    pairs = (*shape_of(q)[:-1], k.dims[-2])
+    return is_large(pairs, q.device, DROPOUT_COST) and drops_slowly(k.packed)
+
+
+def _fits_cudas_grid(stack: Stack) -> bool:
+    """Whether torch's fused kernels take the leading dims of all examples as one batch."""
+    if stack.run.traced:
+        return not stack.sizes
+    return max(stack.total(), math.prod(d for d in stack.dims if type(d) is not Size)) <= CUDA_GRID
 
 
 def _suit_kernel(q: Any, k: Any, v: Any, grouped: bool) -> bool:
@@ -118,7 +141,7 @@ def _hides_no_key(mask: Tensor, k: BatchedNested) -> bool:
     return fits and mask.packed.is_cpu and not _torch.functorch_active() and bool(mask.packed.all())
 
 
-def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Tensor:
+def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None, dropout: float) -> Tensor:
     """The usual call, straight from the buffers."""
     *lead, n, width = q.dims
     m, depth, device, dim = k.dims[-2], v.dims[-1], q.device, q.ndim - 2
@@ -134,11 +157,18 @@ def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Ten
         m.partition.offsets(device),
         scale=1 / math.sqrt(width) if scale is None else scale,
         causal=causal,
+        dropout_p=dropout,
         max_q=rows.high,
         max_k=m.high,
+        first_order=_is_first_order(q),
     )
     result = wrap(q.run, out.view(*x.packed.shape[:-1], depth), (*x.dims[:-1], depth), x.axes)
     return result if x is q else to_fixed(result, [dim])
+
+
+def _is_first_order(q: Tensor) -> bool:
+    """Whether the loop has no second derivative either. Torch fuses only calls with four dims."""
+    return q.ndim == 4 or not torch.is_grad_enabled()
 
 
 def _shape_per_query(x: Tensor, q: Tensor) -> tuple[Any, ...]:
@@ -208,8 +238,10 @@ class _Call:
             causal=self.causal,
             bias=bias,
             pair_offsets=pair_offsets,
+            dropout_p=self.dropout,
             max_q=None if stack.run.traced else rows.high,
             max_k=None if stack.run.traced else columns.high,
+            first_order=_is_first_order(q),
         )
         return stack.unfold(out, (rows, depth), (n, depth))
 
@@ -246,7 +278,7 @@ class _Call:
         )
 
     def by_definition(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """With the weights as a tensor, for dropout and for ragged widths."""
+        """With the weights as a tensor, for ragged widths."""
         dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
         k, v = (self.repeated(x).to(wide) for x in (k, v))
         scores: Any = batched(matmul(q.to(wide) * self.scale, k.mT))

@@ -15,6 +15,7 @@ from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.kernels.transfer import take
 
 
 def _leading_as_rows(x: Tensor, rank: int) -> BatchedNested:
@@ -33,7 +34,7 @@ def _starts(ids: BatchedNested, offsets: Tensor, closed: bool) -> BatchedNested:
     given, device = _leading_as_rows(offsets, 1), ids.device
     owners, first = given.grid.owners(device), given.grid.coordinate(0, device) == 0
     bounds = ids.grid.offsets(device)
-    starts, ends = given.packed + bounds.take(owners), bounds.take(owners + 1)
+    starts, ends = given.packed + take(bounds, owners), take(bounds, owners + 1)
     valid = torch.where(first, given.packed == 0, starts >= starts.roll(1)) & (starts <= ends)
     reason = "the offsets do not divide the input into bags"
     if closed:  # torch's kernels disagree about any ids after the last offset

@@ -32,6 +32,7 @@ from nestvmap.batching.toolkit.windows import (
 )
 from nestvmap.kernels.reference import as_column, at_least_float
 from nestvmap.kernels.thresholds import thresholds_for
+from nestvmap.kernels.transfer import take
 
 
 def _rank(op: Op) -> int:
@@ -253,7 +254,7 @@ def adaptive_max_pool(op: Op) -> Op:
         best = nan.where(nan >= 0, kernels.segment_max(values, offsets)[1])
         best = best + as_column(offsets[:-1], best.ndim)
         out = windows.wrap(spans.values.gather(0, best).to(input.dtype))
-        return (out, windows.wrap(spans.flat.take(best))) if indices else out
+        return (out, windows.wrap(take(spans.flat, best))) if indices else out
 
     return apply
 

@@ -31,6 +31,7 @@ from nestvmap.batching.toolkit.windows import (
 )
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import thresholds_for
+from nestvmap.kernels.transfer import take
 
 # For each mode: the taps in one dim, and the numbers of spatial dims that it takes.
 MODES = {
@@ -102,7 +103,7 @@ def _antialiased(
             windows.run.decline_unless(counts[-1] > 0, "an output lies beyond the input")
     spans, parts = windows.spans(firsts, counts), []
     for entry, at, centre, width in zip(spans.entries, spans.coordinates, centres, widths):
-        distance = ((at - centre.take(entry) + 0.5) / width.take(entry)).abs()
+        distance = ((at - take(centre, entry) + 0.5) / take(width, entry)).abs()
         if mode == "bilinear":
             part = (1 - distance).clamp(min=0)
         elif mode == "bicubic":

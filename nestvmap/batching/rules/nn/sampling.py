@@ -19,6 +19,7 @@ from nestvmap.batching.toolkit.dims import ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import separately
 from nestvmap.batching.toolkit.windows import prefers_separate_calls, reserve_output
 from nestvmap.kernels.reference import at_least_float
+from nestvmap.kernels.transfer import take
 
 PLACES = (0, 2, 3)  # of (N, C, H, W)
 
@@ -83,7 +84,7 @@ def grid_sample(
     if eager and device.type == "cpu":  # where the gradients differ between torch's kernels
         image.run.decline_unless(points.packed.isfinite(), "a coordinate is not finite")
     owners = points.grid.owners(device).unsqueeze(1)
-    sizes = torch.cat([image.dims[d].partition.on(device).take(owners) for d in (3, 2)], 1)
+    sizes = torch.cat([take(image.dims[d].partition.on(device), owners) for d in (3, 2)], 1)
     at = at_least_float(agree(points.packed, points.grid))
     rounds = mode == "nearest" and not align_corners and eager
     if rounds and not _has_clear_nearest(at.detach(), sizes.to(at.dtype)):

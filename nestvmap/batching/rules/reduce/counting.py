@@ -31,7 +31,7 @@ from nestvmap.batching.toolkit.lines import calls_beat, doublings
 from nestvmap.batching.toolkit.per_example import batch_of, examples_of, separately
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.thresholds import note_calls
-from nestvmap.kernels.transfer import widest_float
+from nestvmap.kernels.transfer import take, true_places, widest_float
 
 # What the batched forms cost beyond torch's own op, in passes over the elements.
 _MERGING, _BISECTING, _BINNING = 48, 256, 32
@@ -59,7 +59,7 @@ def _distinct(
     differs = differs.flatten(1).any(1) if values.ndim > 1 else differs
     first = differs | (lines.partition.positions(device) == 0)
     size = read_size(run, kernels.segment_sum(first.long(), lines.offsets))
-    starts = torch.nonzero_static(first, size=size.partition.total)[:, 0]
+    starts = true_places(first, size.partition.total)
     dims = (size,) if dim is None else [size if d in x.axes else n for d, n in enumerate(x.dims)]
     out = [wrap(run, values.index_select(0, starts), dims)]
     if return_inverse:
@@ -132,7 +132,7 @@ def _bisect(
     """
     for _ in range(doublings(n)):
         middle = (low + high) >> 1
-        probe = table.take(middle)
+        probe = take(table, middle)
         left = (probe > values if right else probe >= values) | (low == high)
         low, high = low.where(left, middle + 1), middle.where(left, high)
     return low
@@ -239,7 +239,7 @@ def isin(
     ends = lines.offsets[:-1] + kernels.segment_sum((~lines.packed.isnan()).long(), lines.offsets)
     low, high = (as_column(t.index_select(0, owners), x.packed.ndim) for t in (lines.offsets, ends))
     at = _bisect(table, low, high, x.packed, False, lines.x.grid.rows)
-    found = (at < high) & (table.take(at) == x.packed)
+    found = (at < high) & (take(table, at) == x.packed)
     return x.like(~found if invert else found)
 
 

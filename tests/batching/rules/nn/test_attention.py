@@ -116,6 +116,20 @@ def test_dropout_acts_on_each_weight(lengths):
     assert not torch.equal(out[1], out[2])
 
 
+def test_dropout_is_independent_between_weights_and_backward_repeats_it():
+    def f(v):
+        return attend(v * 0, v, v, dropout_p=0.3)
+
+    vs = [F.pad(torch.eye(n), (0, 64 - n)).repeat(1, 4, 1, 1).requires_grad_() for n in (64, 60)]
+    out = nestvmap.vmap(f, randomness="different", fallback="error")(vs)[0]
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), vs[0])[0][..., 0], out.sum(2))
+    kept = (out != 0).float() - 0.7
+    for dim, step in itertools.product((1, 2, 3), (1, 2)):
+        assert (kept * kept.roll(step, dim)).mean().abs() < 0.01
+    f = lambda v: attend(v, v, v, dropout_p=1.0)
+    assert not nestvmap.vmap(f, randomness="different")(vs).values().any()
+
+
 @pytest.mark.parametrize(
     "f",
     [
