@@ -26,8 +26,9 @@ def _nothing(*args: Any) -> None:
     return None
 
 
-def _blank(cls: type, shape: Any, **options: Any) -> Tensor:
-    return torch.empty(shape, **options).as_subclass(cls)
+def _blank(cls: type, shape: Any, *options: Any) -> Tensor:
+    dtype, layout, device = options[3:]
+    return torch.empty(shape, dtype=dtype, layout=layout, device=device).as_subclass(cls)
 
 
 # Without one of these, a pass could miss what makes it differ from the loop. So the loop runs, and

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ class BatchedNested(Tensor):
     dtype: torch.dtype = None  # type: ignore[assignment]
     device: torch.device = None  # type: ignore[assignment]
     ndim: int = 0
-    form: Any = None  # `dims` with None for each ragged one, once a plan has needed that
+    form: Any = None  # see `form_of`; whatever changes `axes` or the fixed dims resets it
     # Kept by `alias`.
     memory: Any = None
     link: Any = None
@@ -136,18 +137,35 @@ def wrap(
 ) -> BatchedNested:
     """Trusts its arguments. Without `axes`, the ragged dims lie in memory in their own order."""
     dtype, device = packed.dtype, packed.device
-    x = _torch.make_wrapper(BatchedNested, (), dtype=dtype, device=device)
     if run.traced:  # only the batch and the ragged dims stay symbolic
         dims = [d if type(d) is Size else int(d) for d in dims]
     if axes is None:
         axes = tuple([i for i, d in enumerate(dims) if type(d) is Size])
+    x = blank(run, dtype, device)
     x.run, x.packed, x.dims, x.axes = run, packed, tuple(dims), axes
     x.dtype, x.device, x.ndim = dtype, device, len(dims)
+    return x
+
+
+def blank(run: Pass, dtype: torch.dtype, device: torch.device) -> BatchedNested:
+    """A wrapper with no attributes yet, which the pass can find."""
+    x = _torch.make_wrapper(BatchedNested, (), None, None, None, dtype, torch.strided, device)
     known = run.batch.tensors
     known.append(weakref.ref(x))
     if not len(known) % 4096:
-        run.batch.live_tensors()  # which forgets the others
+        run.batch.tensors = [ref for ref in known if ref() is not None]
     return x
+
+
+def form_of(x: BatchedNested) -> object:
+    """A token that only tensors with these fixed sizes, `axes`, dtype and device have."""
+    x.form = _token(x.axes, x.dtype, x.device, *[None if type(d) is Size else d for d in x.dims])
+    return x.form
+
+
+@functools.lru_cache(maxsize=4096)
+def _token(*parts: Any) -> object:
+    return object()
 
 
 def dense(run: Pass, packed: Tensor) -> BatchedNested:

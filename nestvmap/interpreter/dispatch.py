@@ -16,16 +16,26 @@ from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.memory.results import give_aliasing, mark_from_numbers
 from nestvmap.batching.reasons import LoopOnly, NotCompiled
 from nestvmap.batching.registry import RULES, Op, Rule, name_of
-from nestvmap.batching.signals import Decline, Rerun, Stop
+from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import OP, USER, Fact, Pass, outlived
-from nestvmap.batching.tensor import BATCHED, BatchedNested, is_batched, map_operands, operands
+from nestvmap.batching.tensor import (
+    BATCHED,
+    BatchedNested,
+    form_of,
+    is_batched,
+    map_operands,
+    operands,
+)
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.interpreter import ladder, plans
 from nestvmap.interpreter.context import Context
 from nestvmap.interpreter.inplace import write_op
 from nestvmap.interpreter.tape import Tape
 from nestvmap.report import Event, Recorder, user_line
+
+_forward_grad_enabled, _functorch_level = _torch.forward_grad_enabled, _torch.functorch_level
+_saved_tensor_hook, _is_grad_enabled = _torch.saved_tensor_hook, torch.is_grad_enabled
 
 
 class Mode(TorchFunctionMode):
@@ -34,6 +44,20 @@ class Mode(TorchFunctionMode):
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run
+        if args and run.phase is USER:
+            x = args[0]
+            form = x.form or form_of(x) if type(x) is BatchedNested else None
+            out, run.phase = None, OP
+            try:
+                for shortcut in plans.RECENT.get((op, form), ()):
+                    if (out := shortcut(run, args, kwargs, True)) is not None:
+                        break
+            except Signal:  # `user_op` will meet it again, and can answer it
+                run.signal = None
+            finally:
+                run.phase = USER
+            if out is not None:
+                return run.checked(op, args, kwargs or {}, out) if plans.CHECKING else out
         if run.phase is USER:
             return run.user_op(op, args, kwargs or {})
         if run.phase is OP:
@@ -90,14 +114,6 @@ class Dispatcher(Pass):
         """Run an op as the user wrote it: bring its operands up to date, and note what aliases."""
         if self.ledger.has_twins:
             args, kwargs = map_operands(self.own, (args, kwargs))
-        key, rule = None, RULES.get(op)
-        if rule and rule.plans and not (self.traced or (self.notes and any(self.notes.values()))):
-            found: list[Any] = []
-            key = plans.key_of(self, op, rule, args, kwargs, found)
-            if (known := plans.KNOWN.get(key)) is not None:  # type: ignore[arg-type]
-                if not self.depth:
-                    self.check_context(True)
-                return self._reuse(known, (args, kwargs), found)
         traits, found = TRAITS.get(op) or traits_of(op), operands(args, [])
         if kwargs:
             operands(kwargs.values(), found)
@@ -129,27 +145,8 @@ class Dispatcher(Pass):
                 self.abort(Rerun(LoopOnly.OWN_BACKWARD, name_of(op)))
         if traits.has_effects(args, kwargs):
             return self._with_effects(op, traits, (args, kwargs), found, varies)
-        if rule and key and varies and (known := plans.learn(key, op, rule, (args, kwargs))):
-            return self._reuse(known, (args, kwargs), found)
         out = self._pure(op, (args, kwargs), found, varies)
         return mark_from_numbers(out) if varies and not from_data else out
-
-    def _reuse(self, known: plans.Reusable, call: fallback.Call, found: list[Any]) -> Any:
-        out = known.run(self, call, found)
-        if out is not None and not plans.CHECKING:
-            self.ops += not self.depth
-            self.way = "rule"
-            return out
-        weights, own = self.weights, self._pure(known.op, call, found, True)
-        if known.from_numbers:
-            mark_from_numbers(own)
-        if out is None:
-            return own
-        self.weights = weights
-        if unlike := plans.differences(out, own, found):
-            error = AssertionError(f"its plan gives another result: {', '.join(unlike)}")
-            self.recorder.rule_failed(name_of(known.op), error, user_line())
-        return out
 
     def _pure(
         self, op: Op, call: fallback.Call, found: list[Any], varies: bool, draws: bool = False
@@ -202,6 +199,16 @@ class Dispatcher(Pass):
         if varies and _torch.functorch_level() != self.context.level:
             self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform", spoils=True))
 
+    def usual_context(self) -> bool:
+        """Whether `check_context` would do nothing for a per-example op."""
+        level, first_level, _, may_record, hook, _, watches_functions = self.context
+        return (
+            (_forward_grad_enabled() or not watches_functions or torch.is_inference_mode_enabled())
+            and ((now := _saved_tensor_hook()) is hook or self._follows(now))
+            and (may_record or level != first_level or not _is_grad_enabled())
+            and _functorch_level() == level
+        )
+
     def start_recording(self) -> None:
         """The function has turned gradients on, in a pass that began without."""
         self.abort(Rerun(LoopOnly.GRADIENTS_ON))
@@ -244,6 +251,12 @@ class Dispatcher(Pass):
         taped = draws and self.randomness == "different" and not (self.depth or self.traced)
         if taped and (before := self.tape.replay(self, op)) is not None:
             return before, None
+        rule = RULES.get(op)
+        key = rule and rule.plans and not (draws or self.traced) and plans.key_of(op, args, kwargs)
+        key = "encoder padding" not in self.notes and key
+        if key and not plans.CHECKING and (out := plans.reuse(self, key, args, kwargs)) is not None:
+            self.way = "rule"
+            return out, rule
         job = ladder.Job(self, op, (args, kwargs), draws, pure or op)
         self.depth += 1
         try:
@@ -261,7 +274,27 @@ class Dispatcher(Pass):
         if taped:
             outermost = self.context.outermost and _torch.saved_tensor_hook() is self.context.hook
             self.tape.record(self, op, out, reusable=outermost)
+        if key and rule and not job.declined:
+            self._learn(key, rule, job.call, out)
         return out, job.rule
+
+    def _learn(self, key: Any, rule: Rule, call: fallback.Call, out: Any) -> None:
+        if not plans.CHECKING:
+            return plans.learn(key, rule, call, out)
+        weights = self.weights
+        if (reused := plans.reuse(self, key, *call)) is None:
+            plans.learn(key, rule, call, out)
+            reused = plans.reuse(self, key, *call)
+        self.weights = weights
+        if reused is not None:
+            self.compare(key[0], reused, out, None)
+
+    def compare(self, op: Op, reused: Any, own: Any, found: list[Any] | None) -> None:
+        """Report a bug if a shortcut's result is unlike the rule's own."""
+        with _torch.no_torch_function():
+            if unlike := plans.differences(reused, own, found):
+                error = AssertionError(f"its plan gives another result: {', '.join(unlike)}")
+                self.recorder.rule_failed(name_of(op), error, user_line())
 
     def _or_fall_back(self, job: ladder.Job) -> Any:
         try:

@@ -5,7 +5,6 @@ A rule that looks at more fails on them. So a plan that comes out holds for ever
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ def rehearse(
             return sizes.setdefault(id(x), object.__new__(Size))
         own = type(x) is BatchedNested
         kind = BatchedNested if own else _Shared
-        y: Any = _torch.make_wrapper(kind, (), dtype=x.dtype, device=x.device)
+        y: Any = _torch.make_wrapper(kind, (), None, None, None, x.dtype, torch.strided, x.device)
         y.dtype, y.device, y.ndim = x.dtype, x.device, x.ndim
         if own:
             y.run, y.axes, y.row_major = blank, x.axes, x.row_major
@@ -91,12 +90,3 @@ def _decide(op: Op, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     plan = rule.function(*args, **kwargs)
     plan.function = casts.before(plan.function)
     return plan
-
-
-def sizes_of(found: list[Any]) -> Iterator[tuple[Size, tuple[int, int | None]]]:
-    """Each size in these operands, with the operand's place and the dim, if it is a tensor's."""
-    for place, x in enumerate(found):
-        if type(x) is Size:
-            yield x, (place, None)
-        elif type(x) is BatchedNested:
-            yield from ((x.dims[a], (place, a)) for a in x.axes)

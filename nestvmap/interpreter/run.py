@@ -174,6 +174,21 @@ class Run(Dispatcher):
         outermost = self.context.may_record and self.context.outermost
         return outermost and self._first_node < _autograd.next_node_number()
 
+    def takes_shortcut(self, op: Op) -> bool:
+        """Whether `user_op` would do no more than run the op's rule."""
+        if op in self.rewrites or self.recorder.timed:
+            return False
+        return "encoder padding" not in self.notes and self.usual_context()
+
+    def checked(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], reused: Any) -> Any:
+        """A shortcut's result, after comparing it with what `user_op` gives."""
+        counts, own = (self.ops, self.weights), self.user_op(op, args, kwargs)
+        self.ops, self.weights = counts
+        if self.plain:
+            return own
+        self.compare(op, reused, own, operands((args, kwargs), []))
+        return reused
+
     def user_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in self.rewrites and not self.plain:
             with self.mode:

@@ -6,9 +6,10 @@ import threading
 import weakref
 
 import pytest
+import support
 import torch
 import torch.nn.functional as F
-from support import batch, check
+from support import batch
 
 import nestvmap
 from nestvmap.batching.plan import like
@@ -21,7 +22,14 @@ A, B = (2, 3, 1), (5, 1, 4, 4)
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(plans, "KNOWN", {})
+    """These tests start with no plans, and each call is made until its shortcuts are in use."""
+    for table in ("KNOWN", "RECENT", "MISSES"):
+        monkeypatch.setattr(plans, table, {})
+
+
+def check(f, *args, **options):
+    for _ in range(5):
+        support.check(f, *args, **options)
 
 
 def test_a_model_asks_its_rules_only_once(monkeypatch):
@@ -128,7 +136,7 @@ def test_a_rule_that_looks_beyond_the_form_is_asked_each_time(monkeypatch, look)
     rule = Rule(lambda x, y: like(x, torch.mul, look(x, y)), plans=True)
     monkeypatch.setitem(RULES, torch.mul, rule)
     factors = set()
-    for lengths in (A, B):
+    for lengths in (A, A, A, A, B):
         y = torch.tensor(len(lengths))
         out = nestvmap.vmap(torch.mul, (0, None))([torch.ones(n) for n in lengths], y)
         factors.add(out[0][0].item())
@@ -146,10 +154,10 @@ def test_checking_finds_a_plan_that_depends_on_the_context(monkeypatch, rule_fai
 
 
 def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
-    monkeypatch.setattr(plans, "MOST_PLANS", 8)
+    monkeypatch.setattr(plans, "MOST_KEYS", 8)
     weight, xs = torch.randn(3, 3), nestvmap.jagged(batch(A, 3))
-    nestvmap.vmap(lambda x, w: [x @ w + k for k in range(20)], (0, None))(xs, weight)
-    assert 0 < len(plans.KNOWN) <= 8
+    nestvmap.vmap(lambda x, w: [x @ w + k // 5 for k in range(100)], (0, None))(xs, weight)
+    assert all(0 < len(table) <= 8 for table in (plans.KNOWN, plans.RECENT, plans.MISSES))
     held = weakref.ref(weight), weakref.ref(xs.values)
     del weight, xs
     gc.collect()
@@ -157,14 +165,14 @@ def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
 
 
 def test_threads_share_the_plans(monkeypatch):
-    monkeypatch.setattr(plans, "MOST_PLANS", 4)
+    monkeypatch.setattr(plans, "MOST_KEYS", 4)
     f, right = lambda x, k: (x * k + 1).t()[0].sum(0), []
 
     def work(n):
         xs = batch((n, 1, 3), 2)
         for k in range(12):
-            got = nestvmap.vmap(f, (0, None))(xs, k)
-            right.append(torch.allclose(got, torch.stack([f(x, k) for x in xs]), atol=1e-4))
+            got = nestvmap.vmap(f, (0, None))(xs, k // 4)
+            right.append(torch.allclose(got, torch.stack([f(x, k // 4) for x in xs]), atol=1e-4))
 
     threads = [threading.Thread(target=work, args=(n,)) for n in range(2, 6)]
     for thread in threads:

@@ -16,8 +16,9 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -37,15 +38,16 @@ from nestvmap.batching.toolkit.creation import reserve_copy
 class Memory:
     """What the tensors that may alias each other share."""
 
+    version = 0
+    base: Tensor | None = None  # once it has a twin: that plain tensor
+    twins: Any = MappingProxyType({})  # then by id: each plain tensor, with its twin
+    is_input = False
+    is_merged = False  # its values were gathered from inner passes
+    peers: Sequence[Memory] = ()  # with this one, those that may be the same memory
+
     def __init__(self, storage: Any = None) -> None:
-        self.version = 0
         self.storage = storage  # of the plain tensor that it began as
-        self.base: Tensor | None = None  # once it has a twin: that plain tensor
-        self.twins: dict[int, tuple[Tensor, BatchedNested]] = {}
-        self.is_input = False
-        self.is_merged = False  # its values were gathered from inner passes
         self.views: list[weakref.ref[BatchedNested]] = []  # taken since the last write in place
-        self.peers: list[Memory] = []  # with this one, those that may be the same memory
 
     def note_write(self) -> None:
         for memory in self.peers or (self,):
@@ -58,7 +60,7 @@ class Memory:
     def entangle(self, other: Memory) -> None:
         """Record that for some examples the two may be one, as after a branch that returns it."""
         if other is not self and other not in self.peers:
-            peers = (self.peers or [self]) + (other.peers or [other])
+            peers = [*(self.peers or [self]), *(other.peers or [other])]
             for memory in peers:
                 memory.peers = peers
 
@@ -70,7 +72,7 @@ class Memory:
         self.twins, self.base = {}, None
 
 
-@dataclass
+@dataclass(slots=True)
 class Link:
     parent: Tensor
     take: Callable[[Tensor], Any]  # the view op, from the parent
@@ -111,10 +113,10 @@ def memory_of(run: Pass, x: Tensor) -> Memory:
 
 def attach(view: BatchedNested, parent: Tensor, link: Link | None) -> None:
     """Record that `view` aliases `parent`; without a link, that it may."""
-    view.memory, view.link = memory_of(view.run, parent), link
-    view.seen = view.memory.version
+    memory = view.memory = memory_of(view.run, parent)
+    view.link, view.seen = link, memory.version
     if link is not None:
-        view.memory.views.append(weakref.ref(view))
+        memory.views.append(weakref.ref(view))
 
 
 def latest(run: Pass, x: Any) -> Any:
@@ -127,6 +129,7 @@ def latest(run: Pass, x: Any) -> Any:
             with _catching_up(x.link.grad_mode):
                 fresh = expand(x.link.take(parent), x.dims)
             x.packed, x.axes, x.seen = fresh.packed, fresh.axes, x.memory.version
+            x.form = None
             x.memory.views.append(weakref.ref(x))
     elif run.ledger.has_twins and isinstance(x, Tensor) and has_twin(run, x):
         return latest(run, _twin(run, memory_of(run, x), x))
@@ -170,7 +173,7 @@ def make_twin(run: Pass, plain: Tensor) -> BatchedNested:
         with _autograd.where_made(base):
             root = batched(base)
         root.memory, root.seen, root.row_major = memory, memory.version, base.is_contiguous()
-        memory.base, memory.twins[id(base)], run.ledger.has_twins = base, (base, root), True
+        memory.base, memory.twins, run.ledger.has_twins = base, {id(base): (base, root)}, True
     return latest(run, plain)
 
 

@@ -93,7 +93,7 @@ def _alias_one(
     y.row_major = row_major
     if y.packed.requires_grad and any(packed_of(x) is y.packed for x in tensors):
         y.packed = y.packed[...]  # `autograd.grad` and hooks tell tensors apart by their nodes
-    if op in IDLE and kind in (VIEW, MAYBE) and any(x.ndim == y.ndim for x in tensors):
+    if may_be_operand(op, kind, tensors, y.ndim):
         y.may_be_operand = True
         if not torch.is_grad_enabled() and any(map(_has_history, tensors)):
             run.abort(Rerun(LoopOnly.STRIDES, f"whether {name_of(op)} keeps the history"))
@@ -112,6 +112,11 @@ def _alias_one(
                     y.packed = y.packed.clone()
                 break
     return y
+
+
+def may_be_operand(op: Op, kind: Any, tensors: list[Any], ndim: int) -> bool:
+    """Whether, in the loop, a result of this rank may be one of the op's own tensors."""
+    return op in IDLE and kind in (VIEW, MAYBE) and any(x.ndim == ndim for x in tensors)
 
 
 def _has_history(x: Any) -> bool:

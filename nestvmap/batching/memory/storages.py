@@ -13,24 +13,27 @@ from nestvmap._compat import _torch
 class Storages:
     """A set of tensors' storages, which keeps none of them alive.
 
-    A set of ids would not do: a freed storage's id goes to the next one. Tensors without a storage
-    all count as sharing one.
+    Ids alone would not do: a freed storage's id goes to the next one. Tensors without a storage all
+    count as sharing one.
     """
 
     def __init__(self) -> None:
-        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._known: dict[int, weakref.ref[Any]] = {}
 
     def add(self, tensor: Tensor) -> None:
-        self._known.add(_identity(tensor))
+        if (storage := _torch.storage_of(tensor)) is None:
+            storage = Storages
+        self._known[id(storage)] = weakref.ref(storage)
 
     def add_storage(self, storage: Any) -> None:
-        self._known.add(storage)
+        self._known[id(storage)] = weakref.ref(storage)
 
     def update(self, other: Storages) -> None:
-        self._known |= other._known
+        self._known |= {key: ref for key, ref in other._known.items() if ref() is not None}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return _identity(tensor) in self._known
+        storage = _identity(tensor)
+        return (ref := self._known.get(id(storage))) is not None and ref() is storage
 
 
 def _identity(tensor: Tensor) -> Any:

@@ -1,0 +1,284 @@
+"""A plan as one short Python function, since each bytecode here is paid for every op of a model.
+
+For `x.unsqueeze(0)` on a per-example vector it is, in outline:
+
+    def shortcut(run, args, kwargs, related):
+        v0, v1 = args
+        if not (type(v0) is BatchedNested and v0.form is FORM and type(v1) is int and v1 == 0):
+            return None
+        packed = torch.unsqueeze(v0.packed, 1)
+        y = ...  # a wrapper of dims (1, v0.dims[0])
+        if related:
+            attach_view(...)
+        return y
+
+Its tests cover all that a rehearsal can see: each constant with its type, each tensor's dtype,
+device and fixed sizes, which ragged sizes are the same, the rule, and autocast's state. Grad mode,
+torch.func, default dtypes and the choice of a back end act on its call as they do on any other.
+
+`related` is for an op that comes straight from the user's code. The function then stands for all of
+`Dispatcher.dispatch`, and otherwise only for the ladder. It holds no tensor and no size.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching import autocast
+from nestvmap.batching.memory import alias, results
+from nestvmap.batching.memory.results import FRESH, MAYBE, NEW, SELF, VIEW
+from nestvmap.batching.plan import Plan
+from nestvmap.batching.registry import RULES, Op, Rule
+from nestvmap.batching.size import Size
+from nestvmap.batching.tensor import BatchedNested, blank, form_of, operands
+from nestvmap.batching.traits import traits_of
+
+Shortcut = Callable[[Any, tuple[Any, ...], Any, bool], Any]
+
+SINGLETONS = frozenset((bool, type(None), type(...), torch.dtype, torch.memory_format))
+SEQUENCES = frozenset((tuple, list, torch.Size))
+_SCOPE = {
+    "__name__": __name__,
+    "BatchedNested": BatchedNested,
+    "RULES": RULES,
+    "any_autocast": _torch.any_autocast,
+    "attach_view": results.attach_view,
+    "autocast_state": autocast.state_for,
+    "blank": blank,
+    "copysign": math.copysign,
+    "form_of": form_of,
+    "has_twin": alias.has_twin,
+    "is_control_flow": _torch.is_control_flow,
+    "is_grad_enabled": torch.is_grad_enabled,
+}
+
+
+def write(op: Op, rule: Rule, call: Any, plan: Plan, stand_ins: list[Any], out: Any) -> Shortcut:
+    """The shortcut for calls like this one, whose result was `out`.
+
+    Raises `LookupError` if the plan has a tensor or a size that is not among the operands.
+    """
+    writer = _Writer(op, rule, call, plan, stand_ins)
+    tried = [*writer.tests(), *writer.computation()]
+    lines = [
+        "def shortcut(run, args, kwargs, related):",
+        "  try:",
+        *(f"    {line}" for line in tried),
+        "  except Exception as error:",  # the ladder will say what is wrong
+        "    if is_control_flow(error): raise",
+        "    return None",
+        *(f"  {line}" for line in writer.wrapping(out)),
+    ]
+    # Python adapts a code object to the globals that it meets, so each function gets a copy.
+    return types.FunctionType(_compiled("\n".join(lines)).replace(), writer.scope)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(source: str) -> types.CodeType:
+    (code,) = (c for c in compile(source, __file__, "exec").co_consts if type(c) is types.CodeType)
+    return code
+
+
+class _Writer:
+    """Writes the lines. Every constant goes into `scope`, so no text comes from the user."""
+
+    def __init__(self, op: Op, rule: Rule, call: Any, plan: Plan, stand_ins: list[Any]) -> None:
+        self.op, self.rule, self.call, self.plan = op, rule, call, plan
+        self.scope, self.lines, self.variables = dict(_SCOPE), list[str](), 0
+        self.found, self.stand_ins = operands(call, []), iter(stand_ins)
+        self.names: dict[int, str] = {}  # how to get each stand-in, by its id
+        self.sizes: list[str] = []  # the distinct ones
+        self.tensors: list[tuple[str, Any]] = []
+        self.kind, self.row_major = results.relation(rule, call, self.found)
+
+    def constant(self, value: Any) -> str:
+        self.scope[name := f"c{len(self.scope)}"] = value
+        return name
+
+    def require(self, *conditions: str) -> None:
+        self.lines.append(f"if not ({' and '.join(conditions)}): return None")
+
+    def tests(self) -> list[str]:
+        (args, kwargs), c = self.call, self.constant
+        named = f"kwargs and tuple(kwargs) == {c(tuple(kwargs))}" if kwargs else "not kwargs"
+        self.require(f"len(args) == {len(args)}", named)
+        self.unpack("args", args)
+        self.unpack("kwargs.values()", list(kwargs.values()))
+        self.require(f"RULES.get({c(self.op)}) is {c(self.rule)}")
+        if _torch.any_autocast():
+            tensors = ", ".join(name for name, _ in self.tensors)
+            state = c(autocast.state_for(self.found))
+            self.require("any_autocast()", f"autocast_state([{tensors}]) is {state}")
+        else:
+            self.require("not any_autocast()")
+        self.require_room()
+        self.require(f"not related or {' and '.join(self.tests_if_related())}")
+        return self.lines
+
+    def unpack(self, source: str, items: Sequence[Any]) -> None:
+        names = [f"v{self.variables + i}" for i in range(len(items))]
+        self.variables += len(items)
+        if names:
+            self.lines.append(f"{', '.join(names)}, = {source}")
+        for name, item in zip(names, items):
+            self.test(name, item)
+
+    def test(self, v: str, x: Any) -> None:
+        kind, c = type(x), self.constant
+        if kind in SINGLETONS:
+            return self.require(f"{v} is {c(x)}")
+        typed = f"type({v}) is {c(kind)}"  # 1, 1.0 and True are equal
+        if kind is BatchedNested:
+            self.require(
+                typed,
+                f"({v}.form or form_of({v})) is {c(x.form or form_of(x))}",
+                f"{v}.run is run",
+                f"{v}.row_major is {x.row_major}",
+                f"{v}.from_numbers is {x.from_numbers}",
+                f"({v}.memory is None or {v}.seen == {v}.memory.version)",
+            )
+            stand_in = self.name_tensor(v, x)
+            for a in x.axes:
+                self.name_size(f"{v}.dims[{a}]", stand_in.dims[a])
+        elif isinstance(x, Tensor):
+            where = f"{v}.is_cpu" if x.is_cpu else f"{v}.device == {c(x.device)}"
+            self.require(typed, f"{v}.shape == {c(x.shape)}", f"{v}.dtype is {c(x.dtype)}", where)
+            self.name_tensor(v, x)
+        elif kind is Size:
+            self.require(typed, f"{v}.run is run", f"{v}.canonical is None")
+            self.name_size(v, next(self.stand_ins))
+        elif kind in SEQUENCES:
+            self.require(typed, f"len({v}) == {len(x)}")
+            self.unpack(v, x)
+        elif kind is slice:
+            self.require(typed)
+            self.unpack(f"{v}.start, {v}.stop, {v}.step", (x.start, x.stop, x.step))
+        else:
+            self.require(typed, f"{v} == {c(x)}")
+            if kind is float and not x:  # 0.0 equals -0.0
+                self.require(f"copysign(1, {v}) == {math.copysign(1, x)}")
+
+    def name_tensor(self, v: str, x: Tensor) -> Any:
+        stand_in = next(self.stand_ins)
+        self.names[id(stand_in)] = f"{v}.packed" if type(x) is BatchedNested else v
+        self.tensors.append((v, x))
+        return stand_in
+
+    def name_size(self, v: str, stand_in: Size) -> None:
+        if id(stand_in) in self.names:
+            return self.require(f"{v} is {self.names[id(stand_in)]}")
+        if self.sizes:
+            self.require(*(f"{v} is not {other}" for other in self.sizes))
+        self.names[id(stand_in)] = v
+        self.sizes.append(v)
+
+    def require_room(self) -> None:
+        """A result that may exceed the budget is left to the ladder, which reserves it.
+
+        An operand with the same rows tells its size. Without one, it has fewer than the operands.
+        """
+        plan = self.plan
+        rows = [id(plan.dims[a]) for a in plan.axes]
+        for x in plan.args if self.kind not in (VIEW, MAYBE) and plan.function else ():
+            if type(x) is BatchedNested and [id(x.dims[a]) for a in x.axes] == rows:
+                width = math.prod([d for d in x.dims if type(d) is not Size])
+                if not width:
+                    raise LookupError("the buffer does not tell its rows")
+                growth = self.constant(plan.row_bytes() / width if plan.allocates else 8)
+                return self.require(f"not 0 < run.budget < {self.names[id(x)]}.numel() * {growth}")
+
+    def tests_if_related(self) -> list[str]:
+        (v, first), plan = self.tensors[0], self.plan
+        views = self.kind in (VIEW, MAYBE) and type(first) is BatchedNested
+        simple = views or self.kind is SELF or (self.kind in (NEW, FRESH) and plan.allocates)
+        if not simple or traits_of(self.op).has_effects(*self.call):
+            return ["False"]
+        tests = [f"run.takes_shortcut({self.constant(self.op)})"]
+        if self.may_be_operand(len(plan.dims)):
+            tests.append(f"(is_grad_enabled() or not {v}.packed.requires_grad)")
+        own = all(x.row_major for _, x in self.tensors if type(x) is BatchedNested)
+        for v, x in self.tensors:
+            if type(x) is not BatchedNested:
+                tests.append(f"not (run.ledger.has_twins and has_twin(run, {v}))")
+                if own and self.rule.keeps_order:
+                    tests.append(f"{v}.is_contiguous() is {x.is_contiguous()}")
+        return tests
+
+    def may_be_operand(self, ndim: int) -> bool:
+        return results.may_be_operand(self.op, self.kind, [x for _, x in self.tensors], ndim)
+
+    def computation(self) -> list[str]:
+        args = list(map(self.argument, self.plan.args))
+        if self.plan.function is None:
+            return [f"out = {args[0]}"]
+        return [f"out = {self.constant(self.plan.function)}({', '.join(args)})"]
+
+    def argument(self, x: Any) -> str:
+        if type(x) is Size or isinstance(x, Tensor):
+            return self.names[id(x)]
+        if operands([x], []):
+            raise LookupError("an operand is inside another argument")
+        return self.constant(x)
+
+    def wrapping(self, out: Any) -> list[str]:
+        lines = [f"run.note_weights({self.plan.weights})"] if self.plan.weights else []
+        lines += ["if related:", "  run.ops += 1"]
+        shared = [v for v, x in self.tensors if type(x) is not BatchedNested]
+        lines += [f"  run.ledger.shared.add({v})" for v in shared]
+        if self.kind is SELF and not self.plan.allocates:
+            first = self.tensors[0][0]
+            lines.append(f"if out is {first}.packed: return {first}")
+        if type(out) is BatchedNested:
+            return [*lines, *self.wrapper("y", "out", out, None), "return y"]
+        names = [f"y{place}" for place in range(len(out))]
+        for place, name in enumerate(names):
+            lines += self.wrapper(name, f"out[{place}]", out[place], place)
+        return [*lines, f"return {self.constant(type(out))}(({', '.join(names)},))"]
+
+    def wrapper(self, y: str, buffer: str, like: BatchedNested, place: int | None) -> list[str]:
+        """What `wrap` and `give_aliasing` do. The fixed sizes are those of an earlier result."""
+        plan, c, parent = self.plan, self.constant, self.tensors[0][0]
+        if like.axes != plan.axes or like.ndim != len(plan.dims):
+            raise LookupError("the result did not come from this plan")
+        dims = [
+            self.argument(plan.dims[a] if a in like.axes else d) for a, d in enumerate(like.dims)
+        ]
+        usual = f"dtype is {c(like.dtype)} and device == {c(like.device)}"
+        own = [x for _, x in self.tensors if type(x) is BatchedNested]
+        flags = {
+            "row_major": self.row_major,
+            "from_numbers": all(x.from_numbers for x in own),
+            "may_be_operand": self.may_be_operand(like.ndim),
+        }
+        attributes = {
+            **{name: name for name in ("run", "packed", "dtype", "device")},
+            "dims": f"({''.join(f'{d}, ' for d in dims)})",
+            "axes": c(like.axes),
+            "ndim": str(like.ndim),
+            "form": f"{c(like.form or form_of(like))} if {usual} else None",
+            **{name: "related" for name, is_set in flags.items() if is_set},
+        }
+        lines = [
+            f"packed = {buffer}",
+            "dtype, device = packed.dtype, packed.device",
+            f"{y} = blank(run, dtype, device)",
+            f"{y}.__dict__ = {{{', '.join(f'{k!r}: {v}' for k, v in attributes.items())}}}",
+        ]
+        if self.kind in (VIEW, MAYBE):
+            constant, op, kind = results.is_constant(self.call), c(self.op), c(self.kind)
+            lines += [
+                "if related:",
+                f"  if packed is {parent}.packed and packed.requires_grad:",
+                f"    {y}.packed = packed[...]",
+                "  call = args, kwargs or {}",
+                f"  attach_view(run, {op}, {kind}, call, {parent}, {y}, {constant}, {place})",
+            ]
+        return lines
