@@ -17,8 +17,9 @@ from nestvmap.batching.signals import Rerun, Split
 from nestvmap.errors import FallbackError, PerformanceWarning, RandomnessWarning, SplitError
 
 POLICIES = ("allow", "warn", "error")
-# An op ran by our rule, by torch's own, or by a rule that chose a call for each example.
-BATCHED = ("rule", "torch", "separate")
+# An op ran by our rule, by torch's own, or by a rule that chose a call for each example; or a
+# compiled function ran as one graph.
+BATCHED = ("rule", "torch", "separate", "compiled")
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
@@ -48,7 +49,7 @@ def user_line(trace: TracebackType | None = None) -> Line:
 class Event:
     """Something that a line of the user's code did, summed over the call."""
 
-    kind: str  # one of BATCHED, or "fallback", "split", "loop", "pass" or "bug"
+    kind: str  # one of BATCHED, or "fallback", "split", "loop", "pass", "eager" or "bug"
     what: str  # the op or expression
     file: str
     line: int

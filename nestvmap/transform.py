@@ -253,4 +253,11 @@ def _entry(batched: Batched) -> Callable[..., Any]:
     return vmapped
 
 
+def _part(*args: Any) -> Any:
+    from nestvmap.compiler import parts  # it imports Dynamo, which the caller has loaded
+
+    return parts.call(*args)
+
+
+hooks.SHARED.part = _part
 methods.attach(vmap)

@@ -35,8 +35,11 @@ GuardOnDataDependentSymNode = private(f"{_SHAPES}.GuardOnDataDependentSymNode", 
 guard_scalar = private(f"{_SHAPES}.guard_scalar", Feature.COMPILE)
 
 
+REFUSAL = "nestvmap cannot compile this call: "
+
+
 def graph_break(reason: str) -> None:
-    torch._dynamo.graph_break(msg=f"nestvmap cannot compile this call: {reason}")
+    torch._dynamo.graph_break(msg=f"{REFUSAL}{reason}")
 
 
 def current_node() -> torch.fx.Node | None:

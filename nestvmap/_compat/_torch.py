@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -317,19 +319,78 @@ def is_torchs_own_mapping(func: Any) -> bool:
     return ours and func.__name__ in ("wrapper", "push_jvp")
 
 
-def eager_when(condition: Callable[[], Any], stock: Any) -> Any:
-    """A `STANCE` under which compiled functions run uncompiled while `condition()` holds."""
+def diverting(in_call: Callable[[], Any], part: Callable[..., Any], stock: Any) -> Any:
+    """A `STANCE` under which Dynamo stays off while `in_call()` holds.
+
+    A compiled function then calls `part(function, callback, args, kwargs)`. Torch has no hook for
+    that, so the variable that holds the function is replaced, until the call.
+    """
     frames = importlib.import_module(DYNAMO)
     count_frames = getattr(frames, "set_fullgraph_compiled_frame_count", None)
+    private(f"{DYNAMO}.skip_code", Feature.NONE, _nothing)(_Detour.__call__.__code__)
 
     def callback_from_stance(callback: Any) -> Any:
-        if not condition():
+        if not in_call():
             return stock(callback)
-        if count_frames is not None and callback is not None:
-            count_frames(-1)  # or `fullgraph` would complain that nothing was compiled
+        if callback:
+            if count_frames is not None:
+                count_frames(-1)  # or `fullgraph` would complain that nothing was compiled
+            frame = sys._getframe(1)
+            if frame.f_code.co_name == "compile_wrapper" and (callback := stock(callback)):
+                _Detour(frame, callback, part)
         return None
 
     return callback_from_stance
+
+
+class _Detour:
+    """Another thread may call the same compiled function meanwhile, and then passes through."""
+
+    def __init__(self, frame: Any, callback: Any, part: Callable[..., Any]) -> None:
+        names = frame.f_locals
+        function = names.get("fn")
+        self.function: Any = function.function if type(function) is _Detour else function
+        self.callback, self.part = callback, part
+        if function and not (getattr(self.function, "__module__", None) or "").startswith(
+            _OWN_COMPILES
+        ):
+            _assign(frame, names, self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        dynamo, frame = set_eval_frame(None), sys._getframe(1)
+        _assign(frame, frame.f_locals, self.function)
+        del frame
+        set_eval_frame(dynamo)
+        if dynamo is None:
+            return self.part(self.function, self.callback, args, kwargs)
+        return self.function(*args, **kwargs)
+
+
+# Torch compiles these itself, to see into the functions that they are given.
+_OWN_COMPILES = "torch._higher_order_ops", "torch.nn.attention"
+
+
+def _assign(frame: Any, names: Any, function: Any) -> None:
+    names["fn"] = function
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+_pop_mode = private("torch._C._pop_torch_function_stack", Feature.COMPILE)
+_push_mode = private("torch._C._push_on_torch_function_stack", Feature.COMPILE)
+
+
+@contextlib.contextmanager
+def without_mode(mode: Any) -> Iterator[bool]:
+    """Take the innermost `TorchFunctionMode` off, if it is this one. Says whether it was."""
+    if not (torch.overrides.has_torch_function((None,)) and function_modes()[-1:] == [mode]):
+        yield False
+        return
+    _pop_mode()
+    try:
+        yield True
+    finally:
+        _push_mode(mode)
 
 
 # For the container.
@@ -367,6 +428,18 @@ def mark_dynamic(tensor: Tensor) -> Tensor:
     if not torch.compiler.is_dynamo_compiling():
         tensor._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
     return tensor
+
+
+@contextlib.contextmanager
+def marked_dynamic(tensors: list[Tensor]) -> Iterator[None]:
+    """The same for a while, as they may be the caller's."""
+    before = [dict(vars(x)) for x in tensors]
+    try:
+        list(map(mark_dynamic, tensors))
+        yield
+    finally:
+        for x, attributes in zip(tensors, before):
+            x.__dict__ = attributes
 
 
 def nested_ragged_dim(nested: Tensor) -> int:

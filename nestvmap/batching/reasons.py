@@ -192,6 +192,7 @@ class NotCompiled(Reason):
         "{} changes Python state that outlives the function",
         "Return the value from the function instead.",
     )
+    PART = "the compiled function {}", "Do that outside the compiled function."
     PYTHON_DRAW = "the function draws from Python's `random`", "Draw with torch."
     DYNAMO_BYPASS = (
         "Dynamo traces `{}` without asking torch's overrides",

@@ -27,7 +27,7 @@ from nestvmap.batching.reasons import NotCompiled
 from nestvmap.batching.registry import RULES, Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Signal, Stop
 from nestvmap.batching.size import Size, make_number, make_size
-from nestvmap.batching.state import THREAD
+from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, wrap
 from nestvmap.batching.traits import traits_of
 from nestvmap.call import outputs
@@ -232,23 +232,24 @@ def call_math(run: Dispatcher, number: int, *args: Any) -> Any:
     return function(*args) if result is None else result
 
 
-def enter_size(run: Dispatcher, lengths: Tensor, total: Any, bounds: Any) -> Size:
+def enter_size(
+    run: Pass, lengths: Tensor, total: Any, bounds: Any, offsets: Tensor | None = None
+) -> Size:
     _torch.check(lengths.shape[0] == run.count)
-    size = make_size(run, Partition(lengths.to(run.device), total), (0, None))
+    _torch.check(offsets is None or offsets.shape[0] == run.count + 1)
+    size = make_size(run, Partition(lengths.to(run.device), total, offsets=offsets), (0, None))
     size.total, size.guarded = total, size.guarded if bounds is None else tuple(bounds)
     return size
 
 
-def enter_numbers(run: Dispatcher, values: Tensor) -> Number:
+def enter_numbers(run: Pass, values: Tensor) -> Number:
     return make_number(run, values.to(run.device))
 
 
-def enter_tensor(
-    run: Dispatcher, packed: Tensor, dims: Any, axes: Any, writable: bool
-) -> BatchedNested:
+def enter_tensor(run: Pass, packed: Tensor, dims: Any, axes: Any, writable: bool) -> BatchedNested:
     x = wrap(run, packed, dims, tuple(axes)) if axes else dense(run, packed)
-    if len(x.axes) > 1:
-        x.grid.rows.partition = Partition(x.grid.rows.values, packed.shape[0])
+    if x.axes and (rows := x.grid.rows).total is None:
+        rows.total = rows.partition.learn_total(packed.shape[0])
     agree(packed, x.grid)
     alias.memory_of(run, x).is_input = True
     assert _THIS.session is not None

@@ -135,6 +135,15 @@ class Tracer(TorchFunctionMode):
             self.values[slot] = NUMBERS[kind](slot)
         return self.values[slot]
 
+    def follow(self, f: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        hooks.SHARED.tracer = self
+        try:
+            with self:
+                self.apply(steps.start_watch)
+                return f(*args, **kwargs)
+        finally:
+            hooks.SHARED.tracer = None
+
     def enter(self, column: Column) -> Any:
         batch, source = column.batch, column.items
         writable = isinstance(source, Mapped) and not source.nested
@@ -208,14 +217,7 @@ def trace(batched: Any, in_dims: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = batches[0].values() if isinstance(batches[0], Jagged) else batches[0]
     tracer = Tracer(steps.begin(first, count, batched.randomness))
     args = build(group.build([tracer.enter(column) for column in group.columns]))
-    hooks.SHARED.tracer = tracer
-    try:
-        with tracer:
-            tracer.apply(steps.start_watch)
-            out = batched.f(*args, **kwargs)
-    finally:
-        hooks.SHARED.tracer = None
-    results = outputs.flatten(out, batched.out_dims, ())
+    results = outputs.flatten(tracer.follow(batched.f, args, kwargs), batched.out_dims, ())
     for leaf in results.leaves:
         leaf.value = tracer.leave(leaf, count)
     tracer.apply(steps.end)

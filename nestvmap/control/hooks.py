@@ -28,6 +28,8 @@ from nestvmap.kernels import backend
 
 
 class _Shared:
+    part: Callable[..., Any]  # runs a compiled function for a pass; `transform` sets it
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.added = self.dynamo_added = False
@@ -80,9 +82,9 @@ def add() -> None:
         for path in _torch.COMPILERS:
             patch(path, purpose, _then_add, Feature.BATCHING)
         if has_dynamo := _torch.DYNAMO in sys.modules:  # importing it here would take a second
-            eager = partial(_torch.eager_when, lambda: THREAD.call is not None)
-            purpose = "A compiled function runs uncompiled inside an uncompiled vmap"
-            patch(_torch.STANCE, purpose, eager, Feature.BATCHING)
+            divert = partial(_torch.diverting, lambda: THREAD.call is not None, _compiled)
+            purpose = "A compiled function inside the function runs compiled, on the whole batch"
+            patch(_torch.STANCE, purpose, divert, Feature.BATCHING)
         SHARED.loop_only = why_lost(Feature.BATCHING)
         SHARED.added, SHARED.dynamo_added = True, has_dynamo
 
@@ -143,6 +145,12 @@ def _recomputing(stock: Callable[..., None]) -> Callable[..., None]:
         stock(frame, recompute, *args, **kwargs)
 
     return __init__
+
+
+def _compiled(function: Any, callback: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (run := running()) is None:
+        return function(*args, **kwargs)
+    return SHARED.part(run, function, callback, args, kwargs)
 
 
 def _then_add(stock: Callable[..., None]) -> Callable[..., None]:

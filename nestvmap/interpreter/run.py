@@ -164,6 +164,15 @@ class Run(Dispatcher):
         self.seen |= inner.seen & {Fact.DREW, Fact.READ_VALUES, Fact.PINNED}
         self.tape.unrepeatable |= bool(inner.tape.draws)
 
+    def learn(self, facts: set[Fact], ops: int, weights: int) -> None:
+        """The same for a graph, whose draws are on no tape."""
+        self.ops, self.weights, self.seen = (
+            self.ops + ops,
+            self.weights + weights,
+            self.seen | facts,
+        )
+        self.tape.unrepeatable |= Fact.DREW in facts
+
     def start_recording(self) -> None:
         with _torch.no_torch_function():
             self.context = self.context._replace(may_record=not self._lacks_history())

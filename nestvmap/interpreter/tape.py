@@ -36,6 +36,10 @@ class Tape:
         draw = self.draws[self.place - 1] if self.place <= len(self.draws) else None
         return None if draw is None or draw.batches is None else draw
 
+    def has_more(self) -> bool:
+        """Whether draws of an earlier pass are still to be given again."""
+        return any(draw.batches is not None for draw in self.draws[self.place :])
+
     def replay(self, run: Pass, op: Op) -> Any:
         """What the next random op gave these examples before, or None."""
         draw = self._advance()
@@ -54,6 +58,7 @@ class Tape:
     def record(self, run: Pass, op: Op, out: Any, reusable: bool) -> None:
         """Keep the result of the op for which `replay` had none."""
         tensors = operands((out,), [])
+        reusable = reusable and not self.unrepeatable  # a later pass may count the draws otherwise
         reusable = reusable and all(type(x) is BatchedNested for x in tensors)
         self.unrepeatable |= not reusable
         batches = [to_batch(x) for x in tensors] if reusable else None

@@ -73,7 +73,8 @@ class Partition:
         return "lengths" in self.__dict__
 
     @cached_property
-    def _bounds_as_sizes(self) -> tuple[Tensor, ...]:
+    def bounds_as_sizes(self) -> tuple[Tensor, ...]:
+        """The minimum and the maximum in a form that Dynamo takes for symbols."""
         with _torch.lasting():  # + 2, because Dynamo specialises the sizes 0 and 1
             tensors = [
                 torch.empty(n + 2, 0, dtype=torch.uint8, device="cpu") for n in (self.min, self.max)
@@ -81,7 +82,7 @@ class Partition:
         return tuple(map(_torch.mark_dynamic, tensors))
 
     _from_outside = _torch.untraced("_exists")
-    _bounds = _torch.untraced("_bounds_as_sizes")
+    _bounds = _torch.untraced("bounds_as_sizes")
 
     def guarded_bounds(self) -> tuple[int, int] | None:
         """Bounds on the lengths that Python may branch on, even under Dynamo.
@@ -119,6 +120,10 @@ class Partition:
     @property
     def total(self) -> int:
         return self._cached("total", lambda: as_count(self.host.sum()))
+
+    def learn_total(self, total: int) -> int:
+        """Spare a graph from adding up the lengths, if it has not yet."""
+        return self._cached("total", lambda: total)
 
     @property
     def min(self) -> int:

@@ -10,7 +10,7 @@ import torch
 from nestvmap import jagged, vmap
 from nestvmap._compat import _registry
 from nestvmap._compat._registry import MISSING, NAMES, PATCHES, Feature
-from nestvmap.compiler import tracer  # noqa: F401  (it patches Dynamo)
+from nestvmap.compiler import parts  # noqa: F401  (it patches Dynamo)
 
 vmap(torch.sin)(jagged([[1.0]]))  # the other patches go in on first use
 

@@ -1,0 +1,164 @@
+"""Per-example values on their way between an eager pass and the traced pass of a compiled part.
+
+They travel as plain tensors and a form: the text of a literal, on which a graph guards at once.
+Both passes number the values alike, in a table that has each one once.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.memory import alias
+from nestvmap.batching.number import Number
+from nestvmap.batching.reasons import NotCompiled
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.size import Size, make_number
+from nestvmap.batching.state import Fact, Pass
+from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.compiler import steps
+from nestvmap.kernels.transfer import upload
+
+read = functools.lru_cache(1024)(ast.literal_eval)
+
+
+class Table:
+    """Values, and what the other pass needs to make those that it does not have yet."""
+
+    def __init__(self, known: Sequence[Any] = ()) -> None:
+        self.values = list(known)
+        self.places = {id(x): place for place, x in enumerate(known)}
+        self.entries: list[tuple[Any, ...]] = []
+        self.tensors: list[Tensor] = []
+
+    def place(self, x: Any) -> int:
+        if id(x) not in self.places:
+            self.entries.append(("shape", self.dims(x)) if isinstance(x, tuple) else self.add(x))
+            self.places[id(x)] = len(self.values)
+            self.values.append(x)
+        return self.places[id(x)]
+
+    def dims(self, dims: Sequence[Any]) -> tuple[Any, ...]:
+        """A fixed dim as it is, and a ragged one as its place in a tuple."""
+        return tuple([(self.place(d),) if type(d) is Size else d for d in dims])
+
+    def add(self, x: Any) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+def _fill(values: list[Any], entries: Any, make: Callable[..., Any]) -> list[Any]:
+    """Append the values that a `Table` has described."""
+    for kind, dims, *rest in entries:
+        dims = [values[d[0]] if type(d) is tuple else d for d in dims]
+        values.append(torch.Size(dims) if kind == "shape" else make(kind, dims, *rest))
+    return values
+
+
+class Arguments(Table):
+    """From the eager pass."""
+
+    def add(self, x: Any) -> tuple[Any, ...]:
+        if type(x) is BatchedNested:
+            entry = "tensor", self.dims(x.dims), x.axes
+            self.tensors.append(_uniform(x.packed))
+            return entry
+        if type(x) is not Size or x.low < 0:
+            self.tensors.append(_uniform(upload(x.values, x.run.device)))
+            return "number", ()
+        partition, device = x.partition, x.run.device
+        self.tensors += partition.on(device), partition.offsets(device), *partition.bounds_as_sizes
+        return "size", ()
+
+
+def _uniform(packed: Tensor) -> Tensor:
+    """With the usual strides and no base or offset, each of which could cost another graph."""
+    if packed.is_contiguous() and not packed.storage_offset():
+        usual = packed.detach().view(packed.shape).detach()
+        if not packed.requires_grad:
+            return usual
+        if not _torch.is_view(packed) and packed.stride() == usual.stride():
+            return packed
+    return packed.clone(memory_format=torch.contiguous_format)
+
+
+def enter(run: Pass, form: str, tensors: list[Tensor]) -> list[Any]:
+    """In the traced pass: the table of `Arguments`."""
+    remaining = iter(tensors)
+
+    def make(kind: str, dims: list[Any], axes: Any = ()) -> Any:
+        first = next(remaining)
+        if kind == "tensor":
+            return steps.enter_tensor(run, first, dims, axes, writable=False)
+        if kind == "number":
+            _torch.check(first.shape[0] == run.count)
+            return steps.enter_numbers(run, first)
+        offsets, low, high = next(remaining), next(remaining), next(remaining)
+        return steps.enter_size(run, first, None, (low.shape[0] - 2, high.shape[0] - 2), offsets)
+
+    return _fill([], read(form), make)
+
+
+class _Results(Table):
+    """From the traced pass."""
+
+    def add(self, x: Any) -> tuple[Any, ...]:
+        if isinstance(x, Number):
+            self.tensors.append(x.values.clone())
+            return "number", ()
+        dims, memory = self.dims(alias.latest(x.run, x).dims), x.memory
+        if memory is not None and memory.may_be_plain():
+            x.run.abort(Rerun(NotCompiled.PART, "returns a view of a shared tensor"))
+        tensors = [(i, y) for i, y in enumerate(self.values) if type(y) is BatchedNested]
+        parent = next((i for i, y in tensors if memory and y.memory is memory), None)
+        self.tensors.append(x.packed)
+        return "tensor", dims, x.axes, parent, _overlaps(x), x.row_major, x.may_be_operand
+
+
+def _overlaps(x: Any) -> bool:
+    while type(x) is BatchedNested and x.link is not None and not x.link.opaque:
+        x = x.link.parent
+    return type(x) is BatchedNested and x.link is not None
+
+
+def leave(run: Pass, arguments: list[Any], results: list[Any]) -> tuple[str, list[Tensor]]:
+    """In the traced pass: the results, and what it has seen."""
+    if any(type(x) is BatchedNested and x.memory.version for x in arguments):
+        run.abort(Rerun(NotCompiled.PART, "writes to an argument"))
+    if run.randomness == "same" and Fact.DREW in run.seen:  # other passes could not repeat it
+        run.abort(Rerun(NotCompiled.PART, 'draws with randomness="same"'))
+    table = _Results(arguments)
+    places = [table.place(x) for x in results]
+    seen = [fact.name for fact in run.seen], run.ops, int(run.weights)
+    return repr((table.entries, places, seen)), table.tensors
+
+
+def arrive(run: Any, arguments: Arguments, form: str, tensors: list[Tensor]) -> list[Any]:
+    """In the eager pass: the results of `leave`."""
+    entries, places, (facts, ops, weights) = read(form)
+    remaining: Iterator[Tensor] = iter(tensors)
+    values = arguments.values[:]
+    from_numbers = all([x.from_numbers for x in values if type(x) is BatchedNested])
+
+    def make(kind: str, dims: list[Any], axes: Any = (), parent: Any = None, *flags: bool) -> Any:
+        if kind == "number":
+            return make_number(run, next(remaining).to(run.host))
+        y = wrap(run, next(remaining), dims, axes)
+        overlaps, y.row_major, y.may_be_operand = flags
+        y.from_numbers = from_numbers
+        if parent is not None:  # how it was taken is not known
+            alias.attach(y, values[parent], None)
+        if overlaps or (
+            parent is not None and _overlaps(values[parent])
+        ):  # so no pass writes to it
+            alias.memory_of(run, y).entangle(alias.Memory(_torch.storage_of(y.packed)))
+        return y
+
+    _fill(values, entries, make)
+    run.learn({Fact[name] for name in facts}, ops, weights)
+    return [values[place] for place in places]

@@ -1,0 +1,262 @@
+"""A compiled function inside an eager pass: a part. It runs as a compiled call on the same batch.
+
+A part changes nothing but the state of the generators. So whatever goes wrong, in the compiler or
+in the graph, the function can still run eagerly, and then does what the loop does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _dynamo, _dynamo_parts, _torch
+from nestvmap._compat._dynamo_parts import Graphs
+from nestvmap._compat._registry import Feature, why_lost
+from nestvmap.batching.memory import alias, policy
+from nestvmap.batching.number import PYTHON
+from nestvmap.batching.size import Size
+from nestvmap.batching.state import THREAD, Fact
+from nestvmap.batching.tensor import BATCHED, BatchedNested
+from nestvmap.compiler import crossing, steps
+from nestvmap.compiler.tracer import CONSTANTS, Tracer
+from nestvmap.interpreter.run import REWRITES, Run
+from nestvmap.python.state import objects, trees
+from nestvmap.report import user_line
+
+PLACE = "nestvmap place "
+# How often one kind of call may fail to compile, and all kinds of one function together. A first
+# call may fill a cache or set up a lazy module, so one failure does not settle it.
+TRIES, ALL_TRIES = 2, 8
+_GRAPHS: weakref.WeakKeyDictionary[Any, list[Graphs]] = weakref.WeakKeyDictionary()
+
+
+class _Eager(Exception):
+    """Why a part does not run compiled."""
+
+
+def call(run: Run, function: Any, callback: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`function(*args, **kwargs)`, which `torch.compile` would give to Dynamo's `callback`."""
+    start, target = time.perf_counter(), _target(function)
+    try:
+        with _torch.without_mode(run.mode) as innermost:
+            if not innermost:
+                raise _Eager("another TorchFunctionMode is on")
+            hollow, values = run.attempt(_run, run, function, target, callback, (args, kwargs))
+            for y in values:
+                if type(y) is BatchedNested and 0 < run.budget < y.packed.nbytes:
+                    y.grid.reserve(y.packed.nbytes // len(y.packed))
+    except _Eager as eager:
+        if run.recorder.timed:
+            run.recorder.record("eager", _name(target), user_line(), str(eager))
+    else:
+        if run.recorder.timed:
+            event = run.recorder.record("compiled", _name(target), user_line())
+            event.seconds += time.perf_counter() - start
+        return _swap(hollow, _filler(values), [])
+    return function(*args, **kwargs)
+
+
+def _target(function: Any) -> Any:
+    """The user's own module or function."""
+    function = getattr(function, "__wrapped__", function)
+    owner = getattr(function, "__self__", None)
+    of_torch = isinstance(owner, torch.nn.Module) and function.__name__.endswith("_call_impl")
+    return owner if of_torch else function
+
+
+def _name(target: Any) -> str:
+    return getattr(target, "__name__", type(target).__name__)
+
+
+def _swap(x: Any, replace: Callable[[Any, list[Any]], Any], log: list[Any]) -> Any:
+    """A tree with other leaves. `replace` logs those that it changes, and the rest is shared."""
+    node = None if isinstance(x, (Tensor, torch.Size)) else trees.open_node(x)
+    if node is None and x is not None and dataclasses.is_dataclass(type(x)):
+        node = trees.open_object(x) if objects.has_only_fields(x) else None
+    if node is None:
+        return replace(x, log)
+    known = len(log)
+    parts = [_swap(child, replace, log) for child in node.children]
+    return node.make(parts) if len(log) > known else x
+
+
+def _hollow(x: Any, log: list[Any]) -> Any:
+    kind = type(x)
+    if kind in BATCHED or (kind is torch.Size and Size in map(type, x)) or _has_twin(x):
+        log.append(x)
+        return f"{PLACE}{len(log) - 1}"
+    return x
+
+
+def _has_twin(x: Any) -> bool:
+    run: Any = THREAD.run
+    return isinstance(x, Tensor) and run.ledger.has_twins and run.own(x) is not x
+
+
+def _filler(values: list[Any]) -> Callable[[Any, list[Any]], Any]:
+    def fill(x: Any, log: list[Any]) -> Any:
+        if type(x) is str and x.startswith(PLACE):
+            log.append(x)
+            return values[int(x[len(PLACE) :])]
+        return x
+
+    return fill
+
+
+def _run(run: Run, function: Any, target: Any, callback: Any, given: Any) -> Any:
+    """The result with places for its per-example values, and those values."""
+    if run.plain:
+        raise _Eager("the function runs on plain tensors")
+    run.check_context(True)
+    table, found = crossing.Arguments(), list[Any]()
+    given = _swap(given, _hollow, found)
+    places = [table.place(_own(run, x)) for x in found]
+    form = repr(table.entries)
+    # A checkpoint must save the same tensors when it repeats the call.
+    key: Any = "eager part", id(target), form
+    in_checkpoint = Fact.CHECKPOINTS in run.seen and _torch.saved_tensor_hook() is not None
+    try:
+        if reason := run.notes.get(key) or _obstacle(run, in_checkpoint):
+            raise _Eager(reason)
+        call = function, given, (form, str(places), run.randomness), _examples(run), table.tensors
+        (hollow, plain, form, tensors), inputs = _compiled(target, callback, table, call)
+        if run.ledger.has_twins and any(map(_has_twin, inputs)):
+            raise _Eager("it uses a per-example value that is not an argument")
+    except _Eager as eager:
+        if in_checkpoint:
+            run.notes[key] = str(eager)
+        raise
+    for x in inputs:
+        run.ledger.shared.add(x)
+    policy.mark_new(run.ledger.token, plain, inputs)
+    theirs = {id(table.values[place]): x for place, x in zip(places, found)}
+    return hollow, [theirs.get(id(y), y) for y in crossing.arrive(run, table, form, tensors)]
+
+
+def _own(run: Run, x: Any) -> Any:
+    return torch.Size(map(run.own, x)) if type(x) is torch.Size else run.own(x)
+
+
+def _obstacle(run: Run, in_checkpoint: bool) -> str | None:
+    if _torch.functorch_active() or _torch.forward_mode_active() or run.rewrites is not REWRITES:
+        return "it is inside a torch.func transform or the like"
+    if _torch.dispatch_modes():
+        return "a TorchDispatchMode is on"
+    if run.guard.together:
+        return 'batch_norm is "batch"'
+    if run.tape.has_more():
+        return "these examples have drawn random numbers in an earlier pass"
+    if in_checkpoint and run.ledger.has_twins:
+        return "it is inside a checkpoint, after per-example writes to a plain tensor"
+    return why_lost(Feature.COMPILE)
+
+
+def _examples(run: Run) -> Tensor:
+    """An empty tensor that tells the graph the batch size and the device."""
+    if "examples" not in run.cache:
+        with _torch.lasting():
+            run.cache["examples"] = torch.empty(run.count, 0, device=run.device)
+    return run.cache["examples"]
+
+
+def _compiled(target: Any, callback: Any, table: crossing.Arguments, call: Any) -> Any:
+    """What the graph for this call gives, and the tensors that it has read."""
+    graphs = _graphs_for(target, _dynamo_parts.backend_of(callback))
+    try:
+        out = graphs.run(*call) or _compile(graphs, target, table, call)
+    except Exception as error:
+        if _dynamo_parts.take_inputs() is None or _torch.is_control_flow(error):
+            raise
+        raise _Eager(f"its graph raised {_dynamo_parts.why(error)}") from None
+    return out, _dynamo_parts.take_inputs() or []
+
+
+def _graphs_for(target: Any, backend: Any) -> Graphs:
+    """Modules of one class share their graphs, as do the closures of one function."""
+    known = _GRAPHS.setdefault(getattr(target, "__code__", type(target)), [])
+    for graphs in known:
+        if graphs.backend == backend:
+            return graphs
+    known.append(Graphs(_entry, f"vmap({_name(target)})", backend))
+    return known[-1]
+
+
+def _compile(graphs: Graphs, target: Any, table: crossing.Arguments, call: Any) -> Any:
+    short = [x.low < 2 for x in table.values if type(x) is Size]  # models often branch on that
+    module = id(target) if isinstance(target, torch.nn.Module) else None
+    failures = graphs.notes.setdefault((module, call[2], torch.is_grad_enabled(), *short), [])
+    all_failures = graphs.notes.setdefault("all", [])
+    if len(failures) >= TRIES or len(all_failures) >= ALL_TRIES:
+        raise _Eager((failures or all_failures)[-1])
+    try:
+        with _outside_call(), _torch.marked_dynamic([call[3], *call[4]]):
+            reason, out = "Dynamo is turned off", graphs.compile(BATCHED, *call)
+    except Exception as error:
+        if _dynamo_parts.has_run() or _torch.is_control_flow(error):
+            raise
+        reason, out = _dynamo_parts.why(error), None
+    if out is None:
+        failures.append(reason)
+        all_failures.append(reason)
+        raise _Eager(reason)
+    return out
+
+
+@contextlib.contextmanager
+def _outside_call() -> Iterator[None]:
+    """The compiler's own code is no part of the function."""
+    states = [(local, dict(vars(local))) for local in (THREAD, PYTHON)]
+    trace, profile = sys.gettrace(), sys.getprofile()
+    for local, _ in states:
+        vars(local).clear()
+    sys.settrace(None)
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.settrace(trace)
+        sys.setprofile(profile)
+        for local, state in states:
+            vars(local).update(state)
+
+
+def _entry(function: Any, given: Any, texts: Any, examples: Tensor, tensors: list[Tensor]) -> Any:
+    """What Dynamo traces."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    form, places, randomness = texts
+    tracer = Tracer(steps.begin(examples, examples.shape[0], randomness))
+    table = tracer.apply(crossing.enter, form, tensors)
+    args, kwargs = _swap(given, _filler([table[i] for i in _read(places)]), [])
+    plain: list[Tensor] = []
+
+    def hollow(x: Any, log: list[Any]) -> Any:
+        if tracer.has_twins and isinstance(x, Tensor):
+            x = tracer.apply(alias.latest, x)
+        if tracer.varies(x) or (isinstance(x, torch.Size) and any(map(tracer.varies, x))):
+            log.append(x)
+            return f"{PLACE}{len(log) - 1}"
+        if isinstance(x, Tensor):
+            plain.append(x)
+        elif not (x is None or isinstance(x, (int, float, torch.Size, *CONSTANTS))):
+            _dynamo.graph_break(f"it returns a {type(x).__name__}")
+        return x
+
+    results: list[Any] = []
+    out = _swap(tracer.follow(function, args, kwargs), hollow, results)
+    form, tensors = tracer.apply(crossing.leave, table, results)
+    tracer.apply(steps.end)
+    return out, plain, form, tensors
+
+
+@torch.compiler.assume_constant_result
+def _read(text: str) -> tuple[int, ...]:
+    return tuple(crossing.read(text))
