@@ -86,6 +86,7 @@ class Pass:
         self.device, self.host, self.traced = batch.device, batch.host, batch.traced
         self.phase = self.idle
         self.seen: set[Fact] = set()
+        self.asserted: list[Tensor] = []  # the conditions that its graph checks
         self.budget = budget  # the bytes that one buffer should stay within; 0 for no limit
         self.ops = 0  # how many of the user's ops have run batched
         self.weights = 0  # the bytes of shared weights that its products have read
@@ -161,7 +162,8 @@ class Pass:
         Reading a condition on a device waits for it. A graph cannot read one, and asserts it.
         """
         if self.traced:
-            _torch.assert_async(condition.all(), f"nestvmap: {reason}")
+            self.asserted.append(condition.all())
+            _torch.assert_async(self.asserted[-1], f"nestvmap: {reason}")
         else:
             self.decline_unless(condition, reason)
 
@@ -170,7 +172,7 @@ class Pass:
 
         A failed assertion ends the CUDA context.
         """
-        if can_assert(condition.device):
+        if can_assert(condition.device) and not self.traced:
             _torch.assert_async(condition.all(), f"nestvmap: {reason}")
         else:
             self.require(condition, reason)

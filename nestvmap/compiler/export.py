@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nestvmap._compat import _dynamo, _torch
@@ -17,6 +18,7 @@ from nestvmap.call.inputs import Mapped
 from nestvmap.compiler import steps
 from nestvmap.compiler.tracer import Tracer
 from nestvmap.errors import NestvmapError
+from nestvmap.kernels.portable import provided
 from nestvmap.nested import Partition
 from nestvmap.python.numbers.lender import Lender
 from nestvmap.python.numbers.plans import Plan
@@ -30,7 +32,13 @@ class Direct(Tracer):
         self.run, self.inputs = run, []
 
     def apply(self, function: Any, *args: Any, specialise: bool = True) -> Any:
-        return function(self.run, *args)
+        out = function(self.run, *args)
+        if function is not steps.leave or args[1] is None or not self.run.asserted:
+            return out
+        valid = torch.stack([x.to(self.run.device) for x in self.run.asserted]).all()
+        return (
+            provided(valid, out) if isinstance(out, Tensor) else (provided(valid, out[0]), *out[1:])
+        )
 
     def bounds(self, partition: Partition) -> Any:
         return None if _torch.is_traced(partition.lengths) else partition.guarded_bounds()

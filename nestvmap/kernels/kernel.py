@@ -11,7 +11,7 @@ from torch.autograd import Function
 
 from nestvmap._compat import _torch
 from nestvmap.errors import MultiLevelError
-from nestvmap.kernels import backend, reference
+from nestvmap.kernels import backend, portable, reference
 
 Needs = tuple[bool, ...]
 Grads = tuple[Tensor | None, ...]
@@ -53,6 +53,8 @@ class Kernel:
         _library.impl(self.name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"nestvmap::{self.name}", fake, lib=_library)
         self.op = getattr(torch.ops.nestvmap, self.name).default
+        decomposed = getattr(portable, self.name, self._reference)
+        self._exported = portable.exportable(_library, self.op, self, decomposed)
         if backward is None:
             torch.library.register_vmap(self.op, self._vmap, lib=_library)
             return
@@ -77,6 +79,8 @@ class Kernel:
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._reference(*args)
+        if portable.is_exported(args[0]):
+            return self._exported(*args)
         if self._backward is None:
             return self.op(*args)
         if _torch.forward_mode_active():  # a Function's jvp cannot itself be differentiated

@@ -21,7 +21,15 @@ from nestvmap.kernels.transfer import host_lengths, widest_float
 
 def owners(offsets: Tensor, total: int) -> Tensor:
     """The segment of each row."""
-    return torch.repeat_interleave(offsets.diff(), output_size=total)
+    return repeated(offsets.diff(), total)
+
+
+def repeated(counts: Tensor, total: int) -> Tensor:
+    """Each index as often as its count says. ONNX has no `repeat_interleave` of a given size."""
+    if not torch.compiler.is_exporting():
+        return torch.repeat_interleave(counts, output_size=total)
+    ends = counts.new_zeros(total + 1).scatter_add(0, counts.cumsum(0), torch.ones_like(counts))
+    return ends.cumsum(0).narrow(0, 0, total)
 
 
 def locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:

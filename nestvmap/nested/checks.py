@@ -14,12 +14,22 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.errors import RaggedShapeError
+from nestvmap.kernels.portable import exportable, is_exported, provided
 
 _library = torch.library.Library("nestvmap", "FRAGMENT")
 
 
-def _op(arguments: str, dtype: torch.dtype = torch.int64) -> Callable[[Any], Any]:
+def _op(
+    arguments: str, holds: Callable[..., Tensor], dtype: torch.dtype = torch.int64
+) -> Callable[[Any], Any]:
+    """`holds` is the check as a condition, for a program that is decomposed to torch's own ops."""
+
     def register(check: Callable[..., None]) -> Any:
+        def asserted(tensor: Tensor, *args: Any) -> Tensor:
+            valid = holds(tensor, *args).all()
+            _torch.assert_async(valid, f"nestvmap: the batch fails {name}")
+            return provided(valid, tensor).to(dtype).contiguous()
+
         def run(tensor: Tensor, *args: Any) -> Tensor:
             check(tensor, *args)
             return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -30,7 +40,9 @@ def _op(arguments: str, dtype: torch.dtype = torch.int64) -> Callable[[Any], Any
         _library.impl(
             name, lambda tensor, *args: tensor.new_empty(tensor.shape, dtype=dtype), "Meta"
         )
-        return getattr(torch.ops.nestvmap, name).default
+        op = getattr(torch.ops.nestvmap, name).default
+        exported = exportable(_library, op, op, asserted)
+        return lambda *args: (exported if is_exported(args[0]) else op)(*args)
 
     return register
 
@@ -105,7 +117,11 @@ def _within(numbers: Tensor, name: str, limit: int, limit_means: str) -> None:
         raise RaggedShapeError(f"{name}[{i}] is {int(numbers[i])}, {why}.")
 
 
-@_op("Tensor offsets, SymInt rows")
+def _between(numbers: Tensor, limit: Any) -> Tensor:
+    return (numbers >= 0) & (numbers <= limit)
+
+
+@_op("Tensor offsets, SymInt rows", lambda x, rows: _between(x, rows).all() & (x.diff() >= 0).all())
 def offsets(offsets: Tensor, rows: int) -> None:
     _within(offsets, "offsets", rows, "`values` has only {} rows")
     falls = offsets[1:] < offsets[:-1]
@@ -117,7 +133,7 @@ def offsets(offsets: Tensor, rows: int) -> None:
         )
 
 
-@_op("Tensor offsets, SymInt rows")
+@_op("Tensor offsets, SymInt rows", lambda x, rows: (x[0] == 0) & (x[-1] == rows))
 def covering(offsets: Tensor, rows: int) -> None:
     if offsets[0] != 0 or offsets[-1] != rows:
         raise RaggedShapeError(
@@ -126,7 +142,7 @@ def covering(offsets: Tensor, rows: int) -> None:
         )
 
 
-@_op("Tensor lengths, SymInt rows")
+@_op("Tensor lengths, SymInt rows", lambda x, rows: _between(x, rows) & (x.sum() == rows))
 def lengths(lengths: Tensor, rows: int) -> None:
     _within(lengths, "lengths", rows, "`values` has only {} rows")
     if (found := total(lengths, rows)) != rows:
@@ -139,13 +155,16 @@ def lengths(lengths: Tensor, rows: int) -> None:
         )
 
 
-@_op("Tensor lengths, SymInt width")
+@_op("Tensor lengths, SymInt width", _between)
 def fits(lengths: Tensor, width: int) -> None:
     _within(lengths, "lengths", width, "the padded length is only {}")
     countable(total(lengths, width))
 
 
-@_op("Tensor lengths, Tensor starts, SymInt rows")
+@_op(
+    "Tensor lengths, Tensor starts, SymInt rows",
+    lambda x, starts, rows: (x == 0) | (_between(x, rows) & _between(starts, rows - x)),
+)
 def spans(lengths: Tensor, starts: Tensor, rows: int) -> None:
     _within(lengths, "lengths", rows, "the values have only {} rows")
     countable(total(lengths, rows))
@@ -158,7 +177,12 @@ def spans(lengths: Tensor, starts: Tensor, rows: int) -> None:
         )
 
 
-@_op("Tensor lengths, SymInt? min_length, SymInt? max_length")
+def _are_extremes(lengths: Tensor, low: int | None, high: int | None) -> Tensor:
+    least, most = lengths.min(), lengths.max()
+    return (least == (least if low is None else low)) & (most == (most if high is None else high))
+
+
+@_op("Tensor lengths, SymInt? min_length, SymInt? max_length", _are_extremes)
 def extremes(lengths: Tensor, min_length: int | None, max_length: int | None) -> None:
     claims = ("min_length", min_length, lengths.argmin), ("max_length", max_length, lengths.argmax)
     for name, claimed, find in claims:
@@ -173,7 +197,7 @@ def extremes(lengths: Tensor, min_length: int | None, max_length: int | None) ->
             )
 
 
-@_op("Tensor mask", torch.bool)
+@_op("Tensor mask", lambda x: (x == 0) | (x == 1), torch.bool)
 def binary(mask: Tensor) -> None:
     other = (mask != 0) & (mask != 1)
     if other.any():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.kernels.reference import repeated
 from nestvmap.kernels.transfer import remember_lengths, upload
 
 
@@ -185,10 +186,7 @@ class Partition:
 
     def owners(self, device: torch.device) -> Tensor:
         """(total,): the example that each row belongs to."""
-        return self._cached(
-            ("owners", device),
-            lambda: torch.repeat_interleave(self.on(device), output_size=self.total),
-        )
+        return self._cached(("owners", device), lambda: repeated(self.on(device), self.total))
 
     def positions(self, device: torch.device) -> Tensor:
         """(total,): each row's place within its example."""

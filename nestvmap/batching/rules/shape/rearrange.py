@@ -188,7 +188,7 @@ def _repeated_positions(repeats: Tensor, n: Any) -> Tensor:
     run, device, counts = line.run, line.device, line.packed.long()
     run.require(counts >= 0, "a count is negative")
     size = read_size(run, kernels.segment_sum(counts, line.grid.offsets(device)))
-    rows = torch.repeat_interleave(counts, output_size=size.partition.total)
+    rows = kernels.reference.repeated(counts, size.partition.total)
     return wrap(run, line.grid.coordinate(0, device).index_select(0, rows), (size,), (0,))
 
 
