@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _autograd, _torch
-from nestvmap.batching.registry import Op, resolve
+from nestvmap.batching.registry import NAMES, Op, resolve
 from nestvmap.batching.tensor import operands
 
 Reader = Callable[[int, str, Any], Any]  # an argument by position or name, with its default
@@ -119,6 +120,19 @@ _WRITES: dict[Op, Callable[[Reader], Any]] = {
 }
 
 
+def binding(op: Op) -> Op | None:
+    """For an aten op, the function or method that takes its arguments, if a table names one."""
+    if not isinstance(op, (_torch.OpOverload, _torch.OpOverloadPacket)):
+        return None
+    space, name, *_ = str(op).split(".")
+    known = [*NAMES, getattr(Tensor, name, None)] if name.endswith("_") else list(NAMES)
+    for kind in (types.BuiltinFunctionType, types.MethodDescriptorType):
+        for function in known if space == "aten" else ():
+            if isinstance(function, kind) and function.__name__ == name:
+                return function
+    return None
+
+
 class Traits:
     """The answers for one op. `simple` ops need none of them unless keywords say so."""
 
@@ -137,8 +151,9 @@ class Traits:
         self.needs_real = op in NEEDS_REAL or name in ("__set__", "__delete__")
         self.autograd, self.exposes = op in AUTOGRAD, op in EXPOSES
         seeded = any(torch.Tag.nondeterministic_seeded in o.tags for o in _torch.overloads(op))
-        self._draws = _DRAWS.get(op, (lambda read: True) if seeded else None)
-        self._writes = _WRITES.get(op)
+        function = binding(op) or op
+        self._draws = _DRAWS.get(function, (lambda read: True) if seeded else None)
+        self._writes = _WRITES.get(function)
         schemas = _torch.schemas(op)
         self._schemas = [s for s in schemas if s.is_mutable]
         # Another's op need not return what it writes to, nor have a linear backward.

@@ -28,7 +28,7 @@ from nestvmap.batching.tensor import (
     operands,
 )
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
-from nestvmap.interpreter import ladder, plans
+from nestvmap.interpreter import aten, ladder, plans
 from nestvmap.interpreter.context import Context
 from nestvmap.interpreter.inplace import write_op
 from nestvmap.interpreter.tape import Tape
@@ -58,6 +58,10 @@ class Mode(TorchFunctionMode):
                 run.phase = USER
             if out is not None:
                 return run.checked(op, args, kwargs or {}, out) if plans.CHECKING else out
+        if type(op) in aten.KINDS and run.phase is USER:
+            with self:
+                if (out := aten.call(op, args, kwargs or {})) is not NotImplemented:
+                    return out
         if run.phase is USER:
             return run.user_op(op, args, kwargs or {})
         if run.phase is OP:

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
@@ -72,3 +73,27 @@ def test_what_no_graph_can_hold_is_refused():
     with pytest.raises(NestvmapError, match=r"could not be exported.*torch\.func"):
         torch.export.export(Net(lambda layer, x: torch.func.grad(torch.sum)(x)), inputs(5, 2, 4))
     assert vmap(torch.sum)(jagged([[1], [2, 3]])).tolist() == [1, 5]
+
+
+class Served(nn.Module):
+    def forward(self, values, lengths):
+        def f(x):
+            heads = x.cumsum(0)[None]
+            mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[0]
+            return mixed.sum(0) if len(x) > 1 else -mixed.sum(0)
+
+        return vmap(f)(Jagged.from_lengths(values, lengths))
+
+
+def test_a_program_decomposes_to_torchs_own_ops_and_keeps_its_checks_in_onnx():
+    free = {0: Dim.DYNAMIC}
+    example = torch.randn(9, 4), torch.tensor([2, 4, 3])
+    program = torch.export.export(Served().eval(), example, dynamic_shapes=(free, free))
+    assert "nestvmap.attention" in str(program.graph)
+    served = torch.onnx.export(program, verbose=False)
+    assert "ops.nestvmap" not in str(served.exported_program.graph)
+    values, lengths = torch.randn(14, 4), torch.tensor([2, 7, 2, 3])
+    assert_close(served(values, lengths)[0], Served()(values, lengths))
+    for bad in ([2, 7], [1, 13]):
+        with pytest.raises(Exception, match="out of data bounds"):
+            served(values, torch.tensor(bad))
