@@ -91,15 +91,18 @@ def attention(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
+    noise: Tensor | None,
     q_offsets: Tensor,
     k_offsets: Tensor,
     pair_offsets: Any,
     scale: float,
     causal: bool,
-    max_q: int | None,
-    max_k: int | None,
+    *rest: Any,
 ) -> tuple[Tensor, Tensor]:
     """The second result is for the backward kernel, which a decomposed program does not have."""
+    if noise is not None:
+        layout = q_offsets, k_offsets, pair_offsets
+        return reference.attention(q, k, v, bias, noise, *layout, scale, causal, *rest)
     n, m, group = _longest(q_offsets), _longest(k_offsets), q.shape[1] // max(k.shape[1], 1)
     rows, columns = torch.arange(n, device=q.device)[:, None], torch.arange(m, device=q.device)
     keys = k_offsets.diff()[:, None, None]
