@@ -7,6 +7,7 @@ from support import LENGTHS, NON_EMPTY, batch, check, check_compiled, unruled
 from torch.testing import assert_close
 
 import nestvmap
+from nestvmap.batching.tensor import is_batched
 from nestvmap.testing import assert_matches_loop, strategies
 
 
@@ -124,7 +125,7 @@ def test_the_oracle_takes_sparse_gradients_and_any_nested_tensor():
     late = torch.nested.nested_tensor_from_jagged(torch.randn(9, 3), torch.tensor([2, 3, 3, 7]))
     check(lambda x: x.cumsum(0), late)
     with pytest.raises(AssertionError, match="example 0: the gradient for `x`"):
-        check(lambda x: x if type(x) is torch.Tensor else 2 * x - x.detach(), late)
+        check(lambda x: x if not is_batched(x) else 2 * x - x.detach(), late)
 
 
 @pytest.mark.parametrize("f", [lambda x: x.numpy().sum(), lambda x: torch.special.zeta(x, 2)])
@@ -135,7 +136,7 @@ def test_the_oracle_says_when_the_loop_cannot_differentiate(f):
 
 def test_the_oracle_names_the_first_example_that_differs():
     def wrong_when_batched(change):
-        return lambda x: x if type(x) is torch.Tensor else change(x, (x.shape[0] == 4) * 1.0)
+        return lambda x: x if not is_batched(x) else change(x, (x.shape[0] == 4) * 1.0)
 
     xs = batch(NON_EMPTY)
     with pytest.raises(AssertionError, match="example 3: `result`"):

@@ -1,4 +1,4 @@
-name: Torch versions
+name: Python and torch versions
 
 on:
   schedule:
@@ -15,7 +15,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        version: [oldest, newest] # a job each, as every environment takes several GB
+        # A job each, as every environment takes several GB.
+        version: [oldest, "3.11", "3.12", "3.13", "3.14"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -120,7 +120,7 @@ def where_made(tensor: Tensor) -> Iterator[None]:
 def become(wrapper: Tensor, plain: Tensor) -> None:
     """Turn the very object `wrapper` into `plain`, which must not be used afterwards."""
     _swap(wrapper, plain)
-    wrapper.__class__ = Tensor
+    vars(object)["__class__"].__set__(wrapper, Tensor)  # a wrapper only claims its class
 
 
 def writable(views: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -14,10 +14,10 @@ _HEADER = object.__basicsize__  # holds the reference count
 
 def fingerprints() -> dict[str, Any]:
     """For each, a value that changes with every draw. `getstate` costs more than a small call."""
-    python = random.random.__self__  # type: ignore[attr-defined]
+    python = vars(random)["_inst"]  # a test may mock the functions
     found: dict[str, Any] = {"Python": (_memory(python), python.gauss_next)}
     if (numpy := _numpy()) is not None:
-        found["NumPy"] = _memory(numpy.random.__self__), _memory(numpy.get_bit_generator())
+        found["NumPy"] = _memory(numpy.mtrand._rand), _memory(numpy.get_bit_generator())
     return found
 
 

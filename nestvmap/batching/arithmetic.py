@@ -57,7 +57,9 @@ def _as_python(run: Pass, op: Callable[..., Any], a: Any, b: Any) -> Any:
     elif not (run.plain or _too_slow(run)):
         with _torch.no_torch_function():
             try:
-                return _combine(run, op, a, b)
+                out = _combine(run, op, a, b)
+                is_users = type(out) is Flag and not run.busy and PYTHON.lender is not None
+                return PYTHON.lender.flag(out) if is_users else out
             except Decline:
                 pass
         if not run.depth:

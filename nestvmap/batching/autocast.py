@@ -41,11 +41,6 @@ def _table(rows: dict[str, Policy]) -> dict[Op, Policy]:
     return {op: policy for names, policy in rows.items() for op in resolve(names)}
 
 
-def _present(module: Any, names: str) -> str:
-    """Those of these ops that this version of torch has."""
-    return " ".join(name for name in names.split() if hasattr(module, name.partition(".")[2]))
-
-
 def _cpu_pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Cast:
     widened = mode == "replicate" or (mode == "reflect" and len(pad) < 6)
     return Cast.FLOAT32 if widened else Cast.NONE
@@ -121,7 +116,7 @@ _COMMON: dict[str, Policy] = {
     F.soft_margin_loss F.triplet_margin_loss prod
     """: Cast.FLOAT32,
     "F.multi_head_attention_forward": Cast.INNER,
-    _present(torch.nn.functional, "F.linear_cross_entropy"): Cast.INNER,
+    "F.linear_cross_entropy": Cast.INNER,
     """
     lstm gru rnn_tanh rnn_relu cov corrcoef matrix_power linalg.matrix_power linalg.pinv
     """: Cast.IRREGULAR,
@@ -141,7 +136,7 @@ _CPU = _table(
         linalg.tensorinv linalg.tensorsolve fft.fft fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2
         fft.ifftn fft.ihfft fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn
         """: Cast.FLOAT32,
-        _present(torch, "torch.cholesky torch.qr"): Cast.FLOAT32,
+        "torch.cholesky torch.qr": Cast.FLOAT32,
         "cat stack index_copy": Cast.WIDEST,
         "torch.einsum": Cast.INNER,
         "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": Cast.IRREGULAR,

@@ -26,6 +26,7 @@ from nestvmap.batching.state import THREAD, Pass, current, outlived
 
 class _Python(threading.local):
     lender: Any = None  # in an eager pass: what lets `len`, `item` and the like give a `Number`
+    exact = False  # the user's code could tell one from a real number, so it gets none
 
 
 PYTHON = _Python()
@@ -35,6 +36,8 @@ class Number:
     """One number per example, in `values`. It claims the class that it has in the loop."""
 
     kind: type
+    run: Pass
+    values: Tensor
     canonical: Any = None  # the equal number that ops get instead, if there is one
     known: Any = None  # its value, once all examples are seen to agree
     stays = False  # the function has stored it, and it is the one example's
@@ -63,6 +66,9 @@ class Number:
         if name.startswith("__") or not hasattr(self.kind, name):
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
         return getattr(self.item(), name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.kind)
 
     def expire(self) -> None:
         if self.caches:  # the first to expire does it for all, as a key may hold several

@@ -171,7 +171,7 @@ class LoopOnly(Reason):
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (
         "batched, it raised {}",
-        "If the loop does not raise, the code may test type(x) or type(n); use isinstance.",
+        "If the loop does not raise, some code may take only real tensors or numbers.",
     )
     TOO_MANY_GROUPS = "the batch splits into too many groups", "Remove the cause of the split."
 

@@ -70,11 +70,12 @@ class _Rules(dict[Op, Rule]):
 RULES: dict[Op, Rule] = _Rules()
 FOREIGN: dict[str, Callable[[Op], Op]] = {}
 NAMES: dict[Op, str] = {}
+ABSENT: set[str] = set()  # the names that this torch has no op for, where a test looks for typos
 MODULES: dict[str, str] = {}  # from a name as registered to the module of its rule, for the docs
 
 
 def resolve(names: str) -> list[Op]:
-    """The ops with these space-separated names."""
+    """The ops with these space-separated names. Any release may remove one."""
     ops = []
     for name in names.split():
         prefix, _, last = name.rpartition(".")
@@ -83,8 +84,8 @@ def resolve(names: str) -> list[Op]:
         places = {p: known.get(p) or operator.attrgetter(p)(torch) for p in prefixes}
         found = {p: getattr(place, last) for p, place in places.items() if hasattr(place, last)}
         found = {p: op for p, op in found.items() if callable(op) or p == "Tensor"}
-        if not found and not last.startswith("_"):  # a private op may go in any release
-            raise LookupError(f"torch has no op named {name}")
+        if not found:
+            ABSENT.add(name)
         for place, op in found.items():
             op = op if callable(op) else op.__get__  # a property arrives as its getter
             NAMES.setdefault(op, f"{'' if place in known else 'torch.'}{place}.{last}")

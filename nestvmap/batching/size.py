@@ -27,14 +27,18 @@ class Size(Number, torch.SymInt):  # type: ignore[misc, override]
     """
 
     kind = int
+    partition: Partition
+    low: Any
+    high: Any
+    terms: algebra.Terms
+    total: Any  # when traced: the sum, if known without reading values
+    guarded: algebra.Bounds  # when traced: bounds that a graph can guard on
 
     def __init__(self, run: Pass, partition: Partition, bounds: algebra.Bounds) -> None:
         super().__init__(run, partition.host.to(run.host))
         self.partition = partition
         self.low, self.high = bounds
-        self.terms: algebra.Terms = {(next(_SERIALS),): 1}
-        self.total: Any = None  # when traced: the sum, if known without reading values
-        self.guarded: algebra.Bounds = bounds  # when traced: bounds that a graph can guard on
+        self.terms, self.total, self.guarded = {(next(_SERIALS),): 1}, None, bounds
         run.cache.setdefault(frozenset(self.terms.items()), self)
 
     def stand_for(self, size: Size) -> None:

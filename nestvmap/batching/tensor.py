@@ -13,14 +13,12 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.grid import Grid, grid_of
-from nestvmap.batching.number import Number, exact
+from nestvmap.batching.number import PYTHON, Number, exact
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Size, make_size
 from nestvmap.batching.state import CLOSED, OP, THREAD, Pass, outlived
 from nestvmap.nested import Jagged, Partition
-
-EXACT_SIZES = "exact sizes"  # in a pass's notes: true while the user's code needs real ints
 
 
 class BatchedNested(Tensor):
@@ -31,6 +29,7 @@ class BatchedNested(Tensor):
     is just (batch, *dims). Nothing ever writes into `packed`: a write replaces it (see `alias`).
     """
 
+    __class__ = Tensor  # type: ignore[assignment]  # as in the loop; an input has its own
     run: Pass = None  # type: ignore[assignment]
     packed: Tensor
     dims: tuple[Any, ...]
@@ -99,7 +98,7 @@ class BatchedNested(Tensor):
         run = self.run
         if run is None or run.phase is CLOSED:
             raise outlived("tensor")
-        if run.notes and run.phase is not OP and run.notes.get(EXACT_SIZES):
+        if run.phase is not OP and PYTHON.exact:
             return torch.Size(map(exact, self.dims))
         return torch.Size(self.dims)
 
@@ -127,9 +126,6 @@ class BatchedNested(Tensor):
         if not self.shape:
             raise TypeError("iteration over a 0-d tensor")
         return iter(self.unbind(0))
-
-    def __hash__(self) -> int:
-        return id(self)
 
 
 def wrap(

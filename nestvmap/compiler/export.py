@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from nestvmap.errors import NestvmapError
 from nestvmap.kernels.portable import provided
 from nestvmap.nested import Partition
 from nestvmap.python.numbers.lender import Lender
-from nestvmap.python.numbers.plans import Plan
+from nestvmap.python.numbers.plans import Plan, reach
 from nestvmap.python.state import fields, trees
 
 
@@ -49,13 +48,9 @@ class _Lender(Lender):
 
     def __init__(self, run: Pass, f: Any) -> None:
         super().__init__(run, f)
-        self.plan = Plan(f)  # not the eager one, as torch has replaced `min` and `max` for now
-
-    def __enter__(self) -> Lender:
-        if sys.getprofile() is None:
-            self._learning = True
-            sys.setprofile(self._profile)
-        return super().__enter__()
+        self.plan = Plan(reach(f))  # not the eager one, as torch has replaced `min` and `max`
+        self.plan.watches = True
+        self.plan.lend()
 
     def in_op(self, run: Pass) -> bool:
         return run.depth > 0  # a traced pass is always busy

@@ -96,7 +96,7 @@ class Flow:
         handlers = listing.exception_entries  # type: ignore[attr-defined]
         starts = [(0, 0), *((e.target, e.depth + 1 + e.lasti) for e in handlers)]
         pending = [(self._place(at), [_NOWHERE] * depth) for at, depth in starts]
-        self.known = _LISTED.issuperset(names_in(code)) and self._trace(pending)
+        self.known = is_listed(code) and self._trace(pending)
         if not self.known:
             self.inputs.clear()
             self.users = defaultdict(lambda: set(_NOWHERE))
@@ -192,6 +192,11 @@ class Flow:
             return self.path(second)  # before Python 3.13, an empty slot comes first
         return self.path(first) if other.name == "PUSH_NULL" else None
 
+    def arguments(self, i: int) -> list[Slot]:
+        """What the call at step `i` passes, or nothing if it has starred arguments."""
+        ends = {"CALL": None, "CALL_KW": -1}
+        return self.inputs[i][2 : ends.get(self.steps[i].name, 2)]
+
     def keyword(self, i: int, name: str) -> Slot | None:
         """What the call at step `i` passes by this name, or None if it surely passes nothing."""
         given, kind = self.inputs[i], self.steps[i].name
@@ -226,6 +231,10 @@ class Flow:
 def names_in(code: CodeType) -> set[str]:
     """The kinds of instruction that some code has. This is far cheaper than its `Flow`."""
     return {dis.opname[op] for op in set(code.co_code[::2])}
+
+
+def is_listed(code: CodeType) -> bool:
+    return names_in(code) <= _LISTED
 
 
 def _steps(op: dis.Instruction, code: CodeType) -> list[Step]:

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from nestvmap._compat._registry import MISSING, NAMES, PATCHES, Feature
+from nestvmap.batching.registry import ABSENT
 from nestvmap.compiler import tracer  # noqa: F401  (it looks up Dynamo's names)
 from nestvmap.control import hooks
 
@@ -79,3 +80,20 @@ def test_missing_names_cost_only_their_feature(outcomes):
                 assert result == "right" or result.startswith("slow"), where
             else:
                 assert result == "right", where
+
+
+def test_every_op_that_is_named_exists():
+    in_some = {"torch.cholesky", "torch.qr", "F.linear_cross_entropy"}  # of the supported releases
+    assert not {name for name in ABSENT - in_some if not name.rpartition(".")[2].startswith("_")}
+
+
+def test_the_import_survives_the_removal_of_deprecated_ops():
+    source = """if True:
+        import torch
+        for name in "chain_matmul ger lu_solve norm range svd triangular_solve lu".split():
+            vars(torch).pop(name, None)
+        del torch.nn.functional.upsample, torch.Tensor.storage
+        import nestvmap
+        assert nestvmap.vmap(torch.sum)([torch.ones(2), torch.ones(3)]).tolist() == [2, 3]
+    """
+    subprocess.run([sys.executable, "-c", source], cwd=HERE.parent.parent, check=True)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import nestvmap
 from nestvmap import explain, vmap
+from nestvmap.batching.tensor import is_batched
 
 
 class Growing(nn.Module):
@@ -154,7 +155,7 @@ def test_a_pass_that_is_taken_back_leaves_no_swapped_weight_or_removed_hook():
         handle = module.register_forward_hook(lambda *args: args[2] * 2)
         y = functional_call(module, {"weight": x[:1].expand(2, 2), "seen": x.sum()}, x)
         handle.remove()
-        if type(x) is not torch.Tensor:
+        if is_batched(x):
             raise ValueError("only when batched")
         return y
 
@@ -227,7 +228,7 @@ def half_run(self, x):
     handle = self.child.register_forward_hook(lambda *args: args[2] * 2)
     self.items.append(1)
     y = self.child(x) * len(self.items)
-    if type(x) is not torch.Tensor:
+    if is_batched(x):
         raise ValueError("only when batched")
     handle.remove()
     return y * self.items.pop()

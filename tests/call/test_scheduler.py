@@ -36,7 +36,7 @@ DIVERGENT = {
     "if on a value": lambda x: x if (x > 0).all() else -x,
     "range": lambda x: sum(x[i] * i for i in range(x.shape[0])),
     "iteration": lambda x: torch.stack([row * 2 for row in x]),
-    "len as a value": lambda x: x * sum(map(len, [x])),
+    "len as a value": lambda x: max([x], key=len),
     "item as an index": lambda x: x * list(range(30))[x.argmax().item()],
     "tolist": lambda x: x * sum((x > 0).tolist()),
     "min of two types": lambda x: x * min(2.5, x.shape[0]),

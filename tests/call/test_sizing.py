@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import nestvmap
 from nestvmap import explain, vmap
 from nestvmap.batching import budget
+from nestvmap.batching.tensor import is_batched
 from nestvmap.call import outputs
 from nestvmap.nested import heap
 
@@ -55,8 +56,8 @@ def test_the_largest_buffer_does_not_grow_with_the_batch():
 @pytest.mark.parametrize("container", [list, nestvmap.jagged])
 def test_large_examples_run_alone_and_keep_their_ragged_dims(container):
     xs, kinds = batch((2**18, 2**18 + 1, 2**18 + 2), 2), []
-    out = vmap(lambda x: (kinds.append(type(x)), x[:5])[1], fallback="error")(container(xs))
-    assert kinds[1:] == [torch.Tensor] * 2 and isinstance(out, nestvmap.Jagged)
+    out = vmap(lambda x: (kinds.append(is_batched(x)), x[:5])[1], fallback="error")(container(xs))
+    assert kinds[1:] == [False] * 2 and isinstance(out, nestvmap.Jagged)
     assert_close(list(out), [x[:5] for x in xs])
 
 
@@ -146,7 +147,7 @@ def test_progress(capsys):
 def kinds_seen(f, xs):
     kinds = []
     with torch.no_grad():
-        out = vmap(lambda x: (kinds.append(type(x) is torch.Tensor), f(x))[1])(xs)
+        out = vmap(lambda x: (kinds.append(not is_batched(x)), f(x))[1])(xs)
         assert_close(list(out), [f(x) for x in xs])
     return kinds
 

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import nestvmap
 from nestvmap import explain, vmap
 from nestvmap.batching import budget
+from nestvmap.batching.tensor import is_batched
 
 W = torch.randn(2, 2, requires_grad=True)
 LAYER = nn.TransformerEncoderLayer(2, 1, 4, dropout=0.0)
@@ -67,7 +68,7 @@ class Scaled(torch.autograd.Function):
 class Clipped(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        assert type(x) in (torch.Tensor, nn.Parameter) and x.ndim == 2
+        assert not is_batched(x) and x.ndim == 2
         return x.view_as(x)
 
     @staticmethod

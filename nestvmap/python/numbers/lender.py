@@ -15,17 +15,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from nestvmap._compat import _symbols, _torch
+from nestvmap.batching import arithmetic
 from nestvmap.batching.memory import alias
-from nestvmap.batching.number import PYTHON, Number, Real, held_by
+from nestvmap.batching.number import PYTHON, Flag, Number, Real, held_by
 from nestvmap.batching.reasons import Divergence, LoopOnly
-from nestvmap.batching.signals import Split
+from nestvmap.batching.signals import Rerun, Split
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD, Fact, Pass
-from nestvmap.batching.tensor import EXACT_SIZES, to_batch
+from nestvmap.batching.tensor import to_batch
 from nestvmap.python.bytecode import flow_of
-from nestvmap.python.numbers import sites, strict, text  # noqa: F401
-from nestvmap.python.numbers.plans import plan_for, shadow_for, takes_numbers
-from nestvmap.python.numbers.shadows import Shadow
+from nestvmap.python.numbers import guards, shadows, sites, text  # noqa: F401
+from nestvmap.python.numbers.plans import Load, gets_twin, plan_for, takes_numbers
 from nestvmap.python.numbers.twins import TWINS, broadcast_shapes
 from nestvmap.python.state.reach import reachable
 from nestvmap.report import user_line
@@ -33,6 +33,11 @@ from nestvmap.report import user_line
 # One step of arithmetic on per-example numbers costs about as much as this many small plain ops.
 STEP_COST = 8
 FREE_STEPS = 100
+_OTHER = Load.OTHER
+
+
+def _bypass() -> Rerun:
+    return Rerun(LoopOnly.BYPASS, "size")
 
 
 class Lender:
@@ -41,40 +46,78 @@ class Lender:
         _symbols.patch_broadcast_shapes(broadcast_shapes)
         self.lent = False
         self.steps = 0
-        self._added: set[Shadow] = set()
-        self._learning = False
+        self._passed_over: set[str] = set()  # files
+        self._watching = self._learnt = False
 
     def __enter__(self) -> Lender:
-        self._outer, PYTHON.lender = PYTHON.lender, self
-        self._add_shadows()
-        if self.plan.strict and sys.gettrace() is None:
-            sys.settrace(strict.trace)
+        self._outer = PYTHON.lender, PYTHON.exact, shadows.HERE.finds
+        try:
+            PYTHON.lender, shadows.HERE.finds = self, self._finds
+            if self.plan.watches:
+                self._watch()
+            self._shadow()
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if sys.gettrace() is strict.trace:
-            sys.settrace(None)
-        if self._learning and sys.getprofile() == self._profile:
+        PYTHON.lender, PYTHON.exact, shadows.HERE.finds = self._outer
+        if self._watching and sys.getprofile() == self._profile:
             sys.setprofile(None)
-        PYTHON.lender = self._outer
-        for shadow in self._added:
-            shadow.remove()
-        if self.lent:
-            stored = self.run.cause is not None and self.run.cause.reason is LoopOnly.SIZE_AS_KEY
-            self.plan.refused |= stored or (error is not None and strict.is_about_disguise(error))
+        shadows.remove(self)
+        plan, run = self.plan, self.run
+        plan.watches = self._learnt and self._watching  # until a pass runs no new code
+        if not run.traced:
+            plan.exact |= guards.is_refusal(error) or str(run.spoiled) == str(_bypass())
+            plan.refused |= self.lent and getattr(run.cause, "reason", None) is LoopOnly.SIZE_AS_KEY
 
-    def _add_shadows(self) -> None:
-        for shadow in self.plan.shadows - self._added:
-            shadow.add()
-            self._added.add(shadow)
+    def _shadow(self) -> None:
+        PYTHON.exact = self.plan.exact and not self.run.traced
+        shadows.add(self, self.plan.shadows.values())
+
+    def _watch(self) -> None:
+        """Learn of each code as it is called. A profiler has the only hook for that."""
+        if sys.getprofile() is None:
+            self._watching = True
+            sys.setprofile(self._profile)
+        elif not self._watching:
+            self.plan.learn_all()
+
+    def _profile(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if event == "call" and frame.f_code.co_filename not in self._passed_over:
+            if not takes_numbers(frame.f_globals):
+                self._passed_over.add(frame.f_code.co_filename)
+            elif THREAD.run is not None and not self.in_op(THREAD.run):
+                self._learn(frame)
 
     def _learn(self, frame: types.FrameType) -> None:
-        self.plan.learn(frame.f_code, frame.f_globals)
-        self._add_shadows()
+        if self.plan.learn(frame.f_code, frame.f_globals):
+            self._learnt = True
+            self._shadow()
 
-    def calls_at(self, frame: types.FrameType) -> str | None:
-        """The name that a frame is loading, if it should get the twin."""
-        return self.plan.sites.get((id(frame.f_code), frame.f_lasti))
+    def _finds(self, name: str) -> bool:
+        """Whether the frame that looks up this name gets its shadow."""
+        load = self.plan.load(sys._getframe(1), name)
+        if load is _OTHER or (run := THREAD.run) is None or self.in_op(run):
+            return False
+        if load is Load.CALL:
+            return True
+        if run.traced:
+            return False
+        error, has_numbers = sys.exception(), self.run.batch.numbers and not PYTHON.exact
+        doubt = has_numbers and (load is Load.BLIND or guards.may_be_refusal(error))
+        if doubt or load is Load.UNKNOWN or guards.is_refusal(error):
+            self.run.spoil(_bypass())
+        return False
+
+    def flag(self, flag: Flag) -> Any:
+        """A bool that differs between examples, or a real one where it might meet `is True`."""
+        frame: Any = sys._getframe(1)
+        while frame.f_globals is vars(arithmetic):
+            frame = frame.f_back
+        kept = not self.plan.compares or self.run.repeating or sites.keeps_disguise(frame)
+        return flag if kept else flag.item(Divergence.SIZE_CONDITION)
 
     def in_op(self, run: Pass) -> bool:
         return run.busy
@@ -82,7 +125,7 @@ class Lender:
     def may_lend(self, run: Pass) -> bool:
         """With `split="error"` there is no budget, and no other way to go on."""
         refused = self.plan.refused and self.run.budget
-        return not (refused or run.plain or run.notes.get(EXACT_SIZES) or self._in_checkpoint())
+        return not (refused or run.plain or PYTHON.exact or self._in_checkpoint())
 
     def _in_checkpoint(self) -> bool:
         """Its code runs again in the backward pass, where there is no lender."""
@@ -118,27 +161,24 @@ class Lender:
         """
         frame, plan = sites.caller(), self.plan
         code, scope = frame.f_code, frame.f_globals
-        if plan.knows(code, scope) or not (takes_numbers(scope) and self.may_lend(run)):
+        known = plan.lends and (id(code), id(scope)) in plan.known
+        if known or not (takes_numbers(scope) and self.may_lend(run)):
             return
         flow = flow_of(code)
-        i = flow.at(frame)
-        if not shadow_for(flow, i, scope) or (values == values[0]).all():
+        path = flow.callee(flow.at(frame))
+        if id(function := flow.value(path, frame)) not in TWINS or (values == values[0]).all():
             return
-        if id(function := flow.called(i, frame)) not in TWINS:
+        if path is None or not gets_twin(flow, path.root, frame):
             return
+        plan.lend()
         outer: Any = frame
         while outer is not None and not sites.is_entry(outer):
-            self._learn(outer)
+            plan.learn(outer.f_code, outer.f_globals)
             outer = outer.f_back
-        if sys.getprofile() is None:
-            self._learning = True
-            sys.setprofile(self._profile)
+        self._watch()
+        self._shadow()
         name = f"{function.__name__}()"
         run.leave_batch(Split(Divergence.PYTHON_RESULT, range(run.count), name, once=True))
-
-    def _profile(self, frame: types.FrameType, event: str, arg: Any) -> None:
-        if event == "call" and THREAD.run is not None and not self.in_op(THREAD.run):
-            self._learn(frame)
 
     def recall(self) -> bool:
         """Call when the pass holds no more values. Returns whether the function has kept a number.

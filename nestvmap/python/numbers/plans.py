@@ -1,32 +1,34 @@
-"""What has been learnt about a function: which of the calls in its code need a twin."""
+"""Which names in a function's code need a shadow, and what a pass does when it loads one."""
 
 from __future__ import annotations
 
-import builtins
+import enum
 import functools
-import math
-import os
+import inspect
 import sys
 import types
-import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
 
+from nestvmap.python import bytecode
 from nestvmap.python.bytecode import Flow, flow_of
-from nestvmap.python.numbers import strict
-from nestvmap.python.numbers.shadows import MATH_MODULE, Builtin, Imported, Shadow
-from nestvmap.python.numbers.twins import MATH, TWINS
+from nestvmap.python.numbers import guards, sites
+from nestvmap.python.numbers.guards import ARGUMENTS, GUARDS, REFUSALS, is_strict
+from nestvmap.python.numbers.shadows import Scope, look_up
+from nestvmap.python.numbers.twins import TWINS
 
-Scope = dict[str, Any]
 # These call `int` and `float` to get what their C code takes.
 _WANT_REAL = sys.stdlib_module_names | {"nestvmap", "torch", "numpy", "scipy"}
-_BUILTINS = frozenset(("len", "int", "float", "min", "max"))
-_FUNCTIONS = {id(twin): twin.__wrapped__ for twin in TWINS.values()}  # type: ignore[attr-defined]
-_LEARNT: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 _PLANS: dict[Any, Plan] = {}
 MOST_PLANS = 1024
+# A library's model can reach hundreds of modules, and runs code in a dozen.
+MOST_SCOPES = 8
+# Without the GIL, other threads would see a scope while it is being filled.
+_MAY_SHADOW = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 def takes_numbers(scope: Scope) -> bool:
@@ -34,66 +36,191 @@ def takes_numbers(scope: Scope) -> bool:
     return str(scope.get("__name__")).partition(".")[0] not in _WANT_REAL
 
 
+class Load(enum.Enum):
+    """What it means that some code is loading a name that has a shadow."""
+
+    OTHER = "nothing"
+    CALL = "it will call a function that has a twin"
+    HANDLER = "it may be about to swallow an error"
+    BLIND = "it could tell a stand-in from a real number unseen"
+    UNKNOWN = "it could tell any stand-in, as its bytecode is not known"
+
+
+class Callee:
+    """The value of a shadow. The code that finds it goes straight on to call it or an attribute."""
+
+    def __init__(self, find: Any) -> None:
+        self.__find = find
+
+    def __getattr__(self, name: str) -> Callee:
+        found = getattr(self.__find(), name)
+        return Callee(lambda: found)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.__find()
+        return (_twin_of(function) or function)(*args, **kwargs)
+
+
+def _twin_of(function: Any) -> Any:
+    twin = TWINS.get(id(function)) or GUARDS.get(id(function))
+    return twin or (is_strict(function) and functools.partial(guards.on_real_numbers, function))
+
+
 class Plan:
-    def __init__(self, f: Any) -> None:
-        self.sites: dict[tuple[int, int], str] = {}  # by a code's id and an offset: the name called
-        self.codes: dict[tuple[int, int], types.CodeType] = {}  # by its id and its globals'
-        self.shadows: frozenset[Shadow] = frozenset()
-        self.refused = False  # its numbers must be real, as it keeps them or computes a lot
-        self.strict = False  # it may call something that takes only a real number
-        for code, scope, cells in _reach(f):
-            if code in _LEARNT:
-                self.learn(code, scope)
-            library = f"{os.sep}site-packages{os.sep}" in code.co_filename
-            self.strict = self.strict or (not library and strict.suspect(code, scope, cells))
+    """The shadows for the code that a function can reach.
 
-    def knows(self, code: types.CodeType, scope: Scope) -> bool:
-        return (id(code), id(scope)) in self.codes
+    If that is in many modules, they get none until a pass that is watched has run code of theirs.
+    """
 
-    def learn(self, code: types.CodeType, scope: Scope) -> None:
-        """Give a twin to each call in this code that has one."""
-        if self.knows(code, scope) or not takes_numbers(scope):
+    def __init__(self, codes: Iterable[tuple[CodeType, Scope]]) -> None:
+        self.shadows: dict[int, tuple[Scope, dict[str, Callee]]] = {}  # by the id of the scope
+        self.refused = False  # `len` and `item` give real numbers, as it computes a lot with them
+        self.exact = False  # all its numbers are real, as it could tell
+        self.known: dict[tuple[int, int], tuple[CodeType, Scope]] = {}  # by their ids
+        self._waiting: dict[int, list[tuple[CodeType, Scope]]] = defaultdict(list)
+        self._loads: dict[tuple[int, int], tuple[Load, str, CodeType]] = {}
+        for code, scope in codes:
+            if takes_numbers(scope):
+                self._waiting[id(scope)].append((code, scope))
+        self._home = next(iter(self._waiting), None)
+        self.watches = len(self._waiting) > MOST_SCOPES
+        self.lends = not self.watches  # `len` and the like have shadows, which cost some time
+        self.learn_all(None if self.lends else 1)
+
+    def learn_all(self, most: int | None = None) -> None:
+        for codes in list(self._waiting.values())[:most]:
+            self.learn(*codes[0])
+
+    def learn(self, code: CodeType, scope: Scope) -> bool:
+        """Take in this code and the rest of its module. Returns whether it is new."""
+        if (id(code), id(scope)) in self.known or not takes_numbers(scope):
+            return False
+        for each, _ in [*self._waiting.pop(id(scope), ()), (code, scope)]:
+            self.known[id(each), id(scope)] = each, scope
+            self._shadow(each, scope)
+        return True
+
+    def lend(self) -> None:
+        self.lends = True
+        for code, scope in list(self.known.values()):
+            self._shadow(code, scope)
+
+    def _shadow(self, code: CodeType, scope: Scope) -> None:
+        names, handled = code.co_names, _handled(code, scope)
+        if id(scope) == self._home and (handled is None or sites.probes_a_number(code)):
+            self.exact = True
+        for name in names:
+            x = look_up(scope, name)
+            watched = x is not None and (handled is None or name in handled)
+            wanted = self._wants(x) and not (id(x) in GUARDS and sites.asks_in_vain(code, name))
+            if watched or wanted or self._within(x, names):
+                self._add(scope, name)
+        for name in sys.modules.keys() & {*code.co_varnames, *code.co_freevars, *code.co_cellvars}:
+            for attribute in self._within(module := sys.modules[name], names):  # a local import
+                self._add(vars(module), attribute)
+
+    def _wants(self, x: Any) -> bool:
+        return id(x) in GUARDS or is_strict(x) or (self.lends and id(x) in TWINS)
+
+    def _within(self, x: Any, names: Iterable[str]) -> list[str]:
+        """Those of these names that have a twin in `x`, if it is a module."""
+        is_module = type(x) is types.ModuleType
+        return [name for name in names if self._wants(vars(x).get(name))] if is_module else []
+
+    def _add(self, scope: Scope, name: str) -> None:
+        if not _MAY_SHADOW():
+            self.exact = True
             return
-        names = code.co_names
-        if any(n in _BUILTINS or n in MATH or _imported(scope, n) for n in names):
-            flow = flow_of(code)
-            for i in flow.calls:
-                if found := shadow_for(flow, i, scope):
-                    step = flow.steps[found[0]]
-                    self.sites[id(code), step.offset] = step.value
-                    self.shadows |= {found[1]}
-            _LEARNT.add(code)
-        self.codes[id(code), id(scope)] = code
+        entries = self.shadows.get(id(scope), (scope, {}))[1]
+        if name not in entries:  # another thread may be reading the old tables
+            callee = Callee(functools.partial(look_up, scope, name))
+            self.shadows = self.shadows | {id(scope): (scope, entries | {name: callee})}
+
+    def load(self, frame: FrameType, name: str) -> Load:
+        """What it means that a frame looks this name up."""
+        key = id(frame.f_code), frame.f_lasti
+        if (found := self._loads.get(key)) is None:
+            # Working it out may look names up in that frame's scope, but from our own frames.
+            found = self._loads[key] = (*_load(frame, name), frame.f_code)
+        return found[0] if found[1] in (name, None) else Load.OTHER
+
+    @functools.cached_property
+    def compares(self) -> bool:
+        """Whether it may use `is`."""
+        codes = (code for code, _ in list(self.known.values()))
+        return bool(self._waiting) or any(map(sites.may_compare, codes))
 
 
-def _imported(scope: Scope, name: str) -> Any:
-    found = scope.get(name)
-    found = _FUNCTIONS.get(id(found), found)
-    return found if id(found) in TWINS and type(found) is not type else None
+def _load(frame: FrameType, name: str) -> tuple[Load, Any]:
+    code, scope = frame.f_code, frame.f_globals
+    if not takes_numbers(scope):
+        return Load.OTHER, None
+    flow = flow_of(code)
+    if not flow.known:
+        return Load.UNKNOWN if id(look_up(scope, name)) in GUARDS else Load.BLIND, name
+    if (handled := _handled(code, scope)) is None:
+        return Load.BLIND, name
+    i = flow.at(frame)
+    kind, name = flow.steps[i][:2]
+    if kind not in ("LOAD_GLOBAL", *bytecode.ATTRIBUTES):
+        return Load.OTHER, None
+    if gets_twin(flow, i, frame):
+        return Load.CALL, name
+    return Load.HANDLER if name in handled else Load.OTHER, name
 
 
-def shadow_for(flow: Flow, i: int, scope: Scope) -> tuple[int, Shadow] | None:
-    """The step that loads what step `i` calls, and what would make that a twin."""
-    if (path := flow.callee(i)) is None or _feeds_range(flow, i):
-        return None
-    kind, name = flow.steps[path.root][:2]
-    if path.attributes:
-        last = path.attributes[-1]
-        is_math = name == "math" or scope.get(name) is math
-        known = is_math and len(path.attributes) == 1 and flow.steps[last].value in MATH
-        return (last, MATH_MODULE) if known else None
-    if kind != "LOAD_GLOBAL":
-        return None
-    if name in _BUILTINS and name not in scope and id(getattr(builtins, name)) in TWINS:
-        return path.root, Builtin.of(scope, name, getattr(builtins, name))
-    function = _imported(scope, name)
-    return None if function is None else (path.root, Imported.of(scope, name, function))
+def gets_twin(flow: Flow, i: int, frame: FrameType) -> bool:
+    """Whether step `i` is part of an expression that is only called, and that has a twin."""
+    for call in flow.calls:
+        path, given = flow.callee(call), flow.arguments(call)
+        mapped = len(given) > 1 and given[0] == {i} and flow.value(path, frame) is map
+        path = bytecode.Path(i) if mapped else path
+        if path is None or i not in (steps := {path.root, *path.attributes}):
+            continue
+        function = flow.value(path, frame)
+        if not _twin_of(function) or any(flow.users[j] - steps - {call} for j in steps):
+            return False
+        if id(function) in ARGUMENTS:
+            return len(given) - mapped == ARGUMENTS[id(function)]
+        return id(function) not in TWINS or not _feeds_range(flow, call)
+    return False
 
 
 def _feeds_range(flow: Flow, i: int) -> bool:
     """`range(len(x))` splits the batch whatever `len` gives."""
     paths = [flow.callee(user) for user in flow.users[i]]
     return bool(paths) and all(p and flow.steps[p.root].value == "range" for p in paths)
+
+
+def _handled(code: CodeType, scope: Scope) -> set[str] | None:
+    """The globals that code loads before it swallows the refusal of a stand-in.
+
+    None if it is blind: it could tell a per-example number from a real one, and load no name.
+    """
+    if not bytecode.is_listed(code) or sites.compares_sizes(code) or sites.has_bare_except(code):
+        return None
+    if code.co_name == "__exit__" or "suppress" in code.co_names:
+        named = {name for name in code.co_names if _may_catch(look_up(scope, name), False)}
+        if named:
+            return named if code.co_name == "__exit__" else None
+    found = set()
+    for name, *attributes in sites.caught(code):
+        if name is None:
+            return None
+        x = look_up(scope, name)
+        for attribute in attributes:
+            x = inspect.getattr_static(x, attribute, None)
+        if _may_catch(x, True):
+            found.add(name)
+    return found
+
+
+def _may_catch(x: Any, if_unknown: bool) -> bool:
+    if type(x) is tuple:
+        return any(_may_catch(part, if_unknown) for part in x[:16])
+    if not issubclass(type(x), type):
+        return if_unknown
+    return issubclass(x, (TypeError, ValueError)) or any(x in error.__mro__ for error in REFUSALS)
 
 
 def plan_for(f: Any) -> Plan:
@@ -104,7 +231,7 @@ def plan_for(f: Any) -> Plan:
     if (plan := _PLANS.get(key)) is None:
         if len(_PLANS) >= MOST_PLANS:
             _PLANS.clear()
-        plan = _PLANS[key] = Plan(f)
+        plan = _PLANS[key] = Plan(reach(f))
     return plan
 
 
@@ -127,7 +254,7 @@ def _cells(f: types.FunctionType) -> list[Any]:
     return found
 
 
-def _reach(f: Any) -> Iterator[tuple[types.CodeType, Scope, list[Any]]]:
+def reach(f: Any) -> Iterator[tuple[types.CodeType, Scope]]:
     """The code that `f` is likely to run. This looks into no container, as one may be huge."""
     pending, seen = [f], {}
     while pending:
@@ -143,7 +270,7 @@ def _reach(f: Any) -> Iterator[tuple[types.CodeType, Scope, list[Any]]]:
             for code in codes:
                 codes += [c for c in code.co_consts if type(c) is types.CodeType]
                 pending += map(x.__globals__.get, code.co_names)
-                yield code, x.__globals__, cells
+                yield code, x.__globals__
         elif kind is types.MethodType:
             pending += x.__func__, x.__self__
         elif kind is functools.partial:

@@ -1,106 +1,99 @@
-"""Three ways to make a name mean a twin for as long as some thread's pass needs it.
+"""Entries in a module's globals that only one thread finds, and only at the places that it picks.
 
-The first two answer only that thread, and only where the name is being called. So `int` is still a
-type in `isinstance(n, int)`, and other threads and Dynamo find what they always do.
+So `int` is still a type in `isinstance(n, int)`, and other threads and Dynamo find what they always
+do. A look-up compares the name with a `Key` first, and the key asks the thread.
 """
 
 from __future__ import annotations
 
-import math
-import sys
+import builtins
+import collections
+import functools
+import operator
 import threading
-import types
-import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from nestvmap.batching.number import PYTHON
-from nestvmap.python.numbers.twins import MATH, TWINS
+Scope = dict[str, Any]
+NEVER = frozenset[str]().__contains__
 
+
+class _Thread(threading.local):
+    finds: Callable[[str], bool] = NEVER  # is called from the frame that looks the name up
+
+
+HERE = _Thread()
 _LOCK = threading.RLock()
-_KNOWN: weakref.WeakValueDictionary[Any, Shadow] = weakref.WeakValueDictionary()
+
+
+class Key(str):
+    """With `NEVER`, comparing one runs no Python code, and so lets no other thread in."""
+
+    here = HERE
+    __hash__ = str.__hash__
+    __eq__ = property(operator.attrgetter("here.finds"))  # type: ignore[assignment]
+
+
+_key = functools.cache(Key)
+
+
+def look_up(scope: Scope, name: str) -> Any:
+    return scope.get(name, vars(builtins).get(name))
 
 
 class Shadow:
-    """Between `add` and `remove`, `name` in `scope` gives the twin of `function`."""
+    """The entries that the running passes have added to one scope."""
 
-    def __init__(self, scope: dict[str, Any], name: str, function: Any) -> None:
-        self.scope, self.name, self.function = scope, name, function
-        self.passes = 0
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.users = scope, set[object]()
+        self.entries: dict[str, Any] = {}
 
-    @classmethod
-    def of(cls, scope: dict[str, Any], name: str, function: Any) -> Shadow:
-        with _LOCK:
-            return _KNOWN.setdefault((cls, id(scope), name, function), cls(scope, name, function))
+    def add(self, user: object, entries: dict[str, Any]) -> None:
+        self.users.add(user)
+        if not entries.keys() <= self.entries.keys():
+            self.entries |= entries
+            self._rewrite(self.entries)
 
-    def add(self) -> None:
-        with _LOCK:
-            self.passes += 1
-            if self.passes == 1:
-                self._show()
+    def remove(self, user: object) -> None:
+        self.users.discard(user)
+        if not self.users:
+            self._rewrite({})
+            del _SHADOWS[id(self.scope)]
 
-    def remove(self) -> None:
-        with _LOCK:
-            self.passes -= 1
-            if not self.passes:
-                self._hide()
+    def _rewrite(self, entries: dict[str, Any]) -> None:
+        """Fill the scope afresh, in one call of C code that no thread or signal can interrupt.
 
-    def _show(self) -> None:
-        raise NotImplementedError
-
-    def _hide(self) -> None:
-        raise NotImplementedError
-
-
-class _Key(str):
-    """A name in a module's globals that equals its spelling only at a call site of the pass."""
-
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        lender = PYTHON.lender
-        return lender is not None and lender.calls_at(sys._getframe(1)) == other
-
-
-class Builtin(Shadow):
-    """For `len(x)`. Python looks in the globals first."""
-
-    def _show(self) -> None:
-        self._key = _Key(self.name)
-        if self.name not in self.scope:
-            self.scope[self._key] = TWINS[id(self.function)]
-
-    def _hide(self) -> None:
-        self.scope.pop(self._key, None)
+        A key must come before the real name. And CPython stops caching the look-ups in a dict that
+        has ever had such a key, until it is cleared.
+        """
+        scope, real = self.scope, Scope()
+        steps = [
+            *[partial(dict.pop, scope, _key(name), None) for name in self.entries],
+            partial(real.update, dict.items(scope)),
+            partial(dict.clear, scope),
+            partial(dict.update, scope, {_key(name): x for name, x in entries.items()}),
+            partial(dict.update, scope, real),
+        ]
+        finds = HERE.finds
+        try:
+            HERE.finds = NEVER
+            collections.deque(map(operator.call, steps), 0)
+        finally:
+            HERE.finds = finds
 
 
-class _Math(types.ModuleType):
-    def __getattribute__(self, name: str) -> Any:
-        found, lender = types.ModuleType.__getattribute__(self, name), PYTHON.lender
-        if lender is not None and name in MATH and lender.calls_at(sys._getframe(1)) == name:
-            return TWINS.get(id(found), found)
-        return found
+_SHADOWS: dict[int, Shadow] = {}  # by the id of the scope
 
 
-class Attribute(Shadow):
-    """For `math.sqrt(n)`. One serves all of the module's functions."""
-
-    def _show(self) -> None:
-        math.__class__ = _Math
-
-    def _hide(self) -> None:
-        math.__class__ = types.ModuleType
+def add(user: object, wanted: Iterable[tuple[Scope, dict[str, Any]]]) -> None:
+    """Put these entries into their scopes, until `remove(user)`."""
+    with _LOCK:
+        for scope, entries in wanted:
+            _SHADOWS.setdefault(id(scope), Shadow(scope)).add(user, entries)
 
 
-class Imported(Shadow):
-    """For `sqrt(n)` after `from math import sqrt`. For other threads the twin acts as `sqrt`."""
-
-    def _show(self) -> None:
-        if self.scope.get(self.name) is self.function:
-            self.scope[self.name] = TWINS[id(self.function)]
-
-    def _hide(self) -> None:
-        if self.scope.get(self.name) is TWINS[id(self.function)]:
-            self.scope[self.name] = self.function
-
-
-MATH_MODULE = Attribute(vars(math), "math", None)
+def remove(user: object) -> None:
+    with _LOCK:
+        for shadow in [shadow for shadow in _SHADOWS.values() if user in shadow.users]:
+            shadow.remove(user)

@@ -5,16 +5,33 @@ Every answer is "no" where the bytecode does not tell, and the batch then splits
 
 from __future__ import annotations
 
+import dis
 import functools
+import itertools
 import logging
 import sys
 import types
 import warnings
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
+from torch import Tensor
+
 from nestvmap._compat import _symbols
-from nestvmap.python.bytecode import CALLS, Flow, flow_of
+from nestvmap.batching.number import Number, Real
+from nestvmap.batching.size import Size
+from nestvmap.batching.tensor import BatchedNested
+from nestvmap.python.bytecode import (
+    ATTRIBUTES,
+    CALLS,
+    Flow,
+    Path,
+    Slot,
+    flow_of,
+    is_listed,
+    names_in,
+)
 
 _LEVELS = "debug", "info", "warning", "error", "exception", "critical", "log"
 _LOGGERS = logging, logging.Logger, logging.LoggerAdapter
@@ -23,6 +40,13 @@ _TEXT_MAKERS = str, repr, ascii, format, str.format
 _TEXT_STEPS = "FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "BUILD_STRING"
 _ASSERTS = ("LOAD_ASSERTION_ERROR", None), ("LOAD_COMMON_CONSTANT", "AssertionError")
 _DEBUGGERS = "pdb", "bdb", "_pydevd_bundle"
+_TESTS = "TO_BOOL", "POP_", "JUMP_IF_", "UNARY_", "COMPARE_OP", "FORMAT_", "CONVERT_VALUE"
+_SIZES = frozenset(("shape", "size", "numel", "len", "item"))
+_CONSTANTS = "LOAD_CONST", "LOAD_COMMON_CONSTANT"
+_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
+_OF_NUMBERS = {*dir(Size), *dir(Real), *Size.__annotations__, *Number.__annotations__} - {*dir(int)}
+OUR_ATTRIBUTES = {*vars(BatchedNested), *BatchedNested.__annotations__} - {*dir(Tensor)}
+_MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 _CACHE = type(functools.cache(id))
 
 
@@ -119,7 +143,7 @@ def _only_cleans_up(flow: Flow, i: int) -> bool:
     """Whether the handler that starts at step `i` is that of a `with` or a `finally`."""
     if flow.steps[i + 1].name in ("WITH_EXCEPT_START", "POP_TOP"):
         return flow.steps[i + 1].name != "POP_TOP"
-    return not any(step.name.startswith("CHECK_E") for step in flow.steps)
+    return not any(step.name in _MATCHES for step in flow.steps)
 
 
 def only_looks_up(frame: FrameType) -> bool:
@@ -138,3 +162,132 @@ def cache_called(frame: FrameType) -> Any:
     callee = callee.__func__ if type(callee) is types.MethodType else callee
     is_cache = type(callee) is _CACHE and type(callee.__wrapped__) is types.FunctionType
     return callee if is_cache else None
+
+
+def keeps_disguise(frame: FrameType, i: int | None = None) -> bool:
+    """Whether the bool that a frame is making goes only to torch, to us or to an operator."""
+    if package(frame) in ("nestvmap", "torch"):
+        return True
+    flow = flow_of(frame.f_code)
+    for user in flow.ends(flow.at(frame) if i is None else i):
+        name, value = flow.steps[user][:2]
+        if name == "RETURN_VALUE":
+            kept = frame.f_back is not None and keeps_disguise(frame.f_back)
+        elif name in CALLS:
+            kept = _takes_flags(flow.called(user, frame))
+        elif name == "BUILD_TUPLE":
+            kept = i is None and keeps_disguise(frame, user)
+        else:
+            kept = name.startswith(_TESTS) or (name == "BINARY_OP" and value != "[]")
+        if not kept:
+            return False
+    return True
+
+
+def _takes_flags(callee: Any) -> bool:
+    if type(callee) not in _FUNCTIONS:
+        return among(callee, (int, float, bool))
+    home = getattr(callee, "__objclass__", callee).__module__
+    return callee is print or str(home).partition(".")[0] in ("nestvmap", "torch")
+
+
+def _identity_tests(code: CodeType) -> list[list[Slot]]:
+    """The operands of each `is`."""
+    if "IS_OP" not in names_in(code):
+        return []
+    flow = flow_of(code)
+    return [flow.inputs[i] for i, step in enumerate(flow.steps) if step.name == "IS_OP"]
+
+
+def may_compare(code: CodeType) -> bool:
+    return "IS_OP" in names_in(code) or not is_listed(code)
+
+
+def compares_objects(code: CodeType) -> bool:
+    """Whether code may use `is` on two values of which neither is a constant."""
+    return not is_listed(code) or any(
+        not any(flow_of(code).steps[min(slot)].name in _CONSTANTS for slot in operands)
+        for operands in _identity_tests(code)
+    )
+
+
+def compares_sizes(code: CodeType) -> bool:
+    """Whether code uses `is` on a size that it has read, which works for CPython's small ints."""
+    if _SIZES.isdisjoint(code.co_names):
+        return False
+    for operands in _identity_tests(code):
+        flow = flow_of(code)
+        steps = [flow.steps[i] for slot in operands for i in slot]
+        with_others = all(x.name not in _CONSTANTS or type(x.value) is int for x in steps)
+        if with_others and any(_is_size(flow, slot, set()) for slot in operands):
+            return True
+    return False
+
+
+def _is_size(flow: Flow, slot: Slot, seen: set[int]) -> bool:
+    for i in slot - seen:
+        seen.add(i)
+        name, value = flow.steps[i][:2]
+        sources = flow.inputs[i][:1] if name.startswith(("BINARY_", "UNPACK_")) else []
+        if name.startswith("LOAD_FAST"):
+            stores = (j for j, step in enumerate(flow.steps) if step[:2] == ("STORE_FAST", value))
+            sources = [flow.inputs[j][0] for j in stores]
+        elif (path := flow.callee(i)) is not None:
+            if flow.steps[(path.root, *path.attributes)[-1]].value in _SIZES:
+                return True
+        elif name in ATTRIBUTES and value == "shape":
+            return True
+        if any(_is_size(flow, source, seen) for source in sources):
+            return True
+    return False
+
+
+def raises_at(code: CodeType, offset: int) -> bool:
+    return dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
+
+
+def caught(code: CodeType) -> Iterator[list[Any]]:
+    """Each class after an `except`, as a global's name and its attributes, or else as `[None]`."""
+    if not _MATCHES & names_in(code):
+        return
+    flow = flow_of(code)
+    slots = [flow.inputs[i][-1] for i, step in enumerate(flow.steps) if step.name in _MATCHES]
+    for slot in slots:
+        path = flow.path(slot)
+        kind = path and flow.steps[path.root].name
+        if path and kind == "LOAD_GLOBAL":
+            yield [flow.steps[i].value for i in (path.root, *path.attributes)]
+        elif path and kind == "BUILD_TUPLE":
+            slots += flow.inputs[path.root]
+        else:
+            yield [None]
+
+
+def has_bare_except(code: CodeType) -> bool:
+    if not code.co_exceptiontable:
+        return False
+    names = [dis.opname[op] for op in code.co_code[::2]]
+    return ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
+
+
+def probes_a_number(code: CodeType) -> bool:
+    """Whether code may try an attribute that a per-example number has and an int lacks."""
+    tried = _OF_NUMBERS.intersection(code.co_names) - {"item"}  # which gives the number itself
+    return "AttributeError" in code.co_names and bool(tried)
+
+
+def asks_in_vain(code: CodeType, name: str) -> bool:
+    """Whether code calls this global only on `self`, or for an attribute that is not ours."""
+    flow = flow_of(code)
+    for i, step in enumerate(flow.steps):
+        for call in flow.users[i] if step[:2] == ("LOAD_GLOBAL", name) else ():
+            given = [[flow.steps[j][:2] for j in slot] for slot in flow.arguments(call)]
+            if flow.callee(call) != Path(i) or not given:
+                return False
+            on_self = all(k.startswith("LOAD_") and v == "self" for k, v in given[0])
+            foreign = name in ("getattr", "hasattr") and len(given) > 1 and all(
+                k == "LOAD_CONST" and v not in OUR_ATTRIBUTES | _OF_NUMBERS for k, v in given[1]
+            )  # fmt: skip
+            if not (on_self or foreign):
+                return False
+    return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import types
@@ -107,7 +106,7 @@ def _twin(function: Function, batched: Function) -> Function:
             return function(*args, **kwargs)
         return lender.lend(batched(function, *args))
 
-    return functools.wraps(function, updated=())(twin)
+    return twin
 
 
 # By the id of the function, as what a call site holds may be anything.

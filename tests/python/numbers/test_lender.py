@@ -10,12 +10,13 @@ from math import log2
 
 import pytest
 import torch
-from support import LENGTHS, NON_EMPTY, batch, check
+from support import NON_EMPTY, batch, check
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import explain, vmap
+from nestvmap.batching.tensor import is_batched
 from nestvmap.python.numbers import plans
 
 STRICT = {"fallback": "error", "split": "error"}
@@ -24,7 +25,6 @@ STRICT = {"fallback": "error", "split": "error"}
 @pytest.fixture(autouse=True)
 def _nothing_learnt():
     plans._PLANS.clear()
-    plans._LEARNT.clear()
 
 
 def scale(n):
@@ -64,18 +64,12 @@ BATCHED = {
 
 
 @pytest.mark.parametrize("name", BATCHED)
-def test_one_extra_pass_and_only_the_first_time(name):
+def test_pythons_functions_stay_in_one_pass(name):
     f, xs = BATCHED[name], batch(NON_EMPTY, 2)
     first = explain(f, **STRICT)(xs)
-    assert first.passes <= 2 and explain(f, **STRICT)(xs).passes == 1
+    assert first.passes == 1
     assert_close(list(first.result), [f(x) for x in xs])
     check(f, xs)
-
-
-def test_what_is_learnt_about_a_line_serves_other_functions():
-    xs = batch(LENGTHS, 2)
-    assert explain(lambda x: many_lines(x))(xs).passes == 2
-    assert explain(lambda x: -many_lines(x))(xs).passes == 1
 
 
 @pytest.mark.parametrize(
@@ -88,7 +82,7 @@ def test_what_is_learnt_about_a_line_serves_other_functions():
         lambda x: x * x.shape[0].bit_length() * pow(x.shape[0], 3, 5),
     ],
 )
-def test_methods_need_no_extra_pass(f):
+def test_methods_stay_in_one_pass(f):
     assert explain(f, **STRICT)(batch(NON_EMPTY, 2)).passes == 1
     check(f, batch(NON_EMPTY, 2))
 
@@ -154,7 +148,7 @@ def test_a_lookup_splits_by_key():
     assert report.passes == 2 and not report.fallbacks
 
 
-def test_range_costs_no_extra_pass():
+def test_range_splits_by_length():
     report = explain(lambda x: sum(x[i] for i in range(len(x))))(batch((2, 3, 2, 3)))
     assert report.passes == 2
 
@@ -184,12 +178,12 @@ def test_long_arithmetic_gets_real_numbers():
         v = x.sum().item()
         for _ in range(1000):
             v = v * 0.999 + 1
-        kinds.append(type(v))
+        kinds.append(is_batched(v))
         return x * v
 
     xs = batch((2, 3, 5))
     assert_close(list(vmap(f, split="allow")(xs)), [f(x) for x in xs])
-    assert set(kinds) == {float}
+    assert not any(kinds)
 
 
 def test_other_threads_see_no_difference_and_nothing_stays():

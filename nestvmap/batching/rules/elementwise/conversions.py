@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nestvmap.batching.arithmetic import LIMIT, gather, larger, smaller
 from nestvmap.batching.layout import to_fixed
-from nestvmap.batching.number import PYTHON, Number
+from nestvmap.batching.number import PYTHON, Number, exact
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline, Rerun
@@ -94,7 +94,7 @@ def allclose(*args: Any, **kwargs: Any) -> bool:
 
 @rule("numel Tensor.nelement")
 def numel(input: BatchedNested) -> Any:
-    return input.numel()
+    return exact(input.numel()) if PYTHON.exact and input.run.depth == 1 else input.numel()
 
 
 @rule("Tensor.size Tensor.shape")
@@ -114,7 +114,7 @@ def length(input: BatchedNested) -> int:
 
 @rule("Tensor.nbytes")
 def nbytes(input: BatchedNested) -> Any:
-    return input.numel() * input.dtype.itemsize
+    return numel(input) * input.dtype.itemsize
 
 
 @rule("is_contiguous")
