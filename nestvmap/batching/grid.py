@@ -129,6 +129,22 @@ class Grid:
 
         return self._cached(("among all pairs", device), compute)
 
+    def block(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """For padding to (batch, longest) on the CPU, with each example's last row. None is empty.
+
+        Gives each place's row, each row's place, and where the padding is: as (batch, longest, 1,
+        1) flags, and as (batch, 1, 1, longest) zeros with -inf.
+        """
+
+        def compute() -> tuple[Tensor, ...]:
+            lengths, host = self.rows.values[:, None], self.run.host
+            steps = torch.arange(self.rows.high, device=host)
+            rows, real = self.offsets(host)[:-1, None] + steps.minimum(lengths - 1), steps < lengths
+            places, mask = real.view(-1).nonzero()[:, 0], real.to(dtype).log()[:, None, None]
+            return rows.view(-1), places, ~real[..., None, None], mask
+
+        return self._cached(("block", dtype), compute)
+
     def line_starts(self, kept: tuple[int, ...], device: torch.device) -> Tensor:
         """`project` for the first row of each line along the last size, which `kept` ends with."""
 

@@ -62,10 +62,11 @@ class Number:
         read, spoil = partial(self.item, reason), partial(run.spoil, signal)
         return _symbols.Node(self.kind, read, partial(run.abort, signal), spoil)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(self.kind, name):
-            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
-        return getattr(self.item(), name)
+    def __init_subclass__(cls) -> None:
+        """`__getattr__` would be slow, as torch looks for attributes on each size in a call."""
+        for name in dir(cls.kind):
+            if not (name.startswith("__") or hasattr(cls, name)):
+                setattr(cls, name, property(lambda x, name=name: getattr(x.item(), name)))  # type: ignore[misc]
 
     def __dir__(self) -> list[str]:
         return dir(self.kind)

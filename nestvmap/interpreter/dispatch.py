@@ -34,9 +34,6 @@ from nestvmap.interpreter.inplace import write_op
 from nestvmap.interpreter.tape import Tape
 from nestvmap.report import Event, Recorder, user_line
 
-_forward_grad_enabled, _functorch_level = _torch.forward_grad_enabled, _torch.functorch_level
-_saved_tensor_hook, _is_grad_enabled = _torch.saved_tensor_hook, torch.is_grad_enabled
-
 
 class Mode(TorchFunctionMode):
     def __init__(self, run: Any) -> None:
@@ -44,12 +41,14 @@ class Mode(TorchFunctionMode):
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run
-        if args and run.phase is USER:
-            x = args[0]
-            form = x.form or form_of(x) if type(x) is BatchedNested else None
+        x = args[0] if args else None
+        shortcuts = plans.RECENT.get(
+            (op, x.form or form_of(x) if type(x) is BatchedNested else None)
+        )
+        if shortcuts and run.phase is USER and run.takes_shortcuts(op):
             out, run.phase = None, OP
             try:
-                for shortcut in plans.RECENT.get((op, form), ()):
+                for shortcut in shortcuts:
                     if (out := shortcut(run, args, kwargs, True)) is not None:
                         break
             except Signal:  # `user_op` will meet it again, and can answer it
@@ -202,16 +201,6 @@ class Dispatcher(Pass):
             self.start_recording()
         if varies and _torch.functorch_level() != self.context.level:
             self.abort(Rerun(LoopOnly.TRANSFORM, "this torch.func transform", spoils=True))
-
-    def usual_context(self) -> bool:
-        """Whether `check_context` would do nothing for a per-example op."""
-        level, first_level, _, may_record, hook, _, watches_functions = self.context
-        return (
-            (_forward_grad_enabled() or not watches_functions or torch.is_inference_mode_enabled())
-            and ((now := _saved_tensor_hook()) is hook or self._follows(now))
-            and (may_record or level != first_level or not _is_grad_enabled())
-            and _functorch_level() == level
-        )
 
     def start_recording(self) -> None:
         """The function has turned gradients on, in a pass that began without."""

@@ -183,11 +183,23 @@ class Run(Dispatcher):
         outermost = self.context.may_record and self.context.outermost
         return outermost and self._first_node < _autograd.next_node_number()
 
-    def takes_shortcut(self, op: Op) -> bool:
-        """Whether `user_op` would do no more than run the op's rule."""
-        if op in self.rewrites or self.recorder.timed:
+    def takes_shortcuts(self, op: Op) -> bool:
+        """Whether `user_op` would do no more than run the op's rule, with `check_context` content.
+
+        With gradients off nothing is recorded or saved, so most of that context cannot matter.
+        """
+        context = self.context
+        if op in self.rewrites or self.recorder.timed or _torch.functorch_level() != context.level:
             return False
-        return "encoder padding" not in self.notes and self.usual_context()
+        if "encoder padding" in self.notes:
+            return False
+        if not (_torch.forward_grad_enabled() or torch.is_inference_mode_enabled()):
+            return not (context.watches_functions or torch.is_grad_enabled())
+        if not torch.is_grad_enabled():
+            return True
+        hook = _torch.saved_tensor_hook()
+        records = context.may_record or not context.outermost
+        return records and (hook is context.hook or self._follows(hook))
 
     def checked(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], reused: Any) -> Any:
         """A shortcut's result, after comparing it with what `user_op` gives."""

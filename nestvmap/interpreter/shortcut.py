@@ -201,7 +201,7 @@ class _Writer:
         simple = views or self.kind is SELF or (self.kind in (NEW, FRESH) and plan.allocates)
         if not simple or traits_of(self.op).has_effects(*self.call):
             return ["False"]
-        tests = [f"run.takes_shortcut({self.constant(self.op)})"]
+        tests = ["True"]
         if self.may_be_operand(len(plan.dims)):
             tests.append(f"(is_grad_enabled() or not {v}.packed.requires_grad)")
         own = all(x.row_major for _, x in self.tensors if type(x) is BatchedNested)
@@ -251,7 +251,16 @@ class _Writer:
         dims = [
             self.argument(plan.dims[a] if a in like.axes else d) for a, d in enumerate(like.dims)
         ]
-        usual = f"dtype is {c(like.dtype)} and device == {c(like.device)}"
+        # The default dtype can change a result's, and the current device where `cuda()` puts it.
+        dtype, device, form = c(like.dtype), c(like.device), c(like.form or form_of(like))
+        lines = [f"packed = {buffer}"]
+        if plan.function is not None and self.kind is not VIEW:
+            lines.append("dtype = packed.dtype")
+            dtype, usual = "dtype", f"dtype is {dtype}"
+            if not (plan.allocates or like.device.type == "cpu"):
+                lines.append("device = packed.device")
+                device, usual = "device", f"{usual} and device == {device}"
+            form = f"{form} if {usual} else None"
         own = [x for _, x in self.tensors if type(x) is BatchedNested]
         flags = {
             "row_major": self.row_major,
@@ -259,17 +268,14 @@ class _Writer:
             "may_be_operand": self.may_be_operand(like.ndim),
         }
         attributes = {
-            **{name: name for name in ("run", "packed", "dtype", "device")},
+            **{"run": "run", "packed": "packed", "dtype": dtype, "device": device, "form": form},
             "dims": f"({''.join(f'{d}, ' for d in dims)})",
             "axes": c(like.axes),
             "ndim": str(like.ndim),
-            "form": f"{c(like.form or form_of(like))} if {usual} else None",
             **{name: "related" for name, is_set in flags.items() if is_set},
         }
-        lines = [
-            f"packed = {buffer}",
-            "dtype, device = packed.dtype, packed.device",
-            f"{y} = blank(run, dtype, device)",
+        lines += [
+            f"{y} = blank(run, {dtype}, {device})",
             f"{y}.__dict__ = {{{', '.join(f'{k!r}: {v}' for k, v in attributes.items())}}}",
         ]
         if self.kind in (VIEW, MAYBE):

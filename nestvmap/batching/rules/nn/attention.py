@@ -12,25 +12,29 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap._compat import _torch
+from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import batched, positions, to_fixed, to_ragged
 from nestvmap.batching.number import Flag
+from nestvmap.batching.plan import Plan, planned
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, same
-from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
+from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import decline_below, with_matching_dim
 from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
+from nestvmap.kernels import backend
 from nestvmap.kernels.attend import drops_slowly
-from nestvmap.kernels.thresholds import CUDA_GRID
+from nestvmap.kernels.thresholds import CPU, CUDA_GRID
 
 # What one pair of a query and a key costs, in gathered numbers.
 MASK_COST, WEIGHT_COST, DROPOUT_COST = 1 / 4, 1 / 2, 2
 
 
 @rule("F.scaled_dot_product_attention", alias=Alias.NEW)
+@planned
 def attention(
     query: Any,
     key: Any,
@@ -41,7 +45,7 @@ def attention(
     *,
     scale: Any = None,
     enable_gqa: bool = False,
-) -> Tensor:
+) -> Any:
     """(..., L, E), (..., S, E) and (..., S, V) -> (..., L, V)."""
     q, k, v, mask = query, key, value, attn_mask
     if not (q.dtype == k.dtype == v.dtype and q.dtype.is_floating_point):
@@ -141,29 +145,82 @@ def _hides_no_key(mask: Tensor, k: BatchedNested) -> bool:
     return fits and mask.packed.is_cpu and not _torch.functorch_active() and bool(mask.packed.all())
 
 
-def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None, dropout: float) -> Tensor:
+def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None, dropout: float) -> Any:
     """The usual call, straight from the buffers."""
-    *lead, n, width = q.dims
-    m, depth, device, dim = k.dims[-2], v.dims[-1], q.device, q.ndim - 2
-    single = is_one(n)  # as in decoding: the one row of each example is its query
-    x = q if single or q.axes else to_ragged(q, dim)
-    rows = constant_size(q.run, 1) if single else x.dims[dim]
-    total, key_heads = x.packed.shape[0], math.prod(k.dims[:-2])
-    out = kernels.attention(
-        x.packed.reshape(total, math.prod(lead), width),
-        k.packed.reshape(k.packed.shape[0], key_heads, width),
-        v.packed.reshape(k.packed.shape[0], key_heads, depth),
-        rows.partition.offsets(device),
-        m.partition.offsets(device),
-        scale=1 / math.sqrt(width) if scale is None else scale,
-        causal=causal,
-        dropout_p=dropout,
-        max_q=rows.high,
-        max_k=m.high,
-        first_order=_is_first_order(q),
+    dim, width = q.ndim - 2, q.dims[-1]
+    x = q if q.axes or is_one(q.dims[dim]) else to_ragged(q, dim)
+    options = causal, 1 / math.sqrt(width) if scale is None else scale, dropout, q.ndim == 4
+    args = x, k, v, x.dims[dim] if x.axes else None, k.dims[dim], *options
+    plan = Plan(_on_rows, args, (*x.dims[:-1], v.dims[-1]), x.axes)
+    return plan if x is q else to_fixed(plan.run(), [dim])
+
+
+def _on_rows(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    n: Size | None,
+    m: Size,
+    causal: bool,
+    scale: float,
+    dropout: float,
+    four_dims: bool,
+) -> Tensor:
+    """Without `n`, each example has one query, as in decoding."""
+    q, k, v = _by_head(queries), _by_head(keys), _by_head(values)
+    rows = constant_size(m.run, 1) if n is None else n
+    first_order = four_dims or not torch.is_grad_enabled()
+    if first_order and (n is m or not causal) and _is_tiny(q, k, rows, m):
+        out = _on_one_block(q, k, v, rows, m, causal, scale, dropout)
+    else:
+        out = kernels.attention(
+            q,
+            k,
+            v,
+            rows.partition.offsets(q.device),
+            m.partition.offsets(q.device),
+            scale=scale,
+            causal=causal,
+            dropout_p=dropout,
+            max_q=rows.high,
+            max_k=m.high,
+            first_order=first_order,
+        )
+    return out if q is queries else out.view(*queries.shape[:-1], v.shape[2])
+
+
+def _by_head(packed: Tensor) -> Tensor:
+    """(rows, heads, width), where the heads are all the leading dims."""
+    return packed.flatten(1, -2) if packed.ndim > 2 else packed.unsqueeze(1)
+
+
+def _is_tiny(q: Tensor, k: Tensor, n: Size, m: Size) -> bool:
+    """Whether starting a kernel takes longer than padding does."""
+    return (
+        q.is_cpu
+        and max(q.numel(), k.numel()) < backend.NUMBA_MIN_ELEMENTS
+        and 0 < n.run.count * n.high * m.high * q.shape[1] <= CPU.padding_elements
+        and n.low > 0 < m.low
+        and not (backend.forced.get() or _torch.forward_mode_active())
     )
-    result = wrap(q.run, out.view(*x.packed.shape[:-1], depth), (*x.dims[:-1], depth), x.axes)
-    return result if x is q else to_fixed(result, [dim])
+
+
+def _on_one_block(
+    q: Tensor, k: Tensor, v: Tensor, n: Size, m: Size, causal: bool, scale: float, dropout: float
+) -> Tensor:
+    """Torch's own op, on examples that are padded with copies of their own last row."""
+    rows, places, _, _ = grid_of(n.run, (n,)).block(q.dtype)
+    columns, _, padding, mask = grid_of(n.run, (m,)).block(q.dtype)
+    count, (_, heads, width), key_heads = n.run.count, q.shape, k.shape[1]
+    a = q.index_select(0, rows).view(count, n.high, heads, width).transpose(1, 2)
+    b = k.index_select(0, columns).view(count, m.high, key_heads, width).transpose(1, 2)
+    c = v.index_select(0, columns).view(count, m.high, key_heads, v.shape[2])
+    c, grouped = c.masked_fill(padding, 0).transpose(1, 2), heads != key_heads  # 0 * inf is NaN
+    # Under a causal mask, only queries that are padding would see keys that are.
+    out = F.scaled_dot_product_attention(
+        a, b, c, None if causal else mask, dropout, causal, scale=scale, enable_gqa=grouped
+    )
+    return out.transpose(1, 2).flatten(0, 1).index_select(0, places)
 
 
 def _is_first_order(q: Tensor) -> bool:

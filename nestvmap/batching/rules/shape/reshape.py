@@ -145,14 +145,15 @@ def _refit(x: BatchedNested, new: Sequence[Any], *divisors: Size) -> Plan:
             fixed.append(d)
     if len(axes) > 1:
         axes = [axes[sorted(x.axes).index(a)] for a in x.axes]
-    same = fixed == [d for d in x.dims if type(d) is not Size]
-    args = x, None if same else tuple(fixed), *divisors
-    return Plan(_refitted, args, new, tuple(axes), allocates=False)
+    if fixed == [d for d in x.dims if type(d) is not Size]:
+        return Plan(_with_rows if divisors else None, (x, None, *divisors), new, tuple(axes), False)
+    return Plan(_with_rows, (x, tuple(fixed), *divisors), new, tuple(axes), allocates=False)
 
 
-def _refitted(packed: Tensor, fixed: tuple[int, ...] | None, *divisors: Size) -> Tensor:
-    if divisors:
-        _require_rows(divisors)
+def _with_rows(packed: Tensor, fixed: tuple[int, ...] | None, *divisors: Size) -> Tensor:
+    for n in divisors:
+        if not n.at_least(1):
+            _require_rows([n])
     return packed if fixed is None else packed.reshape(packed.shape[0], *fixed)
 
 
