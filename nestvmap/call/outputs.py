@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from array import array
@@ -35,6 +36,7 @@ class Leaf:
     value: Any
     dim: int | None
     name: str
+    is_number: bool = False  # the function returned Python's, which has no dtype of its own
 
 
 @dataclass
@@ -49,7 +51,10 @@ class Results:
 
 @dataclass
 class Objects:
-    """A result that is no tensor, for each example. If `static`, equal ones come back as one."""
+    """A result that no plain tensor can hold, for each example.
+
+    If `static`, equal ones come back as one.
+    """
 
     items: list[Any]
     static: bool
@@ -118,7 +123,7 @@ def _visit(
                 forms[name], value = "text or an object", Objects([value], private)
             elif private:
                 value = Objects([value], True)
-        return trees.take(into.leaves, Leaf(value, dim, name))
+        return trees.take(into.leaves, Leaf(value, dim, name, not isinstance(value, Tensor)))
     kind = tuple if type(value) is torch.Size else objects.class_of(value)
     forms[name] = f"a {kind.__name__} of {len(node.keys)}"
     if not isinstance(value, (dict, tuple, list)):
@@ -170,6 +175,8 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
     if isinstance(value, Number):
         dtype = torch.get_default_dtype() if type(value) is Real else None
         return upload(value.values.to(dtype, copy=True), run.device)
+    if _is_subclass(value) and not run.traced:
+        return Objects([value] * run.count, False)
     value = _as_tensor(value, run.device)
     run.ledger.shared.add(value)
     return value.expand(run.count, *value.shape).clone()
@@ -178,6 +185,24 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
 def _as_tensor(value: Any, device: torch.device) -> Tensor:
     value = value.items[0] if type(value) is Objects else value
     return value if isinstance(value, Tensor) else torch.tensor(value, device=device)
+
+
+def _is_subclass(x: Any) -> bool:
+    return type(x) not in _torch.ORDINARY and isinstance(x, Tensor) and not _torch.is_nested(x)
+
+
+def _of_one_dtype(batches: list[Any], are_numbers: Sequence[bool]) -> list[Any]:
+    """Python's numbers take the dtype of the other examples' results, if that can hold them."""
+    if not any(are_numbers) or len(dtypes := {x.dtype for x in batches}) == 1:
+        return batches
+    given = {x.dtype for x, is_number in zip(batches, are_numbers) if not is_number}
+    dtype = functools.reduce(torch.promote_types, given or dtypes)
+
+    def converted(x: Tensor) -> Tensor:
+        y = x if x.is_complex() else x.to(dtype)
+        return y if ((y.cpu().cdouble() == x.cpu().cdouble()) | y.isnan().cpu()).all() else x
+
+    return [converted(x) if is_number else x for x, is_number in zip(batches, are_numbers)]
 
 
 def _not_shared(name: str) -> ValueError:
@@ -198,10 +223,14 @@ def stack(examples: Sequence[Results], device: torch.device, packed: bool) -> Re
         kinds = set(map(type, values))
         if kinds == {Objects}:
             whole = Objects([x.items[0] for x in values], values[0].static)
+        elif kinds != {Tensor} and any(map(_is_subclass, values)):
+            whole = Objects([_as_tensor(x, device) for x in values], False)
         else:
-            tensors = values if kinds == {Tensor} else [_as_tensor(x, device) for x in values]
-            whole = _packed(tensors, first.name, examples, packed)
-        leaves.append(Leaf(whole, first.dim, first.name))
+            if kinds != {Tensor}:
+                tensors = [_as_tensor(x, device) for x in values]
+                values = _of_one_dtype(tensors, [leaf.is_number for leaf in column])
+            whole = _packed(values, first.name, examples, packed or kinds != {Tensor})
+        leaves.append(Leaf(whole, first.dim, first.name, all(leaf.is_number for leaf in column)))
     indices = [example.indices[0] for example in examples]
     return Results(indices, leaves, examples[0].forms, examples[0].build)
 
@@ -234,15 +263,18 @@ def merge(groups: list[Results]) -> Results:
         if first.dim is None:
             leaves.append(_agreed(column))
             continue
+        if any(type(batch) is Objects and isinstance(batch.items[0], Tensor) for batch in batches):
+            batches = [b if type(b) is Objects else Objects(b.unbind(), False) for b in batches]
         known = next((batch for batch in batches if type(batch) is not Objects), None)
         if known is None:
             items = [x for batch in batches for x in batch.items]
             items = items if order is None else [items[i] for i in order.tolist()]
-            leaves.append(Leaf(Objects(items, first.value.static), first.dim, first.name))
+            leaves.append(Leaf(Objects(items, batches[0].static), first.dim, first.name))
             continue
         batches = [
             torch.tensor(b.items, device=known.device) if type(b) is Objects else b for b in batches
         ]
+        batches = _of_one_dtype(batches, [leaf.is_number for leaf in column])
         kinds = [(batch.ndim - 1, batch.dtype) for batch in batches]
         _check_alike(first.name, groups, kinds, lambda i: batches[i][0])  # noqa: B023
         buffers = [x for batch in batches for x in _buffers(batch)]
@@ -365,7 +397,10 @@ def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
             return first
         if not isinstance(first, _NUMERIC):
             return items
-        value = torch.tensor(items)
+        if not isinstance(first, Tensor):
+            value = torch.tensor(items)
+        elif (value := _keeping_class(items, leaf)) is items:
+            return items
     if isinstance(value, Jagged):
         if dim != 0:
             raise ValueError(
@@ -385,6 +420,21 @@ def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
         return value
     with _recording([value]):
         return value.movedim(0, dim)
+
+
+def _keeping_class(items: list[Tensor], leaf: Leaf) -> Any:
+    """Tensors of a subclass as one batch, or as they are if that would lose something."""
+    if len({(type(x), x.ndim, x.dtype) for x in items}) == 1 and not any(map(vars, items)):
+        with _recording(items):
+            batch = pack(items, leaf.name)
+        if type(batch[0]) is type(items[0]):
+            return batch
+    if leaf.dim:
+        raise ValueError(
+            f"vmap: out_dim is {leaf.dim} for `{leaf.name}`, but it comes back as a list, so that "
+            "its tensors keep their class."
+        )
+    return items
 
 
 def _as_nested(batch: Jagged, inputs: list[Mapped], name: str) -> Tensor:

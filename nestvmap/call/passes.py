@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Finished:
         index = as_index(range(count))
         with torch.enable_grad():
             leaves = [
-                leaf if leaf.dim is None else outputs.Leaf(leaf.value[index], leaf.dim, leaf.name)
+                leaf if leaf.dim is None else replace(leaf, value=leaf.value[index])
                 for leaf in self.results.leaves
             ]
             written = [(column, batch[index]) for column, batch in self.written]

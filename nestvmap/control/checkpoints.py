@@ -6,6 +6,7 @@ them, it calls the user's code again on the same per-example values, so their pa
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nestvmap._compat import _torch
+from nestvmap.batching.number import PYTHON
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import Fact
@@ -31,8 +33,10 @@ def recomputing(run: Run, recompute: Callable[..., None]) -> Callable[..., None]
     if not run.plain:
         run.note(Fact.PINNED, Fact.CHECKPOINTS)
 
+    lending = PYTHON.lender.in_place if PYTHON.lender else contextlib.nullcontext
+
     def in_pass(*args: Any, **kwargs: Any) -> None:
-        with run.woken():
+        with run.woken(), lending():
             recompute(*args, **kwargs)
 
     return recompute if run.plain else in_pass

@@ -33,6 +33,7 @@ from nestvmap.control.inner import Inner, as_tensor, in_order, run_inside
 from nestvmap.errors import RaggedShapeError
 from nestvmap.interpreter.run import REWRITES, Run, running
 from nestvmap.nested import Partition
+from nestvmap.python.numbers import sites
 
 pytree = _torch.pytree
 
@@ -128,7 +129,9 @@ def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool = Fa
     if run is not None and type(n) is Size and (n := n.here()).constant is None:
         out = _Scan(run, step, init, leaves, spec, n, reverse).result()
         if out is not None:
-            return out
+            # The loop has None for an empty example, so it leaves if the caller could tell.
+            tells = out[1] is not None and not n.at_least(1) and sites.may_test(sites.caller())
+            return (out[0], None) if tells and n == 0 else out
     carry, ys = init, []
     for x in list(zip(*[leaf.unbind() for leaf in leaves]))[:: -1 if reverse else 1]:
         carry, y = _pair(step(carry, pytree.tree_unflatten(list(x), spec)))

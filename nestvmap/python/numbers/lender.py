@@ -7,9 +7,11 @@ the batch splits after all, and the function gets real numbers from then on.
 from __future__ import annotations
 
 import collections
+import contextlib
 import gc
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,50 +48,69 @@ class Lender:
         _symbols.patch_broadcast_shapes(broadcast_shapes)
         self.lent = False
         self.steps = 0
-        self._passed_over: set[str] = set()  # files
-        self._watching = self._learnt = False
+        self._exact = self.plan.exact and not run.traced
+        self._learnt = self._watching = False
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Lender:
-        self._outer = PYTHON.lender, PYTHON.exact, shadows.HERE.finds
         try:
-            PYTHON.lender, shadows.HERE.finds = self, self._finds
+            self._stack.enter_context(self.in_place())
             if self.plan.watches:
                 self._watch()
-            self._shadow()
         except BaseException:
-            self.__exit__(None, None, None)
+            self._stack.close()
             raise
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        PYTHON.lender, PYTHON.exact, shadows.HERE.finds = self._outer
-        if self._watching and sys.getprofile() == self._profile:
-            sys.setprofile(None)
-        shadows.remove(self)
+        self._stack.close()
         plan, run = self.plan, self.run
         plan.watches = self._learnt and self._watching  # until a pass runs no new code
         if not run.traced:
             plan.exact |= guards.is_refusal(error) or str(run.spoiled) == str(_bypass())
             plan.refused |= self.lent and getattr(run.cause, "reason", None) is LoopOnly.SIZE_AS_KEY
 
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Serve this thread. A checkpoint that repeats some of the pass needs that again."""
+        outer = PYTHON.lender, PYTHON.exact, shadows.HERE.finds
+        user = object() if PYTHON.lender is self else self
+        try:
+            PYTHON.lender, PYTHON.exact, shadows.HERE.finds = self, self._exact, self._finds
+            shadows.add(user, self.plan.shadows.values())
+            yield
+        finally:
+            PYTHON.lender, PYTHON.exact, shadows.HERE.finds = outer
+            shadows.remove(user)
+
     def _shadow(self) -> None:
-        PYTHON.exact = self.plan.exact and not self.run.traced
+        PYTHON.exact = self._exact = self.plan.exact and not self.run.traced
         shadows.add(self, self.plan.shadows.values())
 
     def _watch(self) -> None:
-        """Learn of each code as it is called. A profiler has the only hook for that."""
-        if sys.getprofile() is None:
-            self._watching = True
-            sys.setprofile(self._profile)
-        elif not self._watching:
+        """Learn of each code as it is called, through a hook that no other tool needs."""
+        if self._watching:
+            return
+        outer, passed_over = sys.getprofile(), set[int]()
+        shares = outer is None or type(outer) in (types.FunctionType, types.MethodType)
+        if not shares and sys.gettrace() is not None:
             self.plan.learn_all()
+            return self._shadow()
+        get, put = (sys.getprofile, sys.setprofile) if shares else (sys.gettrace, sys.settrace)
+        before: Any = get()
 
-    def _profile(self, frame: types.FrameType, event: str, arg: Any) -> None:
-        if event == "call" and frame.f_code.co_filename not in self._passed_over:
-            if not takes_numbers(frame.f_globals):
-                self._passed_over.add(frame.f_code.co_filename)
-            elif THREAD.run is not None and not self.in_op(THREAD.run):
-                self._learn(frame)
+        def hook(frame: types.FrameType, event: str, arg: Any) -> None:
+            if event == "call" and id(frame.f_globals) not in passed_over:
+                if not takes_numbers(frame.f_globals):
+                    passed_over.add(id(frame.f_globals))
+                elif THREAD.run is not None and not self.in_op(THREAD.run):
+                    self._learn(frame)
+            if before is not None:
+                before(frame, event, arg)
+
+        self._watching = True
+        self._stack.callback(lambda: get() is hook and put(before))
+        put(hook)
 
     def _learn(self, frame: types.FrameType) -> None:
         if self.plan.learn(frame.f_code, frame.f_globals):
@@ -128,7 +149,7 @@ class Lender:
         return not (refused or run.plain or PYTHON.exact or self._in_checkpoint())
 
     def _in_checkpoint(self) -> bool:
-        """Its code runs again in the backward pass, where there is no lender."""
+        """Its code runs again in the backward pass, where the batch cannot split."""
         run = self.run
         return Fact.CHECKPOINTS in run.seen and (
             run.repeating or _torch.saved_tensor_hook() is not run.context.hook

@@ -8,7 +8,7 @@ import inspect
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -49,15 +49,15 @@ class Load(enum.Enum):
 class Callee:
     """The value of a shadow. The code that finds it goes straight on to call it or an attribute."""
 
-    def __init__(self, find: Any) -> None:
-        self.__find = find
+    def __init__(self, find: Callable[[], Any]) -> None:
+        self.find = find
 
-    def __getattr__(self, name: str) -> Callee:
-        found = getattr(self.__find(), name)
+    def __getattribute__(self, name: str) -> Callee:
+        found = getattr(object.__getattribute__(self, "find")(), name)
         return Callee(lambda: found)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function = self.__find()
+        function = object.__getattribute__(self, "find")()
         return (_twin_of(function) or function)(*args, **kwargs)
 
 

@@ -12,7 +12,7 @@ import logging
 import sys
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -28,6 +28,7 @@ from nestvmap.python.bytecode import (
     Flow,
     Path,
     Slot,
+    Step,
     flow_of,
     is_listed,
     names_in,
@@ -150,8 +151,7 @@ def only_looks_up(frame: FrameType) -> bool:
     """Whether a frame hashes a key to read from a container."""
     flow = flow_of(frame.f_code)
     i = flow.at(frame)
-    name, value = flow.steps[i][:2]
-    reads = name in ("BINARY_SUBSCR", "CONTAINS_OP") or (name, value) == ("BINARY_OP", "[]")
+    reads = flow.steps[i].name == "CONTAINS_OP" or _is_subscript(flow.steps[i])
     return flow.known and (reads or flow.called(i, frame) is dict.get)
 
 
@@ -164,31 +164,61 @@ def cache_called(frame: FrameType) -> Any:
     return callee if is_cache else None
 
 
-def keeps_disguise(frame: FrameType, i: int | None = None) -> bool:
-    """Whether the bool that a frame is making goes only to torch, to us or to an operator."""
-    if package(frame) in ("nestvmap", "torch"):
-        return True
+def _ends(frame: FrameType, through: Callable[[Step], bool]) -> Iterator[tuple[FrameType, int]]:
+    """The steps that take what a frame is making, also after it is returned or goes `through`."""
     flow = flow_of(frame.f_code)
-    for user in flow.ends(flow.at(frame) if i is None else i):
-        name, value = flow.steps[user][:2]
-        if name == "RETURN_VALUE":
-            kept = frame.f_back is not None and keeps_disguise(frame.f_back)
-        elif name in CALLS:
-            kept = _takes_flags(flow.called(user, frame))
-        elif name == "BUILD_TUPLE":
-            kept = i is None and keeps_disguise(frame, user)
-        else:
-            kept = name.startswith(_TESTS) or (name == "BINARY_OP" and value != "[]")
-        if not kept:
+    reached = [flow.at(frame)]
+    for i in reached:
+        for user in flow.ends(i).difference(reached):
+            if through(flow.steps[user]):
+                reached.append(user)
+            elif flow.steps[user].name != "RETURN_VALUE" or frame.f_back is None:
+                yield frame, user
+            elif package(frame.f_back) not in ("nestvmap", "torch"):
+                yield from _ends(frame.f_back, through)
+            elif not is_entry(frame.f_back):
+                yield frame, user
+
+
+def _is_subscript(step: Step) -> bool:
+    return step.name == "BINARY_SUBSCR" or step[:2] == ("BINARY_OP", "[]")
+
+
+def keeps_disguise(maker: FrameType) -> bool:
+    """Whether the bool that a frame is making goes only to torch, to us or to an operator."""
+    if package(maker) in ("nestvmap", "torch"):
+        return True
+    for frame, i in _ends(maker, lambda step: step.name == "BUILD_TUPLE" or _is_subscript(step)):
+        flow = flow_of(frame.f_code)
+        if flow.steps[i].name in CALLS:
+            if not _takes_flags(flow.called(i, frame)):
+                return False
+        elif not flow.steps[i].name.startswith((*_TESTS, "BINARY_OP", "RETURN_VALUE")):
             return False
     return True
 
 
-def _takes_flags(callee: Any) -> bool:
+def may_test(caller: FrameType) -> bool:
+    """Whether a frame may ask if a part of the result of its call is None."""
+    parts = "UNPACK_SEQUENCE", "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
+    for frame, i in _ends(caller, lambda step: step.name in parts or _is_subscript(step)):
+        flow = flow_of(frame.f_code)
+        name = flow.steps[i].name
+        computes = name in ("POP_TOP", "BINARY_OP", "BINARY_SLICE", *ATTRIBUTES)
+        if not (computes or _home(flow.called(i, frame)) == "torch") or _may_be_read(frame):
+            return True
+    return False
+
+
+def _home(callee: Any) -> str | None:
+    """The package that a function is from."""
     if type(callee) not in _FUNCTIONS:
-        return among(callee, (int, float, bool))
-    home = getattr(callee, "__objclass__", callee).__module__
-    return callee is print or str(home).partition(".")[0] in ("nestvmap", "torch")
+        return None
+    return str(getattr(callee, "__objclass__", callee).__module__).partition(".")[0]
+
+
+def _takes_flags(callee: Any) -> bool:
+    return among(callee, (print, int, float, bool)) or _home(callee) in ("nestvmap", "torch")
 
 
 def _identity_tests(code: CodeType) -> list[list[Slot]]:

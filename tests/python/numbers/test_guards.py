@@ -5,6 +5,7 @@ import collections
 import contextlib
 import cProfile
 import dis
+import json
 import math
 import sys
 import threading
@@ -14,6 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import explain, vmap
@@ -239,3 +241,17 @@ def test_math_that_the_function_imports():
 
     before = list(vars(math))
     assert explain(f, **STRICT)(XS).passes == 1 and list(vars(math)) == before
+
+
+def test_a_checkpoint_gets_the_same_answers_when_it_is_recomputed():
+    block = lambda t: t.sin() if type(t.shape[0]) is int else t.cos()
+    f = lambda x: checkpoint(block, x * 2, use_reentrant=False)
+    nestvmap.testing.assert_matches_loop(f, XS, **STRICT)
+
+
+def test_a_strict_class_can_be_used_in_any_way():
+    class Encoder(json.JSONEncoder):
+        def __init__(self):
+            json.JSONEncoder.__init__(self, indent=1)
+
+    same_text(lambda x: (Encoder().indent, Decimal.__new__(Decimal, len(x)), Decimal.__name__))
