@@ -1,9 +1,8 @@
 """Fine-tune an unmodified pretrained encoder with per-example gradient clipping, as DP-SGD does.
 
 The task is to tell questions from statements, in sentences of different lengths. There is no
-padding and no mask, and no example's gradient is ever held: one pass finds the norms, and a second
-weights the losses by them. The first step is checked against a loop. This example keeps no privacy
-account, so it promises no privacy.
+padding and no mask, and no example's gradient is ever held. Before training, which has dropout, one
+batch is checked against a loop. This example keeps no privacy account, so it promises no privacy.
 """
 
 import argparse
@@ -30,15 +29,6 @@ def make_sentence(rng):
     start = f"is {subject}" if question else f"{subject} is"
     details = rng.choices(DETAILS, k=min(int(rng.expovariate(0.6)), 10))
     return " ".join([start, rng.choice(STATES), *details]), int(question)
-
-
-def clipped_sum(loss, weights, ids, labels, clip):
-    """The sum of the examples' gradients, each cut to a norm of `clip`, and their losses."""
-    with torch.no_grad():
-        norms = nestvmap.vmap(nestvmap.grad_norm(loss), (None, 0, 0))(weights, ids, labels)
-    losses = nestvmap.vmap(loss, (None, 0, 0))(weights, ids, labels)
-    total = (losses * clip / norms.clamp(min=clip)).sum()
-    return torch.autograd.grad(total, list(weights.values())), losses.detach()
 
 
 def clipped_sum_by_loop(loss, weights, ids, labels, clip):
@@ -71,25 +61,32 @@ def main():
         model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model)
     except OSError as error:
         sys.exit(f"Cannot load {options.model}. Check the network, or pass a folder.\n{error}")
-    weights = dict(model.eval().named_parameters())  # no dropout: both passes must agree
+    weights = dict(model.named_parameters())
     optimizer = torch.optim.Adam(weights.values(), lr=1e-4)
 
     def loss(weights, ids, label):
         return F.cross_entropy(functional_call(model, weights, (ids[None],)).logits[0], label)
 
-    for step in range(options.steps):
+    def draw_batch():
         texts, labels = zip(*(make_sentence(rng) for _ in range(options.batch)))
-        ids = [torch.tensor(row) for row in tokenizer(list(texts)).input_ids]
-        arguments = loss, weights, ids, torch.tensor(labels), options.clip
+        return [torch.tensor(row) for row in tokenizer(list(texts)).input_ids], torch.tensor(labels)
+
+    clipped = nestvmap.clipped_grad(loss, options.clip, randomness="different")
+
+    model.eval()  # the loop would draw other masks
+    batch = draw_batch()
+    by_loop = clipped_sum_by_loop(loss, weights, *batch, options.clip)
+    gap = max((a - b).abs().max() for a, b in zip(clipped(weights, *batch).grads.values(), by_loop))
+    print(f"largest difference from the loop's clipped gradients: {gap:.1e}")
+    if not gap < 1e-4 * options.clip * options.batch:
+        sys.exit("the gradients do not match the loop")
+
+    model.train()
+    for step in range(options.steps):
         start = time.perf_counter()
-        grads, losses = clipped_sum(*arguments)
+        grads, _, losses = clipped(weights, *draw_batch())
         seconds = time.perf_counter() - start
-        if step == 0:
-            gap = max((a - b).abs().max() for a, b in zip(grads, clipped_sum_by_loop(*arguments)))
-            print(f"largest difference from the loop's clipped gradients: {gap:.1e}")
-            if not gap < 1e-4 * options.clip * options.batch:
-                sys.exit("the gradients do not match the loop")
-        for weight, grad in zip(weights.values(), grads):
+        for weight, grad in zip(weights.values(), grads.values()):
             noise = torch.randn_like(grad) * options.noise * options.clip if options.noise else 0
             weight.grad = (grad + noise) / options.batch
         optimizer.step()

@@ -1,6 +1,7 @@
 """vmap for ragged batches in PyTorch: write a function for one example, get what a loop gives."""
 
 from nestvmap import testing
+from nestvmap.clipping import clipped_grad
 from nestvmap.control.flow import cond, scan, while_loop
 from nestvmap.control.norms import grad_norm
 from nestvmap.data import TokenBudgetSampler, collate
@@ -30,6 +31,7 @@ __all__ = [
     "RandomnessWarning",
     "SplitError",
     "TokenBudgetSampler",
+    "clipped_grad",
     "collate",
     "cond",
     "explain",

@@ -8,7 +8,7 @@ PACKAGE = Path(__file__).parent.parent / "nestvmap"
 LEAVES = ("errors", "_compat")
 # From the bottom up. A module imports only from its own layer and those before it.
 LAYERS = """errors _compat kernels nested batching report fallback interpreter python control call
-compiler transform install extend data trainer testing __init__""".split()  # noqa: SIM905
+compiler transform clipping install extend data trainer testing __init__""".split()  # noqa: SIM905
 FAMILIES = {"elementwise", "shape", "index", "reduce", "linalg", "nn", "signal", "create"}
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())

@@ -1,221 +1,68 @@
 """`grad_norm`: the norm of each example's gradient, without that gradient.
 
-The gradient of a linear layer's weight is `left.T @ right`, with one row in each for every token.
-Its squared norm is also the sum of `(left @ left.T) * (right @ right.T)`, which is much smaller
-when there are few tokens. Embeddings and convolutions have such factors too.
+The squared norm of `left.T @ right` is also the sum of `(left @ left.T) * (right @ right.T)`, which
+is much smaller when there are few tokens.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from nestvmap._compat import _autograd, _torch
-from nestvmap.batching import autocast
-from nestvmap.batching.layout import batched
-from nestvmap.batching.memory import alias
-from nestvmap.batching.reasons import LoopOnly
-from nestvmap.batching.registry import resolve
-from nestvmap.batching.signals import Rerun
+from nestvmap import kernels
+from nestvmap._compat import _torch
+from nestvmap.batching.grid import Grid, grid_of
+from nestvmap.batching.registry import name_of
 from nestvmap.batching.size import Size
-from nestvmap.batching.state import Fact
-from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of
+from nestvmap.batching.tensor import dense
+from nestvmap.batching.traits import traits_of
+from nestvmap.control.factors import Factors, Gradient, gradients, measuring
 from nestvmap.control.inner import Inner
+from nestvmap.errors import NestvmapError
 from nestvmap.interpreter.run import Run, running
+from nestvmap.kernels.reference import safe_sqrt
 
 pytree = _torch.pytree
-Factors = tuple[Tensor, Tensor]  # left and right. An integer `left` stands for its one-hot rows.
 
 
 def grad_norm(f: Callable[..., Any], argnums: Any = 0) -> Callable[..., Tensor]:
     """A function that gives the 2-norm of `torch.func.grad(f, argnums)(...)`, over all its tensors.
 
     Inside vmap, the weights of linear layers, embeddings and convolutions never get a gradient for
-    each example unless that is the cheaper way.
+    each example unless that is the cheaper way. `f` must draw no random numbers.
     """
 
     def norm(*args: Any, **kwargs: Any) -> Tensor:
+        def steady(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else _NoDraws():
+                return f(*args, **kwargs)
+
         run = running()
-        if run is not None and (out := _batched(run, f, argnums, args, kwargs)) is not None:
+        if run is not None and (out := _batched(run, steady, argnums, args, kwargs)) is not None:
             return out
-        grads = pytree.tree_leaves(torch.func.grad(f, argnums)(*args, **kwargs))
+        grads = pytree.tree_leaves(torch.func.grad(steady, argnums)(*args, **kwargs))
         return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(g) for g in grads]))
 
     return norm
 
 
-@dataclass
-class _Weight:
-    shared: Tensor
-    own: Tensor  # what the function gets: a copy for each example, with stride 0
-    memory: alias.Memory  # of that copy
-    # For each use that had the shared tensor instead: its result, and what its gradient then gives.
-    uses: list[tuple[Tensor, Callable[[Tensor], Any]]] = field(default_factory=list)
-
-
-class _Uses:
-    """Rewrites for the ops whose weights have factors."""
-
-    def __init__(self, weights: list[_Weight], outer: dict[Any, Any]) -> None:
-        self.outer = outer
-        self.weights = {
-            id(weight.own): weight for weight in weights if weight.shared is not weight.own
-        }
-        self.leaves = [weight.own for weight in weights]
-
-    def _find(self, run: Run, x: Any, rank: int) -> _Weight | None:
-        weight = self.weights.get(id(x))
-        usable = weight is not None and x.ndim == rank and x.dtype.is_floating_point
-        return weight if usable and run.context.outermost and torch.is_grad_enabled() else None
-
-    def _record(
-        self, run: Run, op: Any, weight: _Weight, factors: Any, bias: Any = None, dim: int = -1
-    ) -> Tensor:
-        """`op(weight, bias)` on the shared tensors. The bias is added along `dim`."""
-        offset = self._find(run, bias, 1)
-        out = op(weight.shared, bias if offset is None else offset.shared)
-        if run.plain:  # this pass will be thrown away
-            return out
-        kept, out = run.apply(_with_node, out, self.leaves)
-        weight.uses.append((kept, factors))
-        if offset is not None:
-            offset.uses.append((kept, lambda g: _rows(g.movedim(dim, -1)).sum(0)))
-        return out
-
-    def linear(self, run: Run, input: Tensor, weight: Tensor, bias: Any = None) -> Any:
-        if (found := self._find(run, weight, 2)) is None:
-            return NotImplemented
-        x = run.apply(_as_it_is, input)
-        op = functools.partial(F.linear, input)
-        return self._record(run, op, found, lambda g: (_rows(g), _rows(x)), bias)
-
-    def matmul(self, run: Run, input: Tensor, other: Tensor, **options: Any) -> Any:
-        if options or (found := self._find(run, other, 2)) is None:
-            return NotImplemented
-        x = run.apply(_as_it_is, input)
-        return self._record(run, lambda w, _: input @ w, found, lambda g: (_rows(x), _rows(g)))
-
-    def addmm(self, run: Run, input: Tensor, *matrices: Tensor, **options: Any) -> Any:
-        if options or len(matrices) != 2 or (found := self._find(run, matrices[1], 2)) is None:
-            return NotImplemented
-        if input.ndim != 1 or input.shape[0] != found.shared.shape[1]:
-            return NotImplemented
-        x = run.apply(_as_it_is, matrices[0])
-        op = lambda w, b: torch.addmm(b, matrices[0], w)
-        return self._record(run, op, found, lambda g: (x, g), input)
-
-    def embedding(self, run: Run, input: Tensor, weight: Tensor, **options: Any) -> Any:
-        special = any(options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
-        if special or (found := self._find(run, weight, 2)) is None:
-            return NotImplemented
-        ids, padding = run.apply(_as_it_is, input).reshape(-1), options.get("padding_idx")
-
-        def factors(g: Tensor) -> Factors:
-            g = _rows(g)
-            return ids, g if padding is None else g * (ids != padding % len(weight))[:, None]
-
-        return self._record(run, lambda w, _: F.embedding(input, w, padding), found, factors)
-
-    def convolution(self, dims: int, run: Run, *args: Any, **kwargs: Any) -> Any:
-        names = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
-        given = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-        given |= dict(zip(names, args)) | kwargs
-        input, weight, bias = (given.pop(name) for name in names[:3])
-        found = self._find(run, weight, dims + 2)
-        if found is None or given.pop("groups") != 1 or isinstance(given["padding"], str):
-            return NotImplemented
-        x, kernel = run.apply(_as_it_is, input), found.shared.shape[2:]
-
-        def factors(g: Tensor) -> Factors:
-            def in_2d(value: Any, extra: int) -> tuple[int, ...]:
-                value = (value,) if isinstance(value, int) else tuple(value)
-                return (extra,) * (2 - dims) + value * (dims // len(value))
-
-            options = {name: in_2d(value, int(name != "padding")) for name, value in given.items()}
-            patches = F.unfold(x.unsqueeze(-2) if dims == 1 else x, in_2d(kernel, 1), **options)
-            return _rows(g.flatten(-dims).transpose(-1, -2)), _rows(patches.transpose(-1, -2))
-
-        op = functools.partial((F.conv1d, F.conv2d)[dims - 1], input, **given)
-        return self._record(run, op, found, factors, bias, -dims - 1)
-
-    def grad(self, run: Run, *args: Any, **options: Any) -> Any:
-        """A recorded backward pass would use the shared weights again, and leave no factors."""
-        if options.get("create_graph") and any(weight.uses for weight in self.weights.values()):
-            run.spoil(Rerun(LoopOnly.AUTOGRAD_GRAPH, "torch.autograd.grad within grad_norm"))
-        return self.outer[torch.autograd.grad](run, *args, **options)
-
-    def register_hook(self, run: Run, x: Tensor, hook: Any) -> Any:
-        """A hook on a weight needs the very gradient that is never made."""
-        if id(x) in self.weights:
-            run.spoil(Rerun(LoopOnly.AUTOGRAD_GRAPH, "a hook within grad_norm"))
-        return self.outer[Tensor.register_hook](run, x, hook)
-
-    def rewrites(self) -> dict[Any, Any]:
-        named = {
-            "autograd.grad": self.grad,
-            "Tensor.register_hook": self.register_hook,
-            "F.linear": self.linear,
-            "matmul Tensor.__matmul__": self.matmul,
-            "addmm": self.addmm,
-            "F.embedding": self.embedding,
-            "conv1d": functools.partial(self.convolution, 1),
-            "conv2d": functools.partial(self.convolution, 2),
-        }
-        return self.outer | {op: new for names, new in named.items() for op in resolve(names)}
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x[None] if x.ndim == 1 else x.flatten(0, -2)
-
-
-def _as_it_is(run: Run, x: Tensor) -> Tensor:
-    """`x` as later writes will not change it."""
-    if run.plain:
-        return x
-    x = batched(run.own(x))
-    return x.like(x.packed)  # type: ignore[attr-defined]
-
-
-def _with_node(run: Run, out: Tensor, leaves: list[Any]) -> tuple[Tensor, Tensor]:
-    """A per-example result twice: to ask for its gradient, and for the function to write to."""
-    x: Any = batched(run.own(out))
-    packed = x.packed
-    if not packed.requires_grad:
-        leaves.append(x.like(packed.detach().requires_grad_()))
-        packed = leaves[-1].packed
-    copy = x.like(packed[...] if type(out) is BatchedNested else packed.clone())
-    copy.row_major = x.row_major
-    return x.like(packed), copy
-
-
-def _own_copy(run: Run, x: Tensor) -> _Weight:
-    """A tensor to differentiate by, with a node of its own."""
-    x = run.own(x)
-    form: Any = batched(x)
-    with torch.enable_grad():
-        packed = form.packed[...] if form.packed.requires_grad else form.packed.detach()
-    own = form.like(packed if packed.requires_grad else packed.requires_grad_())
-    own.row_major = x.row_major if is_batched(x) else x.is_contiguous()  # type: ignore[attr-defined]
-    return _Weight(own if is_batched(x) else x, own, alias.memory_of(run, own))
-
-
-@contextlib.contextmanager
-def _watching(run: Run, uses: _Uses) -> Iterator[None]:
-    # Narrowing would cut the recorded results from the graph, so a pinned pass runs again.
-    run.note(Fact.PINNED)
-    before = run.expect(run.context._replace(grad_mode=True, may_record=True))
-    try:
-        with run.using(uses.rewrites(), run.budget), torch.enable_grad():
-            yield
-    finally:
-        run.expect(before)
+class _NoDraws(TorchFunctionMode):
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if traits_of(op).draws(args, kwargs or {}):
+            raise NestvmapError(
+                f"grad_norm: {name_of(op)} draws random numbers, so no later call has the gradient "
+                "that this is the norm of. To clip gradients, use nestvmap.clipped_grad, which "
+                "runs the function once. If this is dropout, model.eval() turns it off."
+            )
+        return op(*args, **kwargs or {})
 
 
 def _batched(run: Run, f: Any, argnums: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -233,64 +80,118 @@ def _batched(run: Run, f: Any, argnums: Any, args: Any, kwargs: Any) -> Tensor |
         or not (leaves and all(isinstance(x, Tensor) and x.is_floating_point() for x in leaves))
     ):
         return None
-    first_node, recorded = _autograd.next_node_number(), torch.is_grad_enabled()
-    weights = [run.apply(_own_copy, x) for x in leaves]
-    uses, given = _Uses(weights, run.rewrites), list(args)
-    for i, tree in zip(places, pytree.tree_unflatten([weight.own for weight in weights], spec)):
-        given[i] = tree
-    with _watching(run, uses):
+
+    def loss_of(weights: list[Tensor]) -> Tensor:
+        given = list(args)
+        for i, tree in zip(places, pytree.tree_unflatten(weights, spec)):
+            given[i] = tree
         loss = f(*given, **kwargs)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise RuntimeError("grad_norm: the function must return a tensor with no dims.")
-        loss = run.apply(_as_it_is, loss)
-    if any(weight.memory.version for weight in weights):
-        run.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to an argument of grad_norm", may_fail=True))
-    with _torch.no_torch_function():
-        ours = [packed_of(x) for x in uses.leaves]
-        recorded = recorded and _autograd.depends_on_others(packed_of(loss), ours, first_node)
-    results = list({id(y): y for weight in weights for y, _ in weight.uses}.values())
-    wanted = [*(weight.own for weight in weights), *results]
-    found: Any = [None] * len(wanted)
-    if loss.requires_grad:
-        found = torch.autograd.grad(loss, wanted, create_graph=recorded, allow_unused=True)
-    grads = dict(zip(map(id, wanted), found))
-    with run.using(run.rewrites, budget=0):  # narrowing now would waste the whole pass  # noqa: SIM117
-        with torch.set_grad_enabled(recorded), autocast.off(loss.device.type):
-            total = sum((_squared_norm(weight, grads) for weight in weights), loss.new_zeros(()))
-            dtype = functools.reduce(torch.promote_types, [x.dtype for x in leaves])
-            return (total.where(total > 0, 1).sqrt().where(total > 0, total.clamp(min=0))).to(dtype)
+        return loss
+
+    loss, grads, recorded = gradients(run, loss_of, leaves, torch.is_grad_enabled())
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in leaves])
+    with measuring(run, loss.device, recorded):
+        total, _ = squared_norms(run, grads, torch.promote_types(dtype, torch.float32))
+        if run.plain:  # this pass will be thrown away
+            return loss.new_zeros((), dtype=dtype)
+        return run.apply(lambda run: dense(run, safe_sqrt(total.clamp(min=0)).to(dtype)))
 
 
-def _squared_norm(weight: _Weight, grads: dict[int, Any]) -> Any:
-    dtype = torch.promote_types(weight.own.dtype, torch.float32)
-    widen = lambda x: x.to(dtype) if x.dtype.is_floating_point else x
-    parts = [part(g) for y, part in weight.uses if (g := grads[id(y)]) is not None]
-    whole = [widen(x) for x in (grads[id(weight.own)], *parts) if isinstance(x, Tensor)]
-    factors = [(widen(part[0]), widen(part[1])) for part in parts if isinstance(part, tuple)]
-    tokens = sum(right.shape[0] for _, right in factors)
-    pairs = float(tokens.values.float().square().mean()) if type(tokens) is Size else tokens**2
-    if factors and not whole and pairs < weight.own.numel():
-        return sum(
-            _inner_product(a, b) * (1 if a is b else 2)
-            for k, a in enumerate(factors)
-            for b in factors[k:]
+def squared_norms(run: Run, grads: Sequence[Gradient], dtype: torch.dtype) -> tuple[Any, Any]:
+    """For each example: it, and the sum of the sizes of those of its terms that may cancel."""
+    if run.doomed:
+        return run.apply(lambda run: torch.zeros(run.count, dtype=dtype, device=run.device)), None
+    squares = _Squares(dtype)
+    for grad in grads:
+        factors = [make() for make in grad.factors]
+        if not run.doomed:
+            run.apply(squares.add, grad, factors)
+    return squared_norms(run, [], dtype) if run.doomed else run.apply(squares.totals)
+
+
+class _Squares:
+    """Adds up terms on packed buffers, and sums each example's at the end."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.terms: dict[Grid, list[Tensor]] = defaultdict(list)
+        self.sizes: dict[Grid, list[Tensor]] = defaultdict(list)
+        self.last: tuple[Any, Any] = None, None  # attention's projections share their input
+
+    def _wide(self, x: Tensor) -> Tensor:
+        return (
+            x
+            if x.dtype == self.dtype
+            else x.to(self.dtype if x.is_floating_point() else torch.long)
         )
-    whole += [_product(*pair, weight.own.shape) for pair in factors]
-    return functools.reduce(torch.add, whole).square().sum() if whole else 0
+
+    def add(self, run: Run, grad: Gradient, given: list[Factors]) -> None:
+        factors = [Factors(self._wide(a), self._wide(b), rows) for a, b, rows in given]
+        if factors and grad.whole is None:
+            pairs = sum(grid_of(run, (a.rows, b.rows)).total for a in factors for b in factors)
+            if pairs < run.count * math.prod(grad.shape):
+                for k, a in enumerate(factors):
+                    for b in factors[k:]:
+                        self._add_pairs(run, *sorted((a, b), key=lambda x: x.left.ndim))
+                return
+        parts = [_each_product(*pair, grad.shape) for pair in factors]
+        parts += [] if grad.whole is None else [self._wide(grad.whole)]
+        if parts:
+            whole = functools.reduce(torch.add, parts)
+            whole = whole if whole.ndim == 2 else whole.unsqueeze(1).flatten(1)
+            self.terms[grad.grid].append(torch.linalg.vecdot(whole, whole))
+
+    def _add_pairs(self, run: Run, a: Factors, b: Factors) -> None:
+        """A term for each pair of rows. They add up to the inner product of the two gradients."""
+        grid, device = grid_of(run, (a.rows, b.rows)), a.right.device
+        if a.left.ndim == 2:
+            lefts = _dots(grid, a.left, b.left)
+        else:
+            ids, j = a.left[grid.project((0,), device)], grid.project((1,), device)
+            lefts = ids == b.left[j] if b.left.ndim == 1 else b.left[j, ids]
+        if a is not b:
+            rights = 2 * _dots(grid, a.right, b.right)
+        elif self.last[0] is not None and _same(self.last[0], a):
+            rights = self.last[1]
+        else:
+            rights = _dots(grid, a.right, a.right)
+            self.last = a, rights
+        terms = lefts * rights
+        for sums, new in (self.terms[grid], terms), (self.sizes[grid], terms.detach().abs()):
+            sums[:] = [sum(sums, new)]
+
+    def totals(self, run: Run) -> tuple[Tensor, ...]:
+        totals = [torch.zeros(run.count, dtype=self.dtype, device=run.device)] * 2
+        for k, sums in enumerate((self.terms, self.sizes)):
+            for grid, terms in sums.items():
+                rows = torch.stack(terms).sum(0)
+                rows = kernels.segment_sum(rows, grid.offsets(rows.device)) if grid.sizes else rows
+                totals[k] = totals[k] + rows.to(run.device)
+        return tuple(totals)
 
 
-def _inner_product(a: Factors, b: Factors) -> Tensor:
-    """Of the two gradients that these are the factors of."""
-    if a[0].ndim > b[0].ndim:
-        a, b = b, a
-    if b[0].ndim == 1:
-        lefts = a[0][:, None] == b[0]
-    else:
-        lefts = b[0].T[a[0]] if a[0].ndim == 1 else a[0] @ b[0].T
-    return (lefts * (a[1] @ b[1].T)).sum()
+def _same(a: Factors, b: Factors) -> bool:
+    x, y = a.right, b.right
+    alike = a.rows is b.rows and not torch.is_grad_enabled() and x.device == y.device
+    return alike and (x.data_ptr(), x.shape, x.stride()) == (y.data_ptr(), y.shape, y.stride())
 
 
-def _product(left: Tensor, right: Tensor, shape: Any) -> Tensor:
+def _dots(grid: Grid, x: Tensor, y: Tensor) -> Tensor:
+    """Of each row of `x` with each row of `y` in the same example."""
+    m, n = grid.sizes
+    if m.constant and n.constant:
+        return (x.unflatten(0, (-1, m.constant)) @ y.unflatten(0, (-1, n.constant)).mT).flatten()
+    xo, yo, po = (size.partition.offsets(x.device) for size in (m, n, grid.rows))
+    return kernels.pair_product(x.unsqueeze(1), y.unsqueeze(1), xo, yo, po, grid.total).squeeze(1)
+
+
+def _each_product(left: Tensor, right: Tensor, rows: Size, shape: Any) -> Tensor:
+    examples, device = rows.partition, right.device
     if left.ndim == 1:
-        return right.new_zeros(shape).index_add(0, left, right)
-    return (left.T @ right).reshape(shape)
+        places = examples.owners(device) * shape[0] + left
+        out = right.new_zeros(examples.count * shape[0], shape[1]).index_add(0, places, right)
+    else:
+        out = kernels.segment_outer(left[:, None], right[:, None], examples.offsets(device))
+    return out.reshape(examples.count, *shape)

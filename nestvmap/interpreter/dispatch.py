@@ -266,7 +266,7 @@ class Dispatcher(Pass):
                 self.crashes.clear()
         if taped:
             outermost = self.context.outermost and _torch.saved_tensor_hook() is self.context.hook
-            self.tape.record(self, op, out, reusable=outermost)
+            self.tape.record(self, op, out, reusable=outermost and not self.context.own_leaves)
         if key and rule and not job.declined:
             self._learn(key, rule, job.call, out)
         return out, job.rule

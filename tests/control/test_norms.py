@@ -8,7 +8,7 @@ from support import LENGTHS, NON_EMPTY, OTHER, batch, check
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from nestvmap import cond, grad_norm, vmap
+from nestvmap import NestvmapError, cond, grad_norm, vmap
 
 
 def weights(size):
@@ -20,6 +20,12 @@ def embed(w, ids):
     return F.embedding(ids, w["table"], padding_idx=1)
 
 
+def patched(x):
+    with torch.no_grad():
+        x[..., 0] = 1
+    return x
+
+
 LOSSES = {
     "embedding": lambda w, ids: embed(w, ids).sin().sum(),
     "tied": lambda w, ids: F.linear(embed(w, ids).tanh(), w["table"], w["bias"]).relu_().sum(),
@@ -28,6 +34,22 @@ LOSSES = {
     "addmm": lambda w, ids: torch.addmm(w["gain"], embed(w, ids), w["square"]).sin().sum(),
     "also another way": lambda w, ids: (embed(w, ids) @ w["table"].T * w["bias"]).sin().sum(),
     "layer norm": lambda w, ids: F.layer_norm(embed(w, ids), (6,), w["gain"]).sin().sum(),
+    "norms": lambda w, ids: (
+        F.rms_norm(
+            F.layer_norm(embed(w, ids)[None], (6,), w["gain"], w["gain"]).mul_(2), (6,), w["gain"]
+        )
+        .sin()
+        .sum()
+    ),
+    "indexed": lambda w, ids: (w["table"][-ids] @ w["square"].t()).sin().sum(),
+    "pairs": lambda w, ids: (
+        F.linear(
+            (embed(w, ids)[:, None] * embed(w, ids).cos()).transpose(0, 1), w["table"], w["bias"]
+        )
+        .sin()
+        .sum()
+    ),
+    "patched": lambda w, ids: patched(F.linear(embed(w, ids)[None], w["square"])).sin().sum(),
     "shared input": lambda w, ids: (embed(w, torch.arange(3)).sum(0) * ids.sum()).sin().sum(),
     "unused": lambda w, ids: ids.sum().double(),
     "branch": lambda w, ids: (
@@ -122,3 +144,12 @@ def test_uses_that_have_no_factors(loss):
     xs = [x.double() for x in batch(NON_EMPTY, 3)]
     f = lambda x: grad_norm(loss)(w.clone(), x)
     assert_close(vmap(f, fallback="allow")(xs), torch.stack(list(map(f, xs))))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+def test_a_function_that_draws_is_refused(chunk_size):
+    f = lambda x, on: grad_norm(lambda w: F.dropout(x @ w, training=on).sum())(torch.ones(3))
+    mapped = vmap(f, randomness="different", chunk_size=chunk_size)
+    with pytest.raises(NestvmapError, match="clipped_grad"):
+        mapped(batch(NON_EMPTY, 3), on=True)
+    assert mapped(batch(NON_EMPTY, 3), on=False).isfinite().all()
