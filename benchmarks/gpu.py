@@ -1,14 +1,15 @@
-"""Check the kernels and the rules on a CUDA GPU, then time BERT, the six jobs and the kernels.
+"""The first ten minutes on a CUDA GPU: check the results, then time models, jobs and kernels.
 
     python benchmarks/gpu.py [--minutes M] [--tiny] [STAGE ...]
 
 Each stage is a process with its own share of the time, and what it leaves goes to the next. Every
-timed round has lengths that no contender has seen. Times are medians, in milliseconds.
+timed round has lengths that no contender has seen. Times are medians, in milliseconds. The stages
+`bert` and `llama` print tables in Markdown, for docs/devices.md.
 
 The exit status is 1 if a result is wrong, a kernel waits for the device, or a stage ran out of
 time. A missed speed target is reported and does not change the status.
 
-Targets: BERT ahead of padding, sorted batches and compiled torch.nested; every job ahead of padding
+Targets: models ahead of padding, sorted batches and compiled torch.nested; jobs ahead of padding
 and compiled torch.nested; memory-bound kernels at 80% of the bandwidth of a copy; attention at 0.9x
 of torch's varlen_attn.
 """
@@ -17,6 +18,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import signal
 import statistics
@@ -37,14 +39,24 @@ from torch import Tensor
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT), str(ROOT / "tests" / "kernels")]  # nestvmap need not be installed
 
-import bert  # noqa: E402
 import cases  # noqa: E402
 import hot_ops  # noqa: E402
+import text_models  # noqa: E402
 import workloads  # noqa: E402
 
 Step = tuple[str, Callable[[], str]]
 Runs = dict[str, hot_ops.Run]
-SHARES = {"checks": 70, "rules": 110, "bert": 100, "jobs": 90, "kernels": 45, "sam": 35}
+SHARES = {
+    "checks": 70,
+    "rules": 100,
+    "bert": 130,
+    "llama": 150,
+    "jobs": 75,
+    "kernels": 45,
+    "sam": 30,
+}
+BATCH_SIZES = (8, 32, 128, 512)
+RIVALS = ("padded", "sorted", "torch.nested")
 UNTIMED = 2  # rounds: the first is checked, and by the second a compiler has made sizes dynamic
 WORKERS = max(min((os.cpu_count() or 1) - 1, 12), 1)  # for the stages that time nothing
 
@@ -55,6 +67,7 @@ class Setup:
 
     def __post_init__(self) -> None:
         self.device = "cpu" if self.tiny else "cuda"
+        self.card = "the CPU" if self.tiny else torch.cuda.get_device_name()
         self.rounds = UNTIMED + (1 if self.tiny else 5)
         self.compile = partial(torch.compile, backend="aot_eager" if self.tiny else "inductor")
 
@@ -94,6 +107,8 @@ def checks(setup: Setup) -> Iterator[Step]:
     for causal in (False, True):
         case = cases.attention_case(4, 4, 64, 64, causal)
         yield f"long attention {causal=}", partial(check, case, documents, torch.float16)
+        dropping = cases.dropout_case(4, 2, 64, causal)
+        yield f"dropout {causal=}", partial(check, dropping, documents, torch.float16)
         yield f"cross attention {causal=}", partial(check, case, mixed, torch.float16)
 
 
@@ -166,13 +181,24 @@ def race(
     return "  ".join(report)
 
 
-def bert_times(setup: Setup) -> Iterator[Step]:
-    def step(model: Any, run: hot_ops.Run) -> Sequence[Tensor]:
-        with torch.set_grad_enabled(model.training):
+def model_times(kind: Any, setup: Setup) -> Iterator[Step]:
+    """Check each contender against the loop, then time them. Only the timing has dropout."""
+    torch.manual_seed(0)
+    job, layer = kind(setup.tiny), setup.compile(kind.layer, dynamic=True)
+    model, failures = job.model.to(setup.device, torch.bfloat16), {}
+
+    def contenders(count: int, gradients: bool) -> Runs:
+        # transformers has a branch of its own for a single token.
+        lengths = [n + 2 for n in hot_ops.long_tailed(count, *(8, 30) if setup.tiny else (48, 510))]
+        runs = text_models.contenders(job, lengths, layer)
+        return {name: partial(step, run, gradients) for name, run in runs.items()}
+
+    def step(run: hot_ops.Run, gradients: bool) -> Sequence[Tensor]:
+        with torch.set_grad_enabled(gradients):
             out = run()
-            if not model.training:
+            if not gradients:
                 return [out]
-            loss = out[:, ::2].float().square().mean()  # layer norm makes the whole sum constant
+            loss = out[..., ::2].float().square().mean()  # layer norm makes the whole sum constant
             return [out.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
 
     def compare(got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
@@ -182,19 +208,47 @@ def bert_times(setup: Setup) -> Iterator[Step]:
             error = float((a - b).norm() / b.norm())
             assert error < 0.1, f"the relative error is {error}"
 
-    def measure(training: bool) -> str:
-        torch.manual_seed(0)
-        model = bert.untrained(setup.tiny).to(setup.device, torch.bfloat16).train(training)
-        layer, rounds = setup.compile(bert.nested_layer, dynamic=True), []
-        for _ in range(setup.rounds):
-            # transformers has a branch of its own for a single token.
-            lengths = [n + 2 for n in hot_ops.long_tailed(8 if setup.tiny else 128, 48, 510)]
-            runs = bert.contenders(model, lengths, layer)
-            rounds.append({name: partial(step, model, run) for name, run in runs.items()})
-        return race(rounds, compare, dict.fromkeys(("padded", "sorted", "njt+compile"), 1.0))
+    def check(gradients: bool) -> str:
+        model.eval()
+        runs = contenders(BATCH_SIZES[0], gradients)
+        want = runs["loop"]()
+        compare(runs["nestvmap"](), want)
+        for name in RIVALS:
+            try:
+                compare(runs[name](), want)
+            except Exception as error:
+                failures[name, gradients] = f"{name} fails ({error!r:.100})"
+        return "  ".join(["ok", *(text for key, text in failures.items() if key[1] is gradients)])
 
-    yield "BERT forward", partial(measure, False)
-    yield "BERT training", partial(measure, True)
+    def cell(name: str, rounds: list[Runs], training: bool) -> float | str:
+        if (name, training) in failures:
+            return "fails"
+        try:
+            return statistics.median([wall_clock(runs[name]) for runs in rounds][UNTIMED:])
+        except torch.OutOfMemoryError:
+            return "no memory"
+
+    def row(training: bool, count: int) -> str:
+        if not training:  # a large batch may take several passes
+            runs = contenders(count, False)
+            compare(runs["nestvmap"](), runs["loop" if count <= 32 else "sorted"]())
+        model.train(training)
+        rounds = [contenders(count, training) for _ in range(setup.rounds)]
+        ours, *others = (cell(name, rounds, training) for name in ("nestvmap", *RIVALS))
+        ratio = lambda ms: f"{ms:.1f} ms" if type(ours) is str else f"{ms / ours:.2f}x"
+        cells = [ours if type(ours) is str else f"{ours:.1f} ms"]
+        cells += [ms if type(ms) is str else ratio(ms) for ms in others]
+        return f"| {'Training' if training else 'Forward'} | {count} | {' | '.join(cells)} |"
+
+    yield "results", partial(check, False)
+    yield "gradients", partial(check, True)
+    head = f"{kind.__name__} in bfloat16 on {setup.card}", "Texts", "nestvmap"
+    head += tuple(f"Speed-up over {name}" for name in RIVALS)
+    yield "", lambda: f"\n| {' | '.join(head)} |\n{'|---' * len(head)}|"
+    for training, count in itertools.product(
+        (False, True), BATCH_SIZES[: 2 if setup.tiny else None]
+    ):
+        yield "", partial(row, training, count)
 
 
 def job_times(setup: Setup) -> Iterator[Step]:
@@ -256,8 +310,14 @@ def sam_times(setup: Setup) -> Iterator[Step]:
 
 # Processes.
 
-STEPS = {"checks": checks, "bert": bert_times, "jobs": job_times, "kernels": kernel_times,
-         "sam": sam_times}  # fmt: skip
+STEPS = {
+    "checks": checks,
+    "bert": partial(model_times, text_models.Bert),
+    "llama": partial(model_times, text_models.Llama),
+    "jobs": job_times,
+    "kernels": kernel_times,
+    "sam": sam_times,
+}
 
 
 def work(setup: Setup, stage: str, part: int, parts: int) -> bool:
@@ -265,7 +325,7 @@ def work(setup: Setup, stage: str, part: int, parts: int) -> bool:
     failed = False
     for name, step in list(STEPS[stage](setup))[part::parts]:
         try:
-            print(f"{name:44} {step()}", flush=True)
+            print(f"{name:44} {step()}" if name else step(), flush=True)
         except Exception:
             failed = True
             print(f"{name:44} FAILED\n{traceback.format_exc(limit=-3)}", flush=True)
@@ -274,7 +334,7 @@ def work(setup: Setup, stage: str, part: int, parts: int) -> bool:
 
 def run_stage(setup: Setup, stage: str, deadline: float) -> str:
     """A failed assertion ends a CUDA context and a compiler may take long, hence the processes."""
-    if stage in ("bert", "sam") and find_spec("transformers") is None:
+    if stage in ("bert", "llama", "sam") and find_spec("transformers") is None:
         return "not run: it needs transformers"
     if stage == "rules":
         commands = [rule_sweep(setup)]
@@ -288,7 +348,8 @@ def run_stage(setup: Setup, stage: str, deadline: float) -> str:
         for command in commands
     ]
     try:
-        codes = [process.wait(max(deadline - time.monotonic(), 0)) for process in started]
+        left = lambda: None if setup.tiny else max(deadline - time.monotonic(), 0)
+        codes = [process.wait(left()) for process in started]
         return "FAILED" if any(codes) else "ok"
     except subprocess.TimeoutExpired:
         return "OUT OF TIME"
@@ -305,7 +366,7 @@ def run_stage(setup: Setup, stage: str, deadline: float) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("stages", nargs="*", default=list(SHARES), help=" ".join(SHARES))
-    parser.add_argument("--minutes", type=float, default=7.5, help="for all the stages together")
+    parser.add_argument("--minutes", type=float, default=10, help="for all the stages together")
     parser.add_argument("--tiny", action="store_true", help="try this script out on the CPU")
     parser.add_argument("--part", type=int, nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -316,8 +377,7 @@ def main() -> int:
     setup = Setup(options.tiny)
     if options.part:
         return work(setup, *options.stages, *options.part)
-    name = "the CPU" if setup.tiny else torch.cuda.get_device_name()
-    print(f"{name}, torch {torch.__version__}, milliseconds")
+    print(f"{setup.card}, torch {torch.__version__}, milliseconds")
     deadline, outcomes = time.monotonic(), {}
     for stage in options.stages:
         print(f"== {stage}", flush=True)
