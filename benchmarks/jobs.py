@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
-from nestvmap import grad_norm, scan, vmap, while_loop
+from nestvmap import clipped_grad, scan, vmap, while_loop
 
 Job = dict[str, Callable[[], Any]]  # "loop", "nestvmap" and the usual alternative, "rival"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -96,10 +96,7 @@ def private() -> Job:
         return totals
 
     def ours() -> Any:
-        frozen = {name: w.detach() for name, w in weights.items()}
-        norms = vmap(grad_norm(loss), (None, 0, 0))(frozen, ids, labels)
-        losses = vmap(loss, (None, 0, 0))(weights, ids, labels)
-        return torch.autograd.grad((losses / norms.clamp(min=1)).sum(), list(weights.values()))
+        return list(clipped_grad(loss, 1.0)(weights, ids, labels).grads.values())
 
     twin, padded = copy.deepcopy(model), pad_sequence(ids, True)
     ghost, optimizer, criterion, _ = opacus.PrivacyEngine().make_private(
