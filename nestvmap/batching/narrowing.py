@@ -96,13 +96,13 @@ def narrow(run: Pass, places: Sequence[int], exact: bool) -> None:
     Unless `exact`, the gradients do not matter, so a shared weight is never copied.
     """
     index, tensors = as_index(places), run.batch.live_tensors()
-    rows: dict[int, Any] = {}
+    rows: dict[int, Any] = {id(None): index}
     cut: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # many views share one buffer
     for x in tensors:
-        grid = x.grid
-        if id(grid) not in rows:
+        grid = x.grid if x.axes else None
+        if grid is not None and id(grid) not in rows:
             with _torch.lasting():
-                rows[id(grid)] = _rows(grid.rows.partition, index) if x.axes else index
+                rows[id(grid)] = _rows(grid.rows.partition, index)
         key = id(x.packed), id(grid)
         if key not in cut:
             with _autograd.where_made(x.packed), _torch.outside_checkpoints():

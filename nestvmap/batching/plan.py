@@ -37,7 +37,8 @@ class Plan:
         run: Pass = next(x.run for x in self.args if is_batched(x))
         run.note_weights(self.weights)
         if run.budget and self.allocates:
-            self.reserve(run)
+            grid = grid_of(run, [self.dims[a] for a in self.axes])
+            grid.reserve(self.row_bytes(), self.shared_bytes())
         buffers = list(map(packed_of, self.args))
         return self.result(run, buffers[0] if self.function is None else self.function(*buffers))
 
@@ -47,10 +48,10 @@ class Plan:
         itemsize = max((d.is_floating_point or d.is_complex, d.itemsize) for d in dtypes)[1]
         return math.prod([d for d in self.dims if type(d) is not Size]) * itemsize
 
-    def reserve(self, run: Pass) -> None:
+    def shared_bytes(self) -> int:
+        """The size of the largest shared operand, which the result may always have."""
         shared = [x for x in self.args if isinstance(x, Tensor) and type(x) is not BatchedNested]
-        largest = max([x.numel() * x.dtype.itemsize for x in shared], default=0)
-        grid_of(run, [self.dims[a] for a in self.axes]).reserve(self.row_bytes(), largest)
+        return max([x.numel() * x.dtype.itemsize for x in shared], default=0)
 
     def result(self, run: Pass, out: Any) -> Any:
         """What `function` has returned, as per-example tensors."""

@@ -33,6 +33,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching import autocast
+from nestvmap.batching.budget import SLACK
 from nestvmap.batching.memory import alias, results
 from nestvmap.batching.memory.results import FRESH, MAYBE, NEW, SELF, VIEW
 from nestvmap.batching.plan import Plan
@@ -119,9 +120,8 @@ class _Writer:
             self.require("any_autocast()", f"autocast_state([{tensors}]) is {state}")
         else:
             self.require("not any_autocast()")
-        self.require_room()
         self.require(f"not related or {' and '.join(self.tests_if_related())}")
-        return self.lines
+        return self.lines + self.reservation()
 
     def unpack(self, source: str, items: Sequence[Any]) -> None:
         names = [f"v{self.variables + i}" for i in range(len(items))]
@@ -180,11 +180,8 @@ class _Writer:
         self.names[id(stand_in)] = v
         self.sizes.append(v)
 
-    def require_room(self) -> None:
-        """A result that may exceed the budget is left to the ladder, which reserves it.
-
-        An operand with the same rows tells its size. Without one, it has fewer than the operands.
-        """
+    def reservation(self) -> list[str]:
+        """An operand with the result's rows tells its size. Without one, it has fewer rows."""
         plan = self.plan
         rows = [id(plan.dims[a]) for a in plan.axes]
         for x in plan.args if self.kind not in (VIEW, MAYBE) and plan.function else ():
@@ -192,8 +189,13 @@ class _Writer:
                 width = math.prod([d for d in x.dims if type(d) is not Size])
                 if not width:
                     raise LookupError("the buffer does not tell its rows")
-                growth = self.constant(plan.row_bytes() / width if plan.allocates else 8)
-                return self.require(f"not 0 < run.budget < {self.names[id(x)]}.numel() * {growth}")
+                growth = (plan.row_bytes() / width if plan.allocates else 8) / SLACK
+                buffer = self.names[id(x)]
+                reserve = f".grid.reserve({plan.row_bytes()}, {plan.shared_bytes()})"
+                # A conversion's size is known only afterwards, when `user_op` looks at it.
+                then = buffer.removesuffix(".packed") + reserve if plan.allocates else "return None"
+                return [f"if 0 < run.budget < {buffer}.numel() * {growth}: {then}"]
+        return []
 
     def tests_if_related(self) -> list[str]:
         (v, first), plan = self.tensors[0], self.plan

@@ -172,6 +172,12 @@ def _on_rows(
     first_order = four_dims or not torch.is_grad_enabled()
     if first_order and (n is m or not causal) and _is_tiny(q, k, rows, m):
         out = _on_one_block(q, k, v, rows, m, causal, scale, dropout)
+    elif q.is_cpu and q.shape[1] > k.shape[1] and rows.constant == 1 and not causal:
+        # The heads that share a key become its queries, so that the keys are read once.
+        group = constant_size(m.run, q.shape[1] // k.shape[1])
+        q = q.unflatten(1, (k.shape[1], -1)).transpose(1, 2).flatten(0, 1)
+        out = _on_rows(q, k, v, group, m, causal, scale, dropout, four_dims)
+        out = out.unflatten(0, (m.run.count, -1)).transpose(1, 2).flatten(1, 2)
     else:
         out = kernels.attention(
             q,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nestvmap._compat import _torch
 from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.layout import Frame, agree, batched, expand, to_ragged
 from nestvmap.batching.plan import Plan, planned
@@ -138,23 +139,28 @@ def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
         blocks = [block for part in parts if (block := as_dense_stack(part, dim)) is not None]
         if len(blocks) == len(parts):
             return torch.cat(blocks, 1).flatten(0, 1)
-    grid, device, k = frame.grid, parts[0].device, frame.axes.index(dim)
-    pieces, places = [], []
+    parts = [expand(x, with_dim_replaced(frame.dims, dim, x.dims[dim]), frame.axes) for x in parts]
+    key = frame.grid, frame.axes.index(dim), parts[0].device, *[x.grid for x in parts]
+    known = frame.run.cache.get("last join")  # each layer of a model may make the same one
+    if known is None or known[0] != key:
+        with _torch.lasting():
+            known = frame.run.cache["last join"] = key, _order(*key)
+    return torch.cat([x.packed for x in parts]).index_select(0, known[1])
+
+
+def _order(grid: Grid, k: int, device: torch.device, *parts: Grid) -> Tensor:
+    """For each row of a join along `grid.sizes[k]`, its place among all the parts' rows."""
+    places = []
     start: Any = 0
-    for part in parts:
-        size = part.dims[dim]
-        part = expand(part, with_dim_replaced(frame.dims, dim, size), frame.axes)
-        own = part.grid
-        at = [own.coordinate(j, device) for j in range(len(frame.axes))]
+    for own in parts:
+        at = [own.coordinate(j, device) for j in range(len(grid.sizes))]
         if type(start) is Size:
             at[k] = at[k] + number_per_row(start, own, device)
-        pieces.append(part.packed)
         places.append(grid.locate(own.owners(device), at))
-        if len(pieces) < len(parts):
-            start = start + size if type(start) is Size else size
+        if len(places) < len(parts):
+            start = start + own.sizes[k] if type(start) is Size else own.sizes[k]
     rows = torch.arange(grid.total, device=device)
-    order = rows.scatter(0, agree(torch.cat(places), grid), rows)
-    return torch.cat(pieces).index_select(0, order)
+    return rows.scatter(0, agree(torch.cat(places), grid), rows)
 
 
 @rule("torch.stack", keeps_order=True)
