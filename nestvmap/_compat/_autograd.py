@@ -97,9 +97,15 @@ def layers(tensor: Tensor, level: int | None) -> Iterator[Tensor]:
     yield tensor
 
 
-@contextlib.contextmanager
-def where_made(tensor: Tensor) -> Iterator[None]:
+def where_made(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Ops here continue `tensor`'s history, whatever transforms and modes were entered since."""
+    if _torch.functorch_active() or torch.is_inference_mode_enabled():
+        return _where_made(tensor)
+    return contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad()
+
+
+@contextlib.contextmanager
+def _where_made(tensor: Tensor) -> Iterator[None]:
     while (inner := _torch.unwrap_if_dead(tensor)) is not tensor:
         tensor = inner
     level, left = max(_level_of(tensor), 0), []

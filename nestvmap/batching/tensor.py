@@ -138,8 +138,15 @@ def wrap(
     if axes is None:
         axes = tuple([i for i, d in enumerate(dims) if type(d) is Size])
     x = blank(run, dtype, device)
-    x.run, x.packed, x.dims, x.axes = run, packed, tuple(dims), axes
-    x.dtype, x.device, x.ndim = dtype, device, len(dims)
+    x.__dict__ = {  # several times faster than setting each attribute
+        "run": run,
+        "packed": packed,
+        "dims": tuple(dims),
+        "axes": axes,
+        "dtype": dtype,
+        "device": device,
+        "ndim": len(dims),
+    }
     return x
 
 

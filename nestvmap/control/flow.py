@@ -24,7 +24,7 @@ from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import THREAD, Fact
-from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
 from nestvmap.control import carry as carried
 from nestvmap.control import rows
 from nestvmap.control.carry import Part
@@ -36,6 +36,7 @@ from nestvmap.nested import Partition
 from nestvmap.python.numbers import sites
 
 pytree = _torch.pytree
+_LEAF = pytree.tree_structure(0)
 
 
 def cond(
@@ -175,42 +176,63 @@ class _Scan:
             return [batch[a:b] for a, b in itertools.pairwise(self.starts)]
 
     def _slices(self, inner: Inner, t: int) -> list[Any]:
-        xs = [narrowing.adopt(inner, column[t], range(self.left[t])) for column in self.columns]
-        for x, theirs in zip(() if inner.plain else xs, self.memories):
-            x.memory = inner.memory_for(theirs)
-            x.seen = x.memory.version
+        xs, whole = [], not inner.plain and len(inner.batch.indices) == self.left[t]
+        for column, theirs in zip(self.columns, self.memories):
+            if whole:
+                x = from_batch(inner, column[t])
+            else:
+                x = narrowing.adopt(inner, column[t], range(self.left[t]))
+            if not inner.plain:
+                x.memory = inner.memory_for(theirs)
+                x.seen = x.memory.version
+            xs.append(x)
         return xs
 
     def _keep(self, inner: Inner, t: int, xs: list[Any], y: Any) -> Any:
-        leaves, spec = pytree.tree_flatten(y)
-        self.y_spec = self.y_spec or spec
+        leaves, spec = ([y], _LEAF) if type(y) is BatchedNested else pytree.tree_flatten(y)
+        if self.y_spec is None:
+            self.y_spec = spec
         if inner.plain:
             return None
-        if any(x.memory.version for x in xs):
-            inner.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to a scan's xs"))
-        if spec != self.y_spec or not all(x is None or isinstance(x, Tensor) for x in leaves):
+        for x in xs:
+            if x.memory.version:
+                inner.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to a scan's xs"))
+        fits, batches = spec is self.y_spec or spec == self.y_spec, []
+        for x in leaves:
+            if isinstance(x, Tensor):
+                x = inner.own(x)
+                x = to_batch(x if type(x) is BatchedNested else batched(x.clone()))
+            else:
+                fits = fits and x is None
+            batches.append(x)
+        if not fits:
             raise TypeError(
                 "scan: y must be a tensor, None, or the same pytree of those each time."
             )
-        leaves = [x if x is None else inner.own(x) for x in leaves]
-        leaves = [x if x is None or is_batched(x) else x.clone() for x in leaves]
-        batches = [x if x is None else to_batch(batched(x)) for x in leaves]
-        return as_tensor(inner.indices) + self.starts[t], batches
+        return self.starts[t], inner.batch.indices, batches
+
+    def _advance(self, inner: Inner, t: int, xs: list[Any], y: Any) -> Any:
+        """What to keep of step `t`, and the next step's slices unless some example is done."""
+        goes_on = self.left[t + 1 : t + 2] > [inner.batch.indices[-1]]
+        return self._keep(inner, t, xs, y), self._slices(inner, t + 1) if goes_on else None
 
     def _body(self, inner: Inner, parts: list[Any]) -> None:
-        carry = carried.restore(self.before)[0]
+        carry, alone = carried.restore(self.before)[0], self.spec.is_leaf()
+        xs = None
         for t, left in enumerate([*self.left, 0]):
-            going = bisect.bisect_left(inner.indices, left)
-            if going < inner.count:
+            if inner.batch.indices[-1] >= left:
+                going = bisect.bisect_left(inner.indices, left)
                 _finish(inner, parts, (carry, self.init), range(going, inner.count))
                 if not going:
                     if inner.dropped:  # their first ys are among the others'
                         inner.note(Fact.TAINTED)
                     return
                 inner.apply(Inner.narrow_to, range(going))
-            xs = inner.apply(self._slices, t)
-            carry, y = _pair(self.step(carry, pytree.tree_unflatten(xs, self.spec)))
-            parts.append(inner.apply(self._keep, t, xs, y))
+                xs = None
+            xs = xs or inner.apply(self._slices, t)
+            carry, y = _pair(self.step(carry, xs[0] if alone else self.spec.unflatten(xs)))
+            kept, xs = inner.apply(self._advance, t, xs, y)
+            parts.append(kept)
 
     def result(self) -> Any:
         run = self.run
@@ -225,8 +247,12 @@ class _Scan:
     def _stacked(self, run: Run, steps: list[Any]) -> Any:
         if run.plain:
             return None
-        places = self.rows[torch.cat([at for at, _ in steps])]
-        columns = list(zip(*[batches for _, batches in steps]))
+        whole = all(at == range(left) for (_, at, _), left in zip(steps, self.left))
+        if whole and len(steps) == len(self.left):
+            places = self.rows
+        else:
+            places = self.rows[torch.cat([as_tensor(at) + start for start, at, _ in steps])]
+        columns = list(zip(*[batches for _, _, batches in steps]))
         try:
             if any(len({y.dtype for y in column if y is not None}) > 1 for column in columns):
                 raise Decline("they differ in dtype")  # which each example promotes for itself
@@ -290,7 +316,8 @@ def _finish(inner: Inner, parts: list[Any], tree: Any, places: Sequence[int] | N
 
 def _merged(run: Run, parts: list[Part]) -> Any:
     """Widen again. Examples whose trees cannot be one, as after no trip and one, are split."""
-    forms = [carried.form(part.tree) for part in parts]
+    with _torch.no_torch_function():
+        forms = [carried.form(part.tree) for part in parts]
     if len(set(forms)) > 1:
         with _torch.no_torch_function():
             answers = {i: form for part, form in zip(parts, forms) for i in part.places.tolist()}

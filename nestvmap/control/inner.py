@@ -113,8 +113,10 @@ class Inner(Run):
 
     def memory_for(self, theirs: alias.Memory) -> alias.Memory:
         """What stands here for a memory of the outer pass."""
-        known = (ours for ours, outer in self.outer_memories.items() if outer is theirs)
-        self.outer_memories[ours := next(known, None) or alias.Memory()] = theirs
+        for ours, outer in self.outer_memories.items():
+            if outer is theirs:
+                return ours
+        self.outer_memories[ours := alias.Memory()] = theirs
         return ours
 
     def written(self) -> list[tuple[BatchedNested, BatchedNested]]:

@@ -247,10 +247,12 @@ class Run(Dispatcher):
 
     def apply(self, function: Op, *args: Any) -> Any:
         """`function(self, *args)`, unseen by the mode. A tracer has the same method."""
-        if not self.alive:
+        if self.phase is CLOSED:
             raise outlived("function")
         with _torch.no_torch_function():
-            return function(self, *args) if self.busy else self.attempt(function, self, *args)
+            if self.phase is OP:
+                return function(self, *args)
+            return self.attempt(function, self, *args)
 
     def attempt(self, function: Op, *args: Any) -> Any:
         """Call `function`, and again after narrowing for as long as it ends in a signal."""

@@ -32,6 +32,9 @@ SCALING = frozenset(
     Tensor.__truediv__ Tensor.__rtruediv__ Tensor.__floordiv__
     """)
 )
+ARITHMETIC = frozenset(  # either operand may be a vector
+    resolve("add sub mul div Tensor.__add__ Tensor.__sub__ Tensor.__mul__ Tensor.__truediv__")
+)
 POWERS = frozenset(resolve("pow Tensor.__pow__"))
 EXACT_SCALAR = SCALING.union(
     resolve("""
@@ -88,6 +91,7 @@ def _on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan |
         elif (axes and not ragged) or shift:
             shapes[place] = tuple(shape[d] for d in fixed)
     scalars = any(type(a) is BatchedNested and not a.ndim for a in values[1:])
+    scalars = scalars and not (op in ARITHMETIC and len(args) == len(values) == 2)
     if not (shapes or scalars or any(isinstance(a, Tensor) for a in kwargs.values())):
         return Plan(partial(op, **kwargs) if kwargs else op, args, dims, axes)
     steps = [
