@@ -62,7 +62,7 @@ class Graphs:
     def __init__(self, entry: Any, name: str, backend: Any) -> None:
         code = entry.__code__.replace(co_name=name, co_qualname=name)  # Dynamo keeps them per code
         self.entry, self.backend = types.FunctionType(code, entry.__globals__), backend
-        self._compiling = _optimize(_adapted(backend), nopython=True)(self.entry)
+        self._compiling = _optimize(_adapted(backend), nopython=True, dynamic=False)(self.entry)
 
     @property
     def notes(self) -> dict[Any, Any]:
