@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat._dynamo import UserDefinedObjectVariable, VariableTracker, dynamo, graph_break
+from nestvmap._compat._dynamo_variables import NATIVE, SizeVariable, call, variable
 from nestvmap._compat._registry import Feature, patch, why_lost
 from nestvmap._compat._torch import forward_mode_active
 
 ListVariable = dynamo("variables.lists.ListVariable")
-SizeVariable = dynamo("variables.lists.SizeVariable")
 TupleVariable = dynamo("variables.lists.TupleVariable")
 UserFunctionVariable = dynamo("variables.UserFunctionVariable")
 dispatch_torch_function = dynamo("variables.torch_function.dispatch_torch_function")
@@ -48,10 +48,6 @@ def _wrap(method: str, purpose: str, everywhere: bool = True) -> Callable[[Any],
         patch(f"torch._dynamo.variables.{method}", purpose, wrap, feature)
 
     return replace
-
-
-def _call(tx: Any, function: Any, *args: Any) -> Any:
-    return VariableTracker.build(tx, function).call_function(tx, list(args), {})
 
 
 def _close_mode_gaps(mode: type, is_op: Callable[[Any], bool]) -> None:
@@ -101,16 +97,18 @@ def _close_mode_gaps(mode: type, is_op: Callable[[Any], bool]) -> None:
     def own_backward(stock: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         if under_mode(tx) and (torch.is_grad_enabled() or forward_mode_active()):
             reason = f"{self.fn_cls.__name__}.apply has its own derivative for one example"
-            _call(tx, graph_break, VariableTracker.build(tx, reason))
+            call(tx, graph_break, VariableTracker.build(tx, reason))
         return stock(self, tx, *args, **kwargs)
 
-    @_wrap("UserFunctionVariable.call_function", "An op written in Python reaches its rule")
+    @_wrap(
+        "UserFunctionVariable.call_function",
+        "An op written in Python reaches its rule, and nestvmap's own helpers are not traced",
+    )
     def not_inlined(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if (
-            is_op(getattr(self, "fn", None))
-            and type(self) is UserFunctionVariable
-            and under_mode(tx)
-        ):
+        function = self.fn if type(self) is UserFunctionVariable else None
+        if function in NATIVE:
+            return variable(tx, function(tx, *args))  # type: ignore[misc]
+        if is_op(function) and under_mode(tx):
             return dispatch_torch_function(tx, self, args, kwargs)
         return stock(self, tx, args, kwargs)
 
@@ -136,7 +134,7 @@ def _close_tensor_gaps(tensor: type) -> None:
     def bounds(stock: Any, self: Any, items: Any, tx: Any = None, **kwargs: Any) -> None:
         """Dynamo calls `item` on a tensor in a slice."""
         items = [
-            _call(tx, _as_size, x) if x.is_tensor() and x.python_type() is tensor else x
+            call(tx, _as_size, x) if x.is_tensor() and x.python_type() is tensor else x
             for x in items
         ]
         stock(self, items, tx, **kwargs)
@@ -158,7 +156,7 @@ def _choose(condition: Any, a: Any, b: Any, for_each: Any) -> Any:
     """`a if condition else b`. Two sizes need not have the same order in every example."""
     whole = all(isinstance(x, (int,)) and not isinstance(x, (bool,)) for x in (a, b))
     if whole and type(condition) is not bool:
-        return condition.tracer.dispatch(for_each, (a, b), {})
+        return condition.dispatch(for_each, a, b)
     return a if condition else b
 
 
@@ -186,12 +184,12 @@ def _close_number_gaps(number: type) -> None:
     @_wrap("lists.SizeVariable.call_method", "`x.shape.numel()` works on ragged sizes")
     def size_method(stock: Any, self: Any, tx: Any, name: str, *args: Any) -> Any:
         if name == "numel" and any(map(is_number, self.items)):
-            return _call(tx, _product, self)
+            return call(tx, _product, self)
         return stock(self, tx, name, *args)
 
     def convert(function: Any, stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and is_number(args[0]):
-            return _call(tx, function, *args)
+            return call(tx, function, *args)
         return stock(self, tx, args, kwargs)
 
     for name, function in (("Int", _as_int), ("Float", _as_float)):
@@ -210,7 +208,7 @@ def _close_number_gaps(number: type) -> None:
             listed = len(args) == 1 and type(args[0]) in (SizeVariable, TupleVariable, ListVariable)
             if any(map(is_number, items := args[0].items if listed else args)):
                 choose = _smaller if self.fn is min else _larger
-                return functools.reduce(functools.partial(_call, tx, choose), items)
+                return functools.reduce(functools.partial(call, tx, choose), items)
         if len(args) == 2 and not kwargs and any(map(is_number, args)):
             a, b = args
             if self.fn is isinstance:  # with a tuple, Dynamo ignores `__class__`

@@ -26,7 +26,8 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.tensor import BATCHED, BatchedNested
 from nestvmap.compiler import crossing, steps
-from nestvmap.compiler.tracer import CONSTANTS, Tracer
+from nestvmap.compiler.nodes import CONSTANTS
+from nestvmap.compiler.tracer import Tracer
 from nestvmap.interpreter.run import REWRITES, Run
 from nestvmap.python.state import objects, trees
 from nestvmap.report import user_line
@@ -233,20 +234,21 @@ def _entry(function: Any, given: Any, texts: Any, examples: Tensor, tensors: lis
     if not torch.compiler.is_dynamo_compiling():
         return None
     form, places, randomness = texts
-    tracer = Tracer(steps.begin(examples, examples.shape[0], randomness))
+    tracer = Tracer(examples, examples.shape[0], randomness)
     table = tracer.apply(crossing.enter, form, tensors)
     args, kwargs = _swap(given, _filler([table[i] for i in _read(places)]), [])
     plain: list[Tensor] = []
 
     def hollow(x: Any, log: list[Any]) -> Any:
-        if tracer.has_twins and isinstance(x, Tensor):
-            x = tracer.apply(alias.latest, x)
+        if isinstance(x, Tensor) and not tracer.varies(x):
+            twin = tracer.apply(alias.latest, x)
+            x = twin if tracer.varies(twin) else x
         if tracer.varies(x) or (isinstance(x, torch.Size) and any(map(tracer.varies, x))):
             log.append(x)
             return f"{PLACE}{len(log) - 1}"
         if isinstance(x, Tensor):
             plain.append(x)
-        elif not (x is None or isinstance(x, (int, float, torch.Size, *CONSTANTS))):
+        elif not isinstance(x, (torch.Size, *CONSTANTS)):
             _dynamo.graph_break(f"it returns a {type(x).__name__}")
         return x
 

@@ -1,7 +1,7 @@
 """The graph nodes. They share one pass, which a token threads through them in order.
 
 A per-example value never enters the graph: it stays in a numbered slot, and a node's arguments name
-it by a string. What a node made is described in constants, which the tracer fetches with `outcome`.
+it by a string. What a node made is described in the session's `outcome`, which `nodes` reads.
 """
 
 from __future__ import annotations
@@ -29,7 +29,6 @@ from nestvmap.batching.signals import Rerun, Signal, Stop
 from nestvmap.batching.size import Size, make_number, make_size
 from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import BatchedNested, dense, is_batched, operands, wrap
-from nestvmap.batching.traits import traits_of
 from nestvmap.call import outputs
 from nestvmap.control import hooks
 from nestvmap.errors import NestvmapError
@@ -54,6 +53,7 @@ class Session:
         self.inputs: list[tuple[BatchedNested, Tensor, bool]] = []  # with buffer, and if writable
         self.stand_ins: list[Tensor] = []
         self.token: Any = None
+        self.outcome: Any = None  # why the last node failed or None, and its results
 
     def load(self, item: Any) -> Any:
         if type(item) is str and item.startswith(SLOT):
@@ -75,31 +75,36 @@ class Session:
             name = f"{SLOT}{self.numbers[id(item)]}"
             if isinstance(item, Number):
                 return item.kind.__name__, name
-            tensors.append(_stand_in(item))
-            self.stand_ins.append(tensors[-1])
-            return "example", name, len(tensors) - 1, self.describe(item.dims, tensors)
+            self.describe(item.dims, tensors)  # so that every run numbers the slots alike
+            tensors.append(self.stand_in(item))
+            return "example", name, len(tensors) - 1
         if isinstance(item, Tensor):
             tensors.append(item)
             return "tensor", len(tensors) - 1
         if isinstance(item, (tuple, list)):
             named = type(item) is torch.Size or type(item).__module__ == "torch.return_types"
-            kind = type(item).__name__ if named else "list" if isinstance(item, list) else "tuple"
-            return "sequence", kind, tuple(self.describe(part, tensors) for part in item)
-        item = int(item) if type(item) is torch.SymInt else item
-        return "constant", item, type(item).__name__
+            kind = type(item) if named else list if isinstance(item, list) else tuple
+            return "sequence", kind, [self.describe(part, tensors) for part in item]
+        return "constant", int(item) if type(item) is torch.SymInt else item
 
-
-def _stand_in(x: BatchedNested) -> Tensor:
-    """What Dynamo takes a per-example tensor for. No op reads it, so compilers drop it."""
-    return torch.empty((), dtype=x.dtype, device=x.device)
+    def stand_in(self, x: BatchedNested) -> Tensor:
+        """What Dynamo takes a per-example tensor for. No op reads it, so later runs need none."""
+        if _dynamo.current_node() is None:
+            return self.token
+        self.stand_ins.append(torch.empty((), dtype=x.dtype, device=x.device))
+        return self.stand_ins[-1]
 
 
 class _Thread(threading.local):
     session: Session | None = None
-    outcome: Any = None
 
 
 _THIS = _Thread()
+
+
+def session() -> Session:
+    assert _THIS.session is not None
+    return _THIS.session
 
 
 def is_op(function: Op) -> bool:
@@ -118,28 +123,14 @@ def inside_dense_vmap() -> bool:
     return any(kind == "Vmap" for kind, _ in _torch.open_transforms())
 
 
-@torch.compiler.assume_constant_result
-def number_of(function: Op) -> tuple[int, bool]:
-    """A graph cannot hold a function, so it holds this number. Also: is the op free of effects?"""
+def number_of(function: Op) -> int:
+    """A graph cannot hold a function, so it holds this number."""
     if function not in _NUMBERS:
         _NUMBERS[function] = len(_FUNCTIONS)
         _FUNCTIONS.append(function)
-    return _NUMBERS[function], traits_of(function).simple
+    return _NUMBERS[function]
 
 
-@torch.compiler.assume_constant_result
-def is_math(number: int) -> bool:
-    """Whether it is from Python's `math`, whose functions Dynamo treats as torch's."""
-    return getattr(_FUNCTIONS[number], "__module__", None) == "math"
-
-
-@torch.compiler.assume_constant_result
-def outcome() -> Any:
-    """(why the last node failed or None, its results, whether a plain tensor has a twin)."""
-    return _THIS.outcome
-
-
-@torch.compiler.allow_in_graph
 def begin(first: Tensor, count: int, randomness: str) -> Tensor:
     recorder = Recorder("error", "error")
     run = Dispatcher(Batch(count, first.device), randomness, recorder, Rewind(randomness))
@@ -149,7 +140,6 @@ def begin(first: Tensor, count: int, randomness: str) -> Tensor:
     return _THIS.session.token
 
 
-@torch.compiler.allow_in_graph
 def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
     """Run a torch op, or else a function that takes the pass first."""
     session, function = _THIS.session, _FUNCTIONS[number]
@@ -177,8 +167,9 @@ def step(token: Tensor, number: int, of_torch: bool, args: Any, kwargs: Any) -> 
             failure = f"{name_of(function)} raised {type(error).__name__}: {error}"
     if failure is not None and _dynamo.current_node() is None:
         raise NestvmapError(f"vmap could not be compiled: {failure}")
-    _THIS.outcome = failure, described, run.ledger.has_twins
-    session.token = token.clone()
+    session.outcome = failure, described
+    if _dynamo.current_node() is not None:
+        session.token = token.clone()
     if function is end:
         _THIS.session = None
         run.close()
@@ -252,16 +243,14 @@ def enter_tensor(run: Pass, packed: Tensor, dims: Any, axes: Any, writable: bool
         rows.total = rows.partition.learn_total(packed.shape[0])
     agree(packed, x.grid)
     alias.memory_of(run, x).is_input = True
-    assert _THIS.session is not None
-    _THIS.session.inputs.append((x, packed, writable))
+    session().inputs.append((x, packed, writable))
     return x
 
 
 def start_watch(run: Dispatcher) -> None:
     """The function is about to be called, so all that exists by now outlives it."""
-    assert _THIS.session is not None
     if _dynamo.current_node() is not None:
-        _THIS.session.watch = Watch(__package__)
+        session().watch = Watch(__package__)
 
 
 def note_new(run: Dispatcher, result: Any, arguments: Any) -> None:
@@ -283,11 +272,10 @@ def leave(run: Dispatcher, value: Any, dim: int | None, name: str) -> Any:
 
 def end(run: Dispatcher) -> None:
     """Hand the writes to mapped inputs to the caller."""
-    assert _THIS.session is not None
     if (node := _dynamo.current_node()) is not None:
-        _check_stand_ins(run, node.graph, _THIS.session.stand_ins)
-        _check_python(run, _THIS.session.watch)
-    inputs = _THIS.session.inputs
+        _check_stand_ins(run, node.graph, session().stand_ins)
+        _check_python(run, session().watch)
+    inputs = session().inputs
     storages = [id(_torch.storage_of(buffer)) for _, buffer, _ in inputs]
     for (x, buffer, writable), storage in zip(inputs, storages):
         if x.memory.version:
@@ -309,14 +297,9 @@ def _check_python(run: Dispatcher, watch: Watch) -> None:
 def _check_stand_ins(run: Dispatcher, graph: torch.fx.Graph, stand_ins: list[Tensor]) -> None:
     """Refuse a graph in which Dynamo has gone round the mode and computed with a stand-in."""
     ids = set(map(id, stand_ins))
-    tainted: set[torch.fx.Node] = set()
     for node in graph.nodes:
-        used = tainted.intersection(node.all_input_nodes)
-        renames = node.op == "call_method" and node.target in ("as_subclass", "view_as")
-        if used and not renames:
-            run.abort(_bypassed(node))
-        if used or id(node.meta.get("example_value")) in ids:
-            tainted.add(node)
+        if id(node.meta.get("example_value")) in ids and node.users:
+            run.abort(_bypassed(next(iter(node.users))))
 
 
 def _check_twins(run: Dispatcher, node: torch.fx.Node) -> None:

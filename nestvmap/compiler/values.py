@@ -14,44 +14,49 @@ from torch import Tensor
 from nestvmap.batching import layout
 from nestvmap.batching.arithmetic import ARITHMETIC, COMPARISONS, SHIFTS
 from nestvmap.batching.state import outlived
+from nestvmap.compiler import nodes
 from nestvmap.control import hooks
 
 
-def _tracer(what: str) -> Any:
+def _in_call(what: str) -> None:
     if hooks.SHARED.tracer is None:
         raise outlived(what)
-    return hooks.SHARED.tracer
+
+
+def dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _in_call("value")
+    out = nodes.dispatch(op, args, kwargs)
+    if out is NotImplemented:
+        out = op(*args, **kwargs)
+        nodes.note_new(out, (args, kwargs))
+    return out
 
 
 class TracedTensor(Tensor):
-    slot: str
-    dims: tuple[Any, ...]
-
     @property
     def shape(self) -> Any:  # type: ignore[override]
-        _tracer("tensor")
-        return torch.Size(self.dims)
+        _in_call("tensor")
+        return nodes.shape_of(self)
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
-        return len(self.dims)
+        return len(self.shape)
 
     def as_size(self) -> Any:
-        return _tracer("tensor").call(layout.as_size, self)
+        return nodes.call(layout.as_size, (self,))
 
     @classmethod
     def __torch_function__(cls, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Dynamo sends properties such as `T` here, past the mode."""
-        return _tracer("tensor").dispatch(op, args, kwargs or {})
+        return dispatch(op, args, kwargs or {})
 
 
 class TracedNumber:
-    def __init__(self, slot: str) -> None:
-        self.slot = slot
+    def __init__(self) -> None:
+        """Torch's symbolic numbers take a node."""
 
-    @property
-    def tracer(self) -> Any:
-        return _tracer("size")
+    def dispatch(self, op: Any, *args: Any) -> Any:
+        return dispatch(op, args, {})
 
     @property
     def node(self) -> NoReturn:
@@ -79,15 +84,16 @@ class TracedFlag(TracedNumber, torch.SymBool):  # type: ignore[misc]
         return bool
 
 
-NUMBERS = {"int": TracedSize, "float": TracedReal, "bool": TracedFlag}
+NUMBERS = TracedSize, TracedReal, TracedFlag
 
 
 def _forward(op: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: TracedNumber, *others: Any) -> Any:
         args = (*others, self) if reflected else (self, *others)
         if others and isinstance(others[0], Tensor):
-            return self.tracer.dispatch(TENSOR_OPS[op, not reflected], (others[0], self), {})
-        return self.tracer.call(op, *args)
+            return dispatch(TENSOR_OPS[op, not reflected], (others[0], self), {})
+        _in_call("size")
+        return nodes.call(op, args)
 
     return method
 
@@ -112,7 +118,7 @@ for _op in (
 
 def _tensor_method(op: Callable[..., Any]) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return _tracer("tensor").dispatch(op, args, kwargs)
+        return dispatch(op, args, kwargs)
 
     return method
 
