@@ -58,6 +58,10 @@ def kind_of(x: Any) -> type:
         return object
 
 
+def is_tensor(x: Any) -> bool:
+    return x.is_tensor() and issubclass(kind_of(x), Tensor)  # some numbers are held as tensors
+
+
 def identity(x: Any) -> Any:
     """A key that is the same for all variables of one tensor or object."""
     return id(x.value) if issubclass(type(x), UserDefinedObjectVariable) else x.as_proxy().node
@@ -95,7 +99,7 @@ def lower(x: Any, leaf: Callable[[Any], Any]) -> Any:
 def as_argument(tx: Any, x: Any, specialise: bool) -> Any:
     """A tensor or a constant as a node takes it. A number stays a symbol unless `specialise`."""
     kind = kind_of(x)
-    if issubclass(kind, Tensor):
+    if is_tensor(x):
         return x.as_proxy()
     if x.is_python_constant():
         return constant(x)

@@ -62,9 +62,10 @@ class Size(Number, torch.SymInt):  # type: ignore[misc, override]
         return self.high is not None and self.high <= k
 
     def require_at_least(self, k: int, reason: str) -> None:
-        """The loop raises for an example with less. See `Pass.require`."""
-        if not self.at_least(k):
+        """The loop raises for an example with less. See `Pass.require`. A graph checks it once."""
+        if not self.guard_at_least(k) and self.run.cache.get(("at least", id(self)), k - 1) < k:
             self.run.require(self.values >= k, reason)
+            self.run.cache["at least", id(self)] = k
 
     def item(self, reason: Reason = Divergence.SIZE_AS_NUMBER) -> Any:
         return super().item(reason) if self.constant is None else self.constant

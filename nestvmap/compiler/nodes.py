@@ -128,7 +128,7 @@ def dispatch(tx: Any, op: Any, args: Any, kwargs: Any) -> Any:
             return names.step(tx, steps.call_math, False, given, {})
     elif traits_of(op).simple and not {"out", "inplace"} & variables.lower(kwargs, id).keys():
         has_twins = names.session.run.ledger.has_twins
-        if not (has_twins and any(map(_is_tensor, found))):
+        if not (has_twins and any(map(variables.is_tensor, found))):
             return NotImplemented
     return names.step(tx, op, True, names.lower(tx, args), names.lower(tx, kwargs))
 
@@ -137,15 +137,11 @@ def _product(args: Any, kwargs: dict[str, Any]) -> Any:
     return functools.reduce(operator.mul, args[0], kwargs.get("start", 1))
 
 
-def _is_tensor(x: Any) -> bool:
-    return issubclass(variables.kind_of(x), Tensor)
-
-
 @native
 def note_new(tx: Any, result: Any, arguments: Any) -> None:
     """Tell the pass of an op that `dispatch` has left to Dynamo."""
     made, given = (
-        [x.as_proxy() for x in variables.leaves(tree) if _is_tensor(x)]
+        [x.as_proxy() for x in variables.leaves(tree) if variables.is_tensor(x)]
         for tree in (result, arguments)
     )
     if made:

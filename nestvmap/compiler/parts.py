@@ -79,8 +79,11 @@ def _name(target: Any) -> str:
 
 def _swap(x: Any, replace: Callable[[Any, list[Any]], Any], log: list[Any]) -> Any:
     """A tree with other leaves. `replace` logs those that it changes, and the rest is shared."""
-    node = None if isinstance(x, (Tensor, torch.Size)) else trees.open_node(x)
-    if node is None and x is not None and dataclasses.is_dataclass(type(x)):
+    if x is None:
+        return None
+    if isinstance(x, (Tensor, str, torch.Size)):
+        return replace(x, log)
+    if (node := trees.open_node(x)) is None and dataclasses.is_dataclass(type(x)):
         node = trees.open_object(x) if objects.has_only_fields(x) else None
     if node is None:
         return replace(x, log)
@@ -135,8 +138,10 @@ def _run(run: Run, function: Any, target: Any, callback: Any, given: Any) -> Any
         if in_checkpoint:
             run.notes[key] = str(eager)
         raise
+    ours, note_shared = set(map(id, table.tensors)), run.ledger.shared.add
     for x in inputs:
-        run.ledger.shared.add(x)
+        if id(x) not in ours:
+            note_shared(x)
     policy.mark_new(run.ledger.token, plain, inputs)
     theirs = {id(table.values[place]): x for place, x in zip(places, found)}
     return hollow, [theirs.get(id(y), y) for y in crossing.arrive(run, table, form, tensors)]

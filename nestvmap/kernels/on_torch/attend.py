@@ -96,14 +96,22 @@ def _ungroup(x: Tensor, heads: int) -> Tensor:
 
 
 def _each_example(
-    q: Tensor, k: Tensor, v: Tensor, ns: list[int], ms: list[int], scale: float, causal: bool
+    q: Tensor, k: Tensor, v: Tensor, bias: Any, ns: list[int], ms: list[int], **options: Any
 ) -> tuple[Tensor, Tensor]:
     """A call of the flash kernel on each example's rows, none of which may be empty."""
     parts = [
         _readable(x[None]).transpose(1, 2).split_with_sizes(sizes, 2)
         for x, sizes in ((q, ns), (k, ms), (v, ms))
     ]
-    results = [_torch.cpu_flash_attention(*x, is_causal=causal, scale=scale) for x in zip(*parts)]
+    masks: list[Any] = [None] * len(ns)
+    if bias is not None:
+        bias = (bias[:, :1] if bias.stride(1) == 0 else bias).to(
+            torch.promote_types(q.dtype, torch.float32)
+        )
+        lines = bias.T.contiguous().split_with_sizes([n * m for n, m in zip(ns, ms)], 1)
+        masks = [line.view(1, -1, n, m) for line, n, m in zip(lines, ns, ms)]
+    flash = _torch.cpu_flash_attention
+    results = [flash(*x, attn_mask=mask, **options) for *x, mask in zip(*parts, masks)]
     out, lse = (torch.cat([x.transpose(1, 2) for x in column], 1)[0] for column in zip(*results))
     return out, torch.constant_pad_nd(lse[..., None], (0, 1))
 
@@ -123,10 +131,10 @@ def attention(
     *bounds: int | None,
 ) -> tuple[Tensor, Tensor]:
     (total, heads, _), flash = q.shape, _has_flash(q, v, noise)
-    if flash and bias is None and calls_pay(q_offsets, q.numel(), CPU.own_bucket_elements // 2):
+    if flash and calls_pay(q_offsets, q.numel(), CPU.own_bucket_elements // 2):
         ns, ms = lengths_in(q_offsets), lengths_in(k_offsets)
         if all(ns) and all(ms):
-            return _each_example(q, k, v, ns, ms, scale, causal)
+            return _each_example(q, k, v, bias, ns, ms, is_causal=causal, scale=scale)
     out = q.new_zeros(total + 1, heads, v.shape[2])
     stats = q.new_zeros(total + 1, heads, 2, dtype=torch.promote_types(q.dtype, torch.float32))
     for bucket in _buckets(q, bias is not None or not flash, q_offsets, k_offsets):

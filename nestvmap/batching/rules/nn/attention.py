@@ -124,7 +124,7 @@ def _fits_cudas_grid(stack: Stack) -> bool:
 
 def _suit_kernel(q: Any, k: Any, v: Any, grouped: bool) -> bool:
     """Whether nothing broadcasts, and only the keys and perhaps the queries are ragged."""
-    if not (type(q) is type(k) is type(v) is BatchedNested) or q.run.traced:
+    if not (type(q) is type(k) is type(v) is BatchedNested):
         return False
     axes = (q.ndim - 2,)
     if not (q.ndim == k.ndim == v.ndim and k.axes == v.axes == axes and q.axes in (axes, ())):
@@ -142,7 +142,8 @@ def _hides_no_key(mask: Tensor, k: BatchedNested) -> bool:
     if type(mask) is not BatchedNested or mask.dtype != torch.bool or mask.ndim > k.ndim:
         return False
     fits = mask.dims[-1] is k.dims[-2] and all(map(is_one, mask.dims[:-1]))
-    return fits and mask.packed.is_cpu and not _torch.functorch_active() and bool(mask.packed.all())
+    readable = mask.packed.is_cpu and not (mask.run.traced or _torch.functorch_active())
+    return fits and readable and bool(mask.packed.all())
 
 
 def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None, dropout: float) -> Any:
@@ -188,8 +189,8 @@ def _on_rows(
             scale=scale,
             causal=causal,
             dropout_p=dropout,
-            max_q=rows.high,
-            max_k=m.high,
+            max_q=rows.guarded[1],
+            max_k=m.guarded[1],
             first_order=first_order,
         )
     return out if q is queries else out.view(*queries.shape[:-1], v.shape[2])
@@ -204,6 +205,7 @@ def _is_tiny(q: Tensor, k: Tensor, n: Size, m: Size) -> bool:
     """Whether starting a kernel takes longer than padding does."""
     return (
         q.is_cpu
+        and not n.run.traced
         and max(q.numel(), k.numel()) < backend.NUMBA_MIN_ELEMENTS
         and 0 < n.run.count * n.high * m.high * q.shape[1] <= CPU.padding_elements
         and n.low > 0 < m.low
@@ -260,7 +262,16 @@ def _triangle(n: Any, m: Any, device: torch.device) -> Tensor:
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The mask as numbers to add to scores of this dtype."""
     if type(mask) is BatchedNested:
-        return mask.like(_additive(mask.packed, dtype))
+        if mask.dtype != torch.bool or _torch.functorch_active():
+            return mask.like(_additive(mask.packed, dtype))
+        last = mask.run.cache.get(("additive", dtype))  # a model gives all its layers one mask
+        if last is None or last[0] is not mask.packed:
+            with _torch.lasting():
+                last = mask.run.cache["additive", dtype] = (
+                    mask.packed,
+                    _additive(mask.packed, dtype),
+                )
+        return mask.like(last[1])
     if mask.dtype != torch.bool:
         return mask.to(torch.promote_types(mask.dtype, dtype))
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf)
@@ -302,8 +313,8 @@ class _Call:
             bias=bias,
             pair_offsets=pair_offsets,
             dropout_p=self.dropout,
-            max_q=None if stack.run.traced else rows.high,
-            max_k=None if stack.run.traced else columns.high,
+            max_q=rows.guarded[1],
+            max_k=columns.guarded[1],
             first_order=_is_first_order(q),
         )
         return stack.unfold(out, (rows, depth), (n, depth))
