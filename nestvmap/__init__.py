@@ -12,7 +12,6 @@ from nestvmap.errors import (
     NestvmapError,
     PerformanceWarning,
     RaggedShapeError,
-    RandomnessWarning,
     SplitError,
 )
 from nestvmap.extend import register_rule
@@ -28,7 +27,6 @@ __all__ = [
     "NestvmapError",
     "PerformanceWarning",
     "RaggedShapeError",
-    "RandomnessWarning",
     "SplitError",
     "TokenBudgetSampler",
     "clipped_grad",

@@ -30,11 +30,7 @@ class MultiLevelError(NestvmapError):
 
 
 class MutationError(NestvmapError):
-    """The function wrote to a tensor that all examples share."""
-
-
-class RandomnessWarning(UserWarning):
-    """The function drew from Python's or NumPy's generator, once for all examples of a pass."""
+    """BatchNorm, or with `fallback="error"` any op, wrote to a tensor that all examples share."""
 
 
 class PerformanceWarning(UserWarning):

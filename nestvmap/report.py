@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nestvmap.batching.signals import Rerun, Split
-from nestvmap.errors import FallbackError, PerformanceWarning, RandomnessWarning, SplitError
+from nestvmap.errors import FallbackError, PerformanceWarning, SplitError
 
 POLICIES = ("allow", "warn", "error")
 # An op ran by our rule, by torch's own, or by a rule that chose a call for each example; or a
@@ -118,19 +118,18 @@ class Recorder:
         cause = "it is too large to gain from a batch"
         self.record("pass", "one example", user_line(), cause).count += count - 1
 
-    def drew_unseen(self, drawer: str) -> None:
-        line = user_line()
-        text = (
-            f"The function draws random numbers from the global generator of {drawer}, so all "
-            'examples of a pass get the same ones. Pass randomness="different" for a draw per '
-            'example, or "same" to say that one for all is meant.'
-        )
-        self._warnings.setdefault(("randomness", line.file, line.number), (text, line))
+    def fail(self, error: Exception, first: bool = False) -> Exception:
+        """Keep the first error for `raise_failure`. Raising it now would cut the function short.
 
-    def fail(self, error: Exception) -> Exception:
-        """Keep the first error for `raise_failure`. Raising it now would cut the function short."""
-        self._failure = self._failure or error
+        With `first`, it goes before one of another kind.
+        """
+        if self._failure is None or (first and type(self._failure) is not type(error)):
+            self._failure = error
         return self._failure
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
 
     def raise_failure(self, last: bool = False) -> None:
         if (error := self._failure or (self._last_failure if last else None)) is not None:
@@ -165,9 +164,8 @@ class Recorder:
         """Warn about each line that is not in `already`, and add it."""
         for key, (text, line) in self._warnings.items():
             if key not in already:
-                kind = RandomnessWarning if key[0] == "randomness" else PerformanceWarning
                 warnings.warn_explicit(
-                    text, kind, line.file, line.number,
+                    text, PerformanceWarning, line.file, line.number,
                     line.scope.get("__name__", "<unknown>"),
                     line.scope.setdefault("__warningregistry__", {}),
                 )  # fmt: skip

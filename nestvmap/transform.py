@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 import types
 import weakref
@@ -15,8 +14,8 @@ from nestvmap._compat import _torch
 from nestvmap.batching import randomness as draws
 from nestvmap.batching.state import THREAD
 from nestvmap.call import methods, parallel
+from nestvmap.call.call import Call, Options
 from nestvmap.call.inputs import Mapped, batch_size, find_mapped, is_method_of, parameter_names
-from nestvmap.call.scheduler import Call
 from nestvmap.control import hooks
 from nestvmap.errors import MultiLevelError
 from nestvmap.python.state import trees
@@ -136,7 +135,8 @@ class Batched:
     def run(self, args: Any, kwargs: dict[str, Any], recorder: Recorder | None = None) -> Any:
         hooks.add()
         in_dims = self.dims_for(args, is_method_of)
-        mapped, build = find_mapped(parameter_names(self.f), in_dims, args, self.lists)
+        roots = {"the function": self.f}
+        mapped, build = find_mapped(parameter_names(self.f), in_dims, args, self.lists, roots)
         levels = [level for kind, level in _torch.open_transforms() if kind == "Vmap"]
         if THREAD.call is not None or levels:
             self.refuse_nesting(mapped, THREAD.call, levels)
@@ -149,9 +149,11 @@ class Batched:
             return export.trace(self, mapped, build, kwargs, count)
         recorder = recorder or Recorder(self.fallback, self.split)
         f = hooks.refusing_batches(self.f) if hooks.SHARED.loop_only else self.f
-        call = Call(f, mapped, build, kwargs, self.out_dims, self.randomness, recorder)
-        call.batch_norm = self.batch_norm  # type: ignore[attr-defined]
-        work = functools.partial(call.run, self.chunk_size, self.progress)
+        chosen = Options(
+            self.out_dims, self.randomness, self.chunk_size, self.batch_norm, self.progress
+        )
+        call = lambda own: f(*build(own), **kwargs)
+        work = Call(call, roots | kwargs, mapped, chosen, recorder).run
         out = parallel.Wrappers(recorder.fail).around(work) if parallel.has_ranks() else work()
         recorder.warn(self.warned)
         return out

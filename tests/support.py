@@ -1,5 +1,7 @@
 """Ragged batches for the rule tests, and the check that every rule must pass."""
 
+import logging
+
 import torch
 
 import nestvmap
@@ -52,3 +54,17 @@ def check_compiled(f, *args, in_dims=0, backend="aot_eager", **options):
 
     with torch._functorch.config.patch(donated_buffer=False):  # the oracle retains the graph
         assert_same_as_loop(lambda *given: compiled(*map(pack, given, dims)), f, args, in_dims)
+
+
+class Probe(logging.Logger):
+    """Notes what passes and examples do. Like any log, it is no state that vmap follows."""
+
+    __module__ = "logging"
+
+    def __init__(self, then=None):
+        self.seen, self.then = [], then
+
+    def __call__(self, x=None):
+        self.seen.append(x)
+        if self.then is not None:
+            self.then()

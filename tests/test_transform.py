@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from support import LENGTHS, NON_EMPTY, OTHER, batch, check, unruled
+from support import LENGTHS, NON_EMPTY, OTHER, Probe, batch, check, unruled
 from torch.testing import assert_close
 
 import nestvmap
@@ -112,15 +112,11 @@ def test_nested_in_nested_out(layout):
 
 @pytest.mark.parametrize("chunk_size", [1, 3, 100])
 def test_chunks(chunk_size):
-    calls = []
-
     def f(x, y):
-        calls.append(None)
         return x.softmax(0) * y, x.sum()
 
     xs, ys = batch(LENGTHS, 2), torch.randn(7, 2)
-    vmap(f, chunk_size=chunk_size)(xs, ys)
-    assert len(calls) == -(-7 // chunk_size)
+    assert nestvmap.explain(f, chunk_size=chunk_size)(xs, ys).passes == -(-7 // chunk_size)
     check(f, xs, ys, chunk_size=chunk_size)
 
 
@@ -186,17 +182,17 @@ def test_bad_options_and_results(f, options, error, message):
 
 
 def test_values_that_outlive_their_call():
-    kept = []
+    kept = Probe()
 
     def f(x):
         total = torch.zeros(2)
         total += x.sum(0)
-        kept.extend([x, x.shape[0], total, torch.ones(2)])
+        kept([x, x.shape[0], total, torch.ones(2)])
         return x
 
     xs = batch(LENGTHS, 2)
     vmap(f)(xs)
-    x, n, total, shared = kept
+    [(x, n, total, shared)] = kept.seen
     uses = [
         lambda: x + 1, lambda: x.shape, lambda: torch.cat([x]), lambda: total * 2, lambda: n + 1,
         lambda: int(n), lambda: torch.ones(1) * n, lambda: torch.zeros(n), lambda: vmap(abs)([x]),

@@ -159,6 +159,19 @@ def was_written(fresh: Tensor) -> bool:
     return bool(getattr(fresh, "_version", 1))
 
 
+def version_of(tensor: Tensor) -> int:
+    """Rises with every write. An inference tensor counts none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+_HOOKS = "torch.nn.modules.module._global_forward"
+GLOBAL_HOOKS = [private(f"{_HOOKS}{kind}_hooks", Feature.NONE, {}) for kind in ("", "_pre")]
+MODULE_TABLES = "_modules", "_parameters", "_buffers"
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

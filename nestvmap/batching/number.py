@@ -40,7 +40,6 @@ class Number:
     values: Tensor
     canonical: Any = None  # the equal number that ops get instead, if there is one
     known: Any = None  # its value, once all examples are seen to agree
-    stays = False  # the function has stored it, and it is the one example's
     caches: tuple[Any, ...] = ()  # each `functools.lru_cache` that has it in a key
     key = 0  # its hash there
 
@@ -79,7 +78,7 @@ class Number:
                 for cache in getattr(number, "caches", ())
             }:
                 _forget(cache, self.run)
-        kept = {"value": self.values[0].item()} if self.run.plain or self.stays else {}
+        kept = {"value": self.values[0].item()} if self.run.plain else {}
         self.__dict__ = kept
         object.__dict__["__class__"].__set__(self, Exact if kept else Expired)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _generators, _torch
+from nestvmap._compat import _torch
 from nestvmap.batching.registry import Op, name_of
 from nestvmap.batching.tensor import operands
 from nestvmap.errors import NestvmapError
@@ -35,10 +35,14 @@ class Rewind:
     """Puts generators back to where they were when first noted."""
 
     def __init__(self, randomness: str) -> None:
-        self._others = _generators.savers() if randomness == "same" else []
+        self._others: list[Callable[[], Any]] = []
         self._states: dict[Any, tuple[torch.Generator, Tensor]] = {}
         self._history = 0  # a hash of the ops that have drawn since the last rewind
         self._shapes: dict[int, list[Any]] = {}
+
+    def include(self, rewinds: Sequence[Callable[[], Any]]) -> None:
+        """Also call these, which do the same for generators that are not torch's."""
+        self._others += rewinds
 
     def note(self, device: torch.device, kwargs: dict[str, Any]) -> None:
         """Call before an op with these keywords draws."""
@@ -60,19 +64,3 @@ class Rewind:
             generator.set_state(state)
         for restore in self._others:
             restore()
-
-
-class HiddenDraws:
-    """Notices draws that no op declared: from Python, NumPy, TorchScript or a custom op."""
-
-    def __init__(self) -> None:
-        # Another thread's draws from torch's generator are common, and would look the same.
-        self._torch = torch.default_generator.get_state() if threading.active_count() == 1 else None
-        self._others = _generators.fingerprints()
-
-    def drawer(self, torch_may_have: bool) -> str | None:
-        """Who has drawn since this was made, if anyone."""
-        if not (torch_may_have or self._torch is None or self._torch.equal(torch.get_rng_state())):
-            return "torch"
-        now = _generators.fingerprints()
-        return next((name for name, state in now.items() if self._others.get(name) != state), None)

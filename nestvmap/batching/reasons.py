@@ -128,17 +128,18 @@ class LoopOnly(Reason):
         "a tensor shares its memory with code outside torch",
         "Give NumPy a copy, or convert after the last write.",
     )
-    SHARED_MEMORY = (
-        "it writes to memory that several examples or arguments share",
-        "Give each example its own memory, or clone it before writing.",
+    CHANGE = (
+        "it changes {}, which later examples may depend on",
+        "Return the new value instead, or keep it in the example's own dict or object. Fill a "
+        "cache before the call, and draw with torch's random ops.",
     )
-    HIDDEN_DRAW = (
-        "it draws from the generator of {}, out of vmap's sight",
-        "Draw with torch's own random ops.",
+    TOO_LARGE = (
+        "it may change `{}`, which is too large to watch",
+        "Look the values up outside the function, and map over them too.",
     )
-    MODULE_STATE = (
-        "it changes a module in a way that later examples may depend on",
-        "Pass the state in and return it, or fill the cache before the call.",
+    LINK = (
+        "it may follow `{}`, which leads to other examples",
+        "Look the values up outside the function, and map over them too.",
     )
     RANDOM_BRANCH = (
         "Python depends on a value after a draw that a later pass cannot repeat",
@@ -148,10 +149,6 @@ class LoopOnly(Reason):
         "cond, while_loop or scan carries a {}, which cannot differ between examples",
         "Carry a tensor or a list instead, or close over it if it never changes.",
     )
-    OUTER_VARIABLE = (
-        "a branch or a trip changes a variable or an object of the function around it",
-        "Return the new value, or pass the object as an operand or in the carry.",
-    )
     SAME_DRAW = (
         'a branch or a trip draws random numbers, with randomness="same"',
         "Draw before cond, while_loop or scan.",
@@ -160,9 +157,17 @@ class LoopOnly(Reason):
         "a mapped {} is compared or used as a key",
         "Look the value up outside the function, and map over the results too.",
     )
-    CHANGED_OBJECT = (
-        "it changes `{}`, an object that the caller passed in",
-        "Keep the new value in a variable, or change a copy.copy of the object.",
+    CHANGED_ITEM = (
+        "it changes `{}` in a way that only the example's own object can follow",
+        "Return the new value instead.",
+    )
+    SHARED_MEMORY = (
+        "it writes to memory or an item that several examples or arguments share",
+        "Give each example its own, or copy it before writing.",
+    )
+    FUSED_PADDING = (
+        "nn.TransformerEncoder may give zeros for the tokens that its padding mask hides",
+        "Leave the padding out, or make the encoder with enable_nested_tensor=False.",
     )
     TENSOR_AS_TEXT = (
         "it turns a tensor into text that it may read",

@@ -23,7 +23,7 @@ from nestvmap.kernels.transfer import can_assert
 class _Thread(threading.local):
     call: Any = None  # the function of the vmap call that this thread is in
     run: Pass | None = None  # its current pass, unless it is in the loop
-    modules: Any = None  # what follows the call's modules
+    watch: Any = None  # what looks for the changes that the call makes
     lazy = False  # a lazy module was making its parameters at the last write
 
 
@@ -64,7 +64,7 @@ class Fact(enum.Enum):
     HOOKED = "that code is a hook, which must not run for a value that its example leaves unused"
     TAINTED = "its gradients will not do, but those of a pass of this width would"
     CHECKPOINTS = "a checkpoint may repeat some of its ops"
-    BRANCHED = "some of the function has run for only some of its examples"
+    WROTE_INPUT = "it has written to a mapped tensor"
     USES_OUTER = "an inner pass has used a per-example value of the pass around it"
 
 

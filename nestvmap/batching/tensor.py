@@ -45,7 +45,6 @@ class BatchedNested(Tensor):
     seen = 0
     source: Any = None  # of a mapped input: gives the caller's own tensor for an example
     origin: Any = None  # of a transform's operand: its batch and examples before any narrowing
-    from_numbers = False  # no example's own tensor went into it, as for `arange(n)`
     row_major = False  # the example is known to be contiguous in the loop
     may_be_operand = False  # in the loop, the op that made it may have returned its operand
 

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +16,16 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.narrowing import as_index, places_in
-from nestvmap.batching.reasons import Divergence, Reason
+from nestvmap.batching.reasons import Divergence, LoopOnly, Reason
 from nestvmap.batching.state import outlived
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.call.inputs import Mapped
 from nestvmap.nested import Jagged, Partition, pack
 from nestvmap.nested.packing import differing_axes
-from nestvmap.python.state import fields, objects, trees
+from nestvmap.python.state import edits, fields, objects, trees
 
 NUMBERS = {int: torch.int64, float: torch.float64}  # no bool, as `flag is True` must work
+DEEPEST = 32  # containers within one another. A longer chain is taken for links between examples.
 PACKABLE = set(_torch.ORDINARY)  # packing would lose any other subclass
 
 
@@ -96,7 +97,6 @@ class Group:
     chosen: Sequence[int] | None  # None: the whole batch, whose size a graph must not depend on
     columns: list[Column]
     build: trees.Build
-    harmless: bool = False  # a pass has shown that no example draws or writes to what it was given
 
     @property
     def indices(self) -> Sequence[int]:
@@ -151,7 +151,8 @@ def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Gr
         value = argument.value
         if isinstance(value, list):
             items = value if indices is None else [value[i] for i in indices]
-            parts.append(_transpose(items, argument.name, indices, columns))
+            into = _Into(columns, indices, argument.ids, {})
+            parts.append(_transpose(items, argument.name, into))
         else:
             if type(value) is BatchedNested:
                 raise outlived("tensor")
@@ -161,25 +162,39 @@ def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Gr
     return Group(mapped[0].count, indices, columns, lambda values: [part(values) for part in parts])
 
 
+class _Into(NamedTuple):
+    """What taking one list apart has found so far."""
+
+    columns: list[Column]
+    indices: Sequence[int] | None
+    items: Callable[[], set[int]]  # the ids of all the list's items
+    opened: dict[int, Any]  # by id: the containers within them
+
+
 def _transpose(
     items: Sequence[Any],
     name: str,
-    indices: Sequence[int] | None,
-    columns: list[Column],
+    into: _Into,
     around: tuple[trees.Around, ...] | None = None,
+    depth: int = 0,
 ) -> trees.Build:
     """From a list of trees to a tree of columns. `around` is None for the list's own items."""
-    first, kinds = items[0], set(map(type, items))
-    compiling = torch.compiler.is_dynamo_compiling()
+    first, kinds, columns = items[0], set(map(type, items)), into.columns
+    compiling, originals = torch.compiler.is_dynamo_compiling(), _by_number(items, into.indices)
     if BatchedNested in kinds:
         raise outlived("tensor")
     if kinds <= PACKABLE and _form(first) is Tensor:
         large = not torch.compiler.is_compiling() and first.numel() * len(items) > 2**19
         batch = Unpacked(list(items), name) if large else pack(items, name)
-        return trees.take(columns, Column(batch, _by_number(items, indices)))
+        return trees.take(columns, Column(batch, originals))
     if around and (back := trees.refer_back(items, around)) is not None:
         return back
-    opened = not (compiling or kinds <= trees.ATOMS) and _are_records(items, kinds, around)
+    may_hold = not (compiling or kinds <= trees.ATOMS)
+    if may_hold and depth and len(items) > 1 and all(x is first for x in items):
+        return edits.lent(name, originals, first)
+    if may_hold and depth and (depth > DEEPEST or any(_is_known(x, into) for x in items)):
+        raise Unlike(name, [], LoopOnly.LINK)
+    opened = may_hold and _are_records(items, kinds, around)
     node, forms, rows = _open_all(items, kinds, trees.open_object if opened else trees.open_node)
     if len(set(forms)) > 1:
         leaves = node is None and len(kinds) == 1
@@ -188,23 +203,49 @@ def _transpose(
         if forms[0] in NUMBERS and _differ(items):
             values = torch.tensor(items, dtype=NUMBERS[type(first)], device="cpu")
             return trees.take(columns, Column(values, items, numbers=True))
-        return lambda values: first
+        return edits.lent(name, originals, first) if may_hold else lambda values: first
+    if may_hold and depth and not isinstance(first, tuple):
+        into.opened.update(zip(map(id, items), items))
     here = None if node.kind is None else trees.Around(items, [])
     inside = (around or ()) + (() if here is None else (here,))
     parts, lazy = [], False
     for key, column in zip(node.keys, zip(*rows)):
-        before, field = len(columns), node.name(name, key)
+        before, known, field = len(columns), len(into.opened), node.name(name, key)
         try:
-            parts.append(_transpose(column, field, indices, columns, inside))
-        except Unlike:
-            if compiling or not _can_wait(first, column, top=around is None):
+            parts.append(_transpose(column, field, into, inside, depth + 1))
+        except Unlike as unlike:
+            if compiling:
                 raise
             del columns[before:]
-            parts.append(fields.lazily(field, _by_number(column, indices)))
+            while len(into.opened) > known:
+                into.opened.popitem()
+            is_link = unlike.reason is LoopOnly.LINK or _leads_back(column, into)
+            kind: Any = type(first)
+            if is_link and fields.watching(kind) is None:
+                raise Unlike(field, [], LoopOnly.LINK) from None
+            if not (is_link or _can_wait(first, column, top=around is None)):
+                raise
+            parts.append(fields.lazily(field, _by_number(column, into.indices), is_link))
             lazy = True
     watched = lazy or (opened and fields.is_known_by_identity(type(first)))
     build = trees.join(fields.watch(node, type(first)) if watched else node, parts, here)
-    return fields.protect(build, name) if here is not None and not around else build
+    return build if compiling else edits.standing_in(build, name, originals)
+
+
+def _is_known(x: Any, into: _Into) -> bool:
+    return id(x) in into.opened or (id(x) in into.items() and not isinstance(x, (tuple, Tensor)))
+
+
+def _leads_back(column: Sequence[Any], into: _Into) -> bool:
+    """Whether these values hold an example, or a container that has been taken apart."""
+    pending, seen = list(column), {}
+    while pending:
+        if type(x := pending.pop()) not in trees.ATOMS and id(x) not in seen:
+            if _is_known(x, into):
+                return True
+            seen[id(x)] = x
+            pending += trees.children(x)
+    return False
 
 
 def _open_all(
@@ -234,15 +275,11 @@ def _are_records(items: Sequence[Any], kinds: set[type], around: Any) -> bool:
     first = items[0]
     if not all(map(objects.is_record, kinds)) or trees.open_node(first) is not None:
         return False
-    if around is not None and len(items) > 1 and all(x is first for x in items):
-        return False
-    if any(first is outer.originals[0] for outer in around or ()):
-        return False
     return _has_columns(first) or (bool(around) and isinstance(first, Mapping))
 
 
 def _has_columns(item: Any) -> bool:
-    return any(_form(x) is Tensor for x in trees.tensors(item))
+    return any(_form(x) is Tensor for x in trees.leaves_of(item) if isinstance(x, Tensor))
 
 
 def _can_wait(container: Any, column: Sequence[Any], top: bool) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +25,17 @@ class Mapped:
         self.in_tuple: str | None = None  # the name of a tuple that holds it
         self.nested = isinstance(value, Tensor) and _torch.is_nested(value)
         self._jagged: Jagged | None = None
+        self._ids: set[int] | None = None
         if isinstance(value, Jagged):
             value._check()
         self.ragged = self.nested or not isinstance(value, Tensor)
         self.count = len(value) if isinstance(value, list) else value.size(0)
+
+    def ids(self) -> set[int]:
+        """Of a list's items."""
+        if self._ids is None:
+            self._ids = set(map(id, self.value))
+        return self._ids
 
     @functools.cached_property
     def examples(self) -> Sequence[Any]:
@@ -81,10 +88,23 @@ def is_method_of(f: Any, kind: type) -> bool:
     return any(c.__qualname__ == owner and vars(c).get(name, f) is not f for c in kind.__mro__)
 
 
+class _Found(NamedTuple):
+    mapped: list[Mapped]
+    shared: dict[str, Any]
+    lists: bool  # whether a list is a batch
+
+
 def find_mapped(
-    names: Sequence[str], in_dims: Any, args: tuple[Any, ...], lists: bool = True
+    names: Sequence[str],
+    in_dims: Any,
+    args: tuple[Any, ...],
+    lists: bool = True,
+    shared: Any = None,
 ) -> tuple[list[Mapped], trees.Build]:
-    """The mapped arguments, and how to rebuild `args` around their replacements."""
+    """The mapped arguments, and how to rebuild `args` around their replacements.
+
+    The dict `shared` gets the other arguments, by name.
+    """
     if isinstance(in_dims, (tuple, list)):
         if len(in_dims) != len(args):
             raise ValueError(
@@ -93,20 +113,20 @@ def find_mapped(
             )
     else:
         in_dims = [in_dims] * len(args)
-    found: list[Mapped] = []
+    found = _Found([], {} if shared is None else shared, lists)
     parts = [
-        _visit(arg, in_dims[i], names[i] if i < len(names) else f"args[{i}]", found, lists)
+        _visit(arg, in_dims[i], names[i] if i < len(names) else f"args[{i}]", found)
         for i, arg in enumerate(args)
     ]
-    if not found:
+    if not found.mapped:
         raise ValueError("vmap: no argument is mapped. Pass a batch as a positional argument.")
-    return found, lambda values: [part(values) for part in parts]
+    return found.mapped, lambda values: [part(values) for part in parts]
 
 
-def _visit(
-    value: Any, dim: Any, name: str, found: list[Mapped], lists: bool, in_object: bool = False
-) -> trees.Build:
+def _visit(value: Any, dim: Any, name: str, found: _Found, in_object: bool = False) -> trees.Build:
+    lists = found.lists
     if dim is None:
+        found.shared[name] = value
         return lambda values: value
     if isinstance(dim, int) and isinstance(value, trees.BATCHES if lists else (Tensor, Jagged)):
         if isinstance(value, Tensor) and not value.is_nested:
@@ -117,9 +137,9 @@ def _visit(
             raise ValueError(
                 f"vmap: in_dim is {dim} for `{name}`, but a ragged batch maps only over dim 0."
             )
-        return trees.take(found, Mapped(value, name, dim))
+        return trees.take(found.mapped, Mapped(value, name, dim))
     if isinstance(dim, int) and trees.batch_dims(value):
-        return _visit_batched_container(value, dim, name, found, lists)
+        return _visit_batched_container(value, dim, name, found)
     node = None if isinstance(value, list) and isinstance(dim, dict) else trees.open_node(value)
     kind = type(value)
     if node is None and (isinstance(value, Mapping) or objects.has_fields(kind)):
@@ -127,6 +147,7 @@ def _visit(
     if node is None and not isinstance(dim, int):
         raise trees.mismatch(dim, name, "in_dims")
     if node is None and in_object:
+        found.shared[name] = value
         return lambda values: value
     if node is None:
         raise ValueError(
@@ -134,13 +155,13 @@ def _visit(
             f"{_as_batch(value, name)}, a tensor or a Jagged, or use in_dim None for an argument "
             "that all examples share."
         )
-    dims, first = trees.dims_for(node, dim, name, "in_dims"), len(found)
+    dims, first = trees.dims_for(node, dim, name, "in_dims"), len(found.mapped)
     parts = [
-        _visit(x, d, node.name(name, key), found, lists, in_object or node.kind is not None)
+        _visit(x, d, node.name(name, key), found, in_object or node.kind is not None)
         for key, x, d in zip(node.keys, node.children, dims)
     ]
     if kind is tuple and lists:
-        for argument in found[first:]:
+        for argument in found.mapped[first:]:
             argument.in_tuple = name
     return trees.join(node, parts)
 
@@ -160,9 +181,7 @@ def _no_such_dim(dim: int, name: str, shape: Sequence[int]) -> ValueError:
     )
 
 
-def _visit_batched_container(
-    value: Any, dim: int, name: str, found: list[Mapped], lists: bool
-) -> trees.Build:
+def _visit_batched_container(value: Any, dim: int, name: str, found: _Found) -> trees.Build:
     """A container with batch dims of its own is mapped over those, whatever it holds."""
     sizes = list(value.batch_size)
     if not -len(sizes) <= dim < len(sizes):
@@ -172,9 +191,9 @@ def _visit_batched_container(
     if node is None or not all(
         isinstance(x, Tensor) or (trees.tensors(x) and not trees.is_stack(x)) for x in node.children
     ):
-        return trees.take(found, Mapped(list(value.unbind(dim)), name))
+        return trees.take(found.mapped, Mapped(list(value.unbind(dim)), name))
     pairs = zip(node.keys, node.children)
-    build = trees.join(node, [_visit(x, dim, node.name(name, k), found, lists) for k, x in pairs])
+    build = trees.join(node, [_visit(x, dim, node.name(name, k), found) for k, x in pairs])
 
     def example(values: Sequence[Any]) -> Any:
         made = build(values)  # which has guessed its batch dims from the shapes

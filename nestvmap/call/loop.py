@@ -1,4 +1,4 @@
-"""The last resort: the function on plain tensors, one example at a time.
+"""The last resort: the function on the caller's own examples, one example at a time.
 
 It is also where errors get their wording, since here an exception belongs to one example with real
 shapes.
@@ -7,8 +7,9 @@ shapes.
 from __future__ import annotations
 
 import dis
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,35 +30,23 @@ _SHAPE_ERRORS = {
 }
 
 
-def run_example(
+def run_guarded(
     call: Callable[[list[Any]], Any],
+    own: list[Any],
     mapped: Sequence[Mapped],
     i: int,
     guard: Guard,
     draws: Sequence[Draw],
-    guarded: bool = True,
 ) -> Any:
-    """`call` on example `i` of the mapped arguments, which has already made these draws.
-
-    The guard costs a few microseconds an op, so it stays out where it is known to have no work.
-    """
-    own = [argument.examples[i] for argument in mapped]
-    tensors = own
-    if not _torch.ORDINARY.issuperset(map(type, own)):
-        tensors = [t for x in own for t in trees.tensors(x)]
-        own = list(map(trees.copied, own))  # containers of its own, as in a pass
+    """`call` on example `i`, which has already made these draws."""
+    guard.begin(i, trees.tensors(own), Tape(draws) if draws else None)
+    guard.rewind()
     try:
-        if not guarded:
-            return call(own)
-        guard.begin(i, tensors, Tape(draws) if draws else None)
-        guard.rewind()
         with guard:
             return call(own)
     except Exception as error:
-        _torch.end_checkpoints(error)
         guard.recorder.raise_failure()
-        culprit = _seen_by(guard, error) if guarded else _guessed(error)
-        _explain(error, culprit, _describe(mapped, i), advice(mapped))
+        explain(error, mapped, i, guard)
         raise
 
 
@@ -80,21 +69,33 @@ def _guessed(error: Exception) -> str | None:
     return "An op cannot take its arguments" if in_op or not by_user else None
 
 
+def _near(name: str, x: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """The leaves of a tree, which may hold itself, down to this depth."""
+    if (node := trees.open_node(x)) is None:
+        yield name, x
+    elif depth:
+        for key, child in itertools.islice(zip(node.keys, node.children), 32):
+            yield from _near(node.name(name, key), child, depth - 1)
+
+
 def _describe(mapped: Sequence[Mapped], i: int) -> str:
     shapes = [
-        f"`{argument.name}{_torch.pytree.keystr(path)}` has shape {tuple(leaf.shape)}"
+        f"`{name}` has shape {tuple(leaf.shape)}"
         for argument in mapped
-        for path, leaf in _torch.pytree.tree_leaves_with_path(argument.examples[i])
+        for name, leaf in _near(argument.name, argument.examples[i], 3)
         if isinstance(leaf, Tensor) and not leaf.is_nested
     ]
     where = f", where {', '.join(shapes[:8])}" if shapes else ""
     return f"example {i} of {mapped[0].count}{where}."
 
 
-def _explain(error: Exception, culprit: str | None, example: str, hint: str) -> None:
+def explain(error: Exception, mapped: Sequence[Mapped], i: int, guard: Guard | None = None) -> None:
     """Say which example an error belongs to. Torch's shape errors become ours."""
+    _torch.end_checkpoints(error)
     if _torch.is_control_flow(error):
         return
+    culprit = _guessed(error) if guard is None else _seen_by(guard, error)
+    example, hint = _describe(mapped, i), advice(mapped)
     kind = _SHAPE_ERRORS.get(type(error))
     if culprit and kind and _ABOUT_SHAPES.search(str(error)):
         raise kind(

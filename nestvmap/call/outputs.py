@@ -209,11 +209,48 @@ def _not_shared(name: str) -> ValueError:
     return ValueError(f"vmap: out_dim is None for `{name}`, but it differs between examples.")
 
 
-def stack(examples: Sequence[Results], device: torch.device, packed: bool) -> Results:
-    """The results of single examples on plain tensors, as one group's.
+class Singles:
+    """The results of examples on plain tensors."""
 
-    Unless `packed`, large ones stay apart, so that `merge` copies them only once.
-    """
+    def __init__(self, out_dims: Any) -> None:
+        self.indices: list[int] = []
+        self._outs: list[Any] = []
+        self._dims = out_dims
+        self._bare = (Results, Tensor, int, float, bool) if type(out_dims) is int else (Results,)
+
+    def add(self, index: int, out: Any) -> None:
+        """A container is opened at once, as a later example may change it."""
+        self.indices.append(index)
+        self._outs.append(out if type(out) in self._bare else flatten(out, self._dims, (index,)))
+
+    def stack(self, device: torch.device, packed: bool) -> Results:
+        """As one group's. Unless `packed`, large ones stay apart, for `merge` to copy only once."""
+        outs = [
+            x.leaves[0].value if type(x) is Results and x.forms == _ONE_TENSOR else x
+            for x in self._outs
+        ]
+        kinds, whole = set(map(type, outs)), None
+        if type(self._dims) is int and len(kinds) == 1 and kinds <= {int, float, bool}:
+            whole = torch.tensor(outs, device=device)
+        elif (
+            type(self._dims) is int
+            and kinds == {Tensor}
+            and len(set(map(_rank_and_dtype, outs))) == 1
+        ):
+            whole = _packed(outs, "result", (), packed)
+        if whole is not None:
+            return Results(
+                self.indices,
+                [Leaf(whole, self._dims, "result", kinds != {Tensor})],
+                _ONE_TENSOR,
+                _first,
+            )
+        pairs = zip(self._outs, self.indices)
+        examples = [x if type(x) is Results else flatten(x, self._dims, (i,)) for x, i in pairs]
+        return _stack(examples, device, packed)
+
+
+def _stack(examples: Sequence[Results], device: torch.device, packed: bool) -> Results:
     leaves = []
     for column in _columns(examples):
         first, values = column[0], [leaf.value for leaf in column]

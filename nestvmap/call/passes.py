@@ -1,9 +1,9 @@
-"""One pass from the outside: a group's columns go in, and its results and writes come out."""
+"""One pass from the outside: a group's columns go in, and its results and changes come out."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,12 +20,13 @@ from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.call import outputs, writeback
 from nestvmap.call.groups import Column, Group
 from nestvmap.call.inputs import Mapped
+from nestvmap.call.watch import Watch
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter.ladder import describe
 from nestvmap.interpreter.run import Run
 from nestvmap.nested import Jagged
 from nestvmap.python.numbers.lender import Lender
-from nestvmap.python.state import fields
+from nestvmap.python.state import edits
 from nestvmap.report import user_line
 
 
@@ -35,46 +36,38 @@ class Finished:
 
     results: outputs.Results
     written: list[tuple[Column, Tensor | Jagged]]  # the new values of mapped inputs
+    edited: list[tuple[int, edits.Edit]] = field(default_factory=list)  # with each one's example
 
     def first(self, count: int) -> Finished:
         """The same for only the first `count` examples."""
-        index = as_index(range(count))
+        index, whole = as_index(range(count)), self.results
         with torch.enable_grad():
             leaves = [
                 leaf if leaf.dim is None else replace(leaf, value=leaf.value[index])
-                for leaf in self.results.leaves
+                for leaf in whole.leaves
             ]
             written = [(column, batch[index]) for column, batch in self.written]
-        whole = self.results
-        return Finished(
-            outputs.Results(whole.indices[index], leaves, whole.forms, whole.build), written
-        )
+        results = outputs.Results(whole.indices[index], leaves, whole.forms, whole.build)
+        return Finished(results, written, [x for x in self.edited if x[0] <= results.indices[-1]])
 
     def writes(self) -> list[writeback.Write]:
         return [writeback.plan(column, self.results.indices, new) for column, new in self.written]
 
 
 def run_pass(
-    run: Run, call: Callable[[list[Any]], Any], group: Group, out_dims: Any
-) -> Finished | None:
-    """Call the function on `group`. Returns None if it did not reach its end."""
-    lender = Lender(run, THREAD.call)
+    run: Run, call: Callable[[list[Any]], Any], group: Group, out_dims: Any, watch: Watch
+) -> tuple[Finished | None, str | None]:
+    """Call the function on `group`. Returns its results, unless the pass is spoiled, and the name
+    of something that it has changed for later examples.
+    """
+    given = edits.Given([_enter(run, c, group.indices) for c in group.columns], run, watch.add)
+    for column, x in zip(group.columns, given):
+        if not (column.numbers or isinstance(column.items, Mapped)):
+            given.originals[id(x)] = x, column.items
+    out, finished = None, None
     try:
-        finished = _run(run, lender, call, group, out_dims)
-    finally:
-        fields.take_back(run)
-    if finished is not None and not run.spoiled and lender.recall() and not run.plain:
-        return finished.first(1)
-    return finished
-
-
-def _run(
-    run: Run, lender: Lender, call: Callable[[list[Any]], Any], group: Group, out_dims: Any
-) -> Finished | None:
-    values = [_enter(run, column, group.indices) for column in group.columns]
-    try:
-        with run.mode, lender:
-            out = call(group.build(values))
+        with run.mode, watch.outside, Lender(run, THREAD.call):
+            out = call(group.build(given))
     except (Exception, Signal) as error:
         _torch.end_checkpoints(error)
         if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
@@ -87,17 +80,14 @@ def _run(
         elif run.spoiled is None:
             raise
         error.__traceback__ = error.__traceback__ if run.recorder.fallback == "error" else None
-        torch.set_grad_enabled(run.context.grad_mode)  # the function never got to restore it
-        return None
-    if run.spoiled:
-        return Finished(outputs.flatten(None, None, ()), [])
-    if run.context.grad_mode or not run.context.may_record:
-        return run.apply(_leave, group, values, out, out_dims)
-    with torch.enable_grad():  # the function has turned gradients on, so results keep their history
-        finished = run.apply(_leave, group, values, out, out_dims)
-    if any(batch.requires_grad for _, batch in finished.written):
-        run.spoil(Rerun(LoopOnly.GRADIENTS_ON))
-    return finished
+    if run.spoiled is None:
+        # If the function has turned gradients on, its results keep their history.
+        with torch.set_grad_enabled(run.context.may_record):
+            finished = run.apply(_leave, group, given, out, out_dims, watch)
+    plain, change = run.plain, watch.after_pass(run, given)
+    if finished is not None and run.plain and not plain:  # which has made the first one's writes
+        finished = Finished(finished.results, [], finished.edited).first(1)
+    return finished, change
 
 
 def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
@@ -120,8 +110,9 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
     return x
 
 
-def _leave(run: Run, group: Group, values: list[Any], out: Any, out_dims: Any) -> Finished:
-    fields.check_unchanged(run)
+def _leave(
+    run: Run, group: Group, given: edits.Given, out: Any, out_dims: Any, watch: Watch
+) -> Finished:
     results = outputs.flatten(out, out_dims, run.indices)
     for leaf in results.leaves:
         if run.plain:
@@ -130,10 +121,21 @@ def _leave(run: Run, group: Group, values: list[Any], out: Any, out_dims: Any) -
             leaf.value = outputs.leave_pass(run, leaf.value, leaf.dim, leaf.name)
     written = [
         (column, to_batch(alias.latest(run, x)))
-        for column, x in zip(group.columns, values)
+        for column, x in zip(group.columns, given)
         if type(x) is BatchedNested and x.memory.version
     ]
     finished = Finished(results, written)
-    if any(write.may_be_refused() for write in finished.writes()):
+    try:
+        finished.edited = edits.collect(given, watch.objects)
+    except edits.Unbatchable as item:
+        run.spoil(Rerun(LoopOnly.CHANGED_ITEM, str(item)))
+    writes = finished.writes()
+    if not run.context.grad_mode and any(batch.requires_grad for _, batch in written):
+        run.spoil(Rerun(LoopOnly.GRADIENTS_ON))
+    if any(write.may_be_refused() for write in writes):
         run.spoil(Rerun(LoopOnly.BAD_CALL, "a write to an input that autograd protects"))
+    targets = [t for write in writes for t in write.targets]
+    if watch.others_see(run, targets, [edit.target for _, edit in finished.edited]):
+        run.spoil(Rerun(LoopOnly.SHARED_MEMORY))
+        watch.note_shared_write()
     return finished

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,7 +19,8 @@ from nestvmap.batching.memory.storages import Storages
 from nestvmap.call.groups import Column
 from nestvmap.call.inputs import Mapped
 from nestvmap.nested import Jagged
-from nestvmap.python.state import trees
+from nestvmap.python.state import objects, trees
+from nestvmap.python.state.edits import Edit
 
 
 @dataclass
@@ -29,15 +33,16 @@ class Write:
         return any(policy.autograd_may_refuse(t, len(self.targets) > 1) for t in self.targets)
 
 
-def pieces(writes: list[Write]) -> list[tuple[Tensor, Any, Tensor]]:
-    return [(t, write.rows, x) for write in writes for t, x in zip(write.targets, write.values)]
+def steps(writes: Sequence[Write], edits: Sequence[Edit]) -> list[Callable[[], None]]:
+    """Each may be made twice."""
+    pairs = [(t, write.rows, x) for write in writes for t, x in zip(write.targets, write.values)]
+    return [*(partial(operator.setitem, *pair) for pair in pairs), *(edit.make for edit in edits)]
 
 
-def commit(pending: list[tuple[Tensor, Any, Tensor]]) -> None:
-    """Make these writes and empty the list. After an interrupt, a second call makes the rest."""
+def commit(pending: list[Callable[[], None]]) -> None:
+    """Make these steps and empty the list. After an interrupt, a second call makes the rest."""
     while pending:
-        target, rows, value = pending[-1]
-        target[rows] = value
+        pending[-1]()
         pending.pop()
 
 
@@ -60,23 +65,62 @@ def plan(column: Column, indices: Sequence[int], new: Tensor | Jagged) -> Write:
     return Write([buffer], [buffer_of(new)], rows)
 
 
-def order_matters(written: Sequence[Tensor], mapped: Sequence[Mapped], shared: Storages) -> bool:
-    """Whether one example could see another's write: its memory is mapped twice, or also shared."""
-    if any(t in shared for t in written):
-        return True
-    storages = {id(_torch.storage_of(t)) for t in written}
+class Overlaps:
+    """The parts of the mapped arguments that are there more than once."""
+
+    def __init__(self, mapped: Sequence[Mapped]) -> None:
+        self.twice: set[int] = set()  # the ids of containers and objects
+        self.memory = Storages()
+        self.shared: list[Any] = []  # those objects, and the tensors in that memory
+        self._objects: dict[int, Any] = {}
+        self._by_storage: dict[Any, list[Tensor]] = defaultdict(list)
+        with _torch.no_torch_function():
+            for argument in mapped:
+                whole = not (isinstance(argument.value, list) or argument.nested)
+                self._objects[id(argument.value)] = argument.value
+                self._visit([buffer_of(argument.value)] if whole else list(argument.examples))
+            for tensors in self._by_storage.values():
+                if (len(tensors) > 1 or not tensors[0].is_contiguous()) and _overlap(tensors):
+                    self.memory.add(tensors[0])
+                    self.shared += tensors
+
+    def _visit(self, pending: list[Any]) -> None:
+        while pending:
+            x = pending.pop()
+            if isinstance(x, Tensor):
+                if (storage := _torch.storage_of(x)) is not None:
+                    self._by_storage[storage].append(x)
+            elif type(x) in trees.ATOMS or id(x) in self.twice:
+                continue
+            elif id(x) in self._objects and not isinstance(x, tuple):
+                self.twice.add(id(x))
+                self.shared.append(x)
+            else:
+                self._objects[id(x)] = x
+                pending += trees.children(x)
+
+    def is_input(self, x: Any) -> bool:
+        if issubclass(type(x), Tensor):
+            return _torch.storage_of(x) in self._by_storage
+        return id(x) in self._objects or id(x) in self._tables
+
+    @cached_property
+    def _tables(self) -> set[int]:
+        records = (x for x in self._objects.values() if type(x).__dictoffset__)
+        return {
+            id(object.__getattribute__(x, "__dict__")) for x in records if objects.can_open(type(x))
+        }
+
+
+def _overlap(tensors: Sequence[Tensor]) -> bool:
     spans = []
-    for argument in mapped:
-        whole = not (isinstance(argument.value, list) or argument.nested)
-        leaves = [buffer_of(argument.value)] if whole else argument.examples
-        for t in [t for leaf in leaves for t in trees.tensors(leaf)]:
-            if t.numel() and id(_torch.storage_of(t)) in storages:
-                t = _torch.unwrapped(t)
-                reach = 1
-                for stride, size in sorted(zip(t.stride(), t.shape)):
-                    if size > 1 and stride < reach:
-                        return True
-                    reach += (size - 1) * stride
-                spans.append((t.data_ptr(), t.data_ptr() + reach * t.element_size()))
+    for t in map(_torch.unwrapped, tensors):
+        if t.numel():
+            reach = 1
+            for stride, size in sorted(zip(t.stride(), t.shape)):
+                if size > 1 and stride < reach:
+                    return True
+                reach += (size - 1) * stride
+            spans.append((t.data_ptr(), t.data_ptr() + reach * t.element_size()))
     spans.sort()
     return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))

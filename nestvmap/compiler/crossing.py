@@ -143,14 +143,12 @@ def arrive(run: Any, arguments: Arguments, form: str, tensors: list[Tensor]) -> 
     entries, places, (facts, ops, weights) = read(form)
     remaining: Iterator[Tensor] = iter(tensors)
     values = arguments.values[:]
-    from_numbers = all([x.from_numbers for x in values if type(x) is BatchedNested])
 
     def make(kind: str, dims: list[Any], axes: Any = (), parent: Any = None, *flags: bool) -> Any:
         if kind == "number":
             return make_number(run, next(remaining).to(run.host))
         y = wrap(run, next(remaining), dims, axes)
         overlaps, y.row_major, y.may_be_operand = flags
-        y.from_numbers = from_numbers
         if parent is not None:  # how it was taken is not known
             alias.attach(y, values[parent], None)
         if overlaps or (

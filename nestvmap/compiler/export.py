@@ -21,7 +21,8 @@ from nestvmap.kernels.portable import provided
 from nestvmap.nested import Partition
 from nestvmap.python.numbers.lender import Lender
 from nestvmap.python.numbers.plans import Plan, reach
-from nestvmap.python.state import fields, trees
+from nestvmap.python.state import trees
+from nestvmap.python.state.edits import Given
 
 
 class Direct(Tracer):
@@ -83,12 +84,13 @@ def trace(
     with steps.own_pass(first, count, batched.randomness) as run, _dynamo.sizes_from_values():
         tracer, THREAD.call = Direct(run), batched.f
         try:
-            values = [tracer.enter(column) for column in group.columns]
+            given = Given([tracer.enter(column) for column in group.columns], run, lambda *_: None)
             with run.mode, _Lender(run, batched.f):
-                out = batched.f(*build(group.build(values)), **kwargs)
+                out = batched.f(*build(group.build(given)), **kwargs)
             if run.signal is not None:  # the function has swallowed it
                 raise run.signal
-            fields.check_unchanged(run)
+            for item in given.changed():
+                raise _refusal(f"it changes `{item.name}`")
             results = outputs.flatten(out, batched.out_dims, ())
             for leaf in results.leaves:
                 leaf.value = tracer.leave(leaf, count)

@@ -17,7 +17,7 @@ from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import is_batched, to_batch
 from nestvmap.control import rows
-from nestvmap.control.inner import Inner, as_tensor, in_order, run_inside
+from nestvmap.control.inner import Around, Inner, as_tensor, in_order, run_inside
 from nestvmap.control.transforms import Pullback
 from nestvmap.interpreter.run import Run
 
@@ -46,7 +46,12 @@ class DenseVmap:
             return NotImplemented
         # A checkpoint must recompute in the same steps, and has no budget then.
         budget = 0 if _torch.is_checkpoint_hook(_torch.saved_tensor_hook()) else run.budget
-        parts = run_inside(run, self.n.partition.owners(run.host), self._body, budget, maps=True)
+        around = Around({"the function": self.func, **kwargs})
+        parts = run_inside(
+            run, self.n.partition.owners(run.host), self._body, around, budget, maps=True
+        )
+        if parts is None:
+            run.leave_batch(Rerun(LoopOnly.CHANGE, "something within a dense vmap"))
         leaves = None if parts is None else run.apply(self._stack, parts)
         if leaves is None:
             return NotImplemented

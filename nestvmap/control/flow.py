@@ -19,17 +19,15 @@ from nestvmap.batching import narrowing
 from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.memory import alias
 from nestvmap.batching.number import Number
-from nestvmap.batching.randomness import HiddenDraws
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
-from nestvmap.batching.state import THREAD, Fact
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
 from nestvmap.control import carry as carried
 from nestvmap.control import rows
 from nestvmap.control.carry import Part
-from nestvmap.control.closures import Closures
-from nestvmap.control.inner import Inner, as_tensor, in_order, run_inside
+from nestvmap.control.inner import Around, Inner, as_tensor, in_order, run_inside
 from nestvmap.errors import RaggedShapeError
 from nestvmap.interpreter.run import REWRITES, Run, running
 from nestvmap.nested import Partition
@@ -58,7 +56,7 @@ def cond(
 
         owners = as_tensor([i for i, answer in enumerate(answers) if answer == side])
         if (parts := _inside(run, owners, body, before, branch)) is None:
-            return cond(pred, true_fn, false_fn, carried.restore(before))
+            return (true_fn if pred else false_fn)(*carried.restore(before))
         sides.append(parts)
     results = [[part.tree.entries[False, 0] for part in parts] for parts in sides]
     if not set.intersection(*({carried.form(x, ordered=False) for x in side} for side in results)):
@@ -110,7 +108,9 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: 
     parts = _inside(run, owners, body, before, cond_fn, body_fn)
     if parts is None:
         carry = carried.restore(before)[0]
-        return while_loop(cond_fn, body_fn, trip(carry)) if pred else carry
+        while pred:
+            pred = cond_fn(*(carry := trip(carry)))
+        return carry
     return _merged(run, [done, *parts])[0]
 
 
@@ -271,15 +271,13 @@ def _inside(
     """`run_inside`, for the user's `functions`. They may change only the snapshot `before`."""
 
     def watched(inner: Inner, parts: list[Any]) -> None:
-        closures = Closures(functions, (node.holder for node in carried.nodes(before, set())))
-        hidden = HiddenDraws() if run.randomness == "same" else None
         body(inner, parts)
-        if closures.changed(THREAD.call):
-            inner.spoil(Rerun(LoopOnly.OUTER_VARIABLE))
-        if hidden and (Fact.DREW in inner.seen or hidden.drawer(torch_may_have=True)):
+        if run.randomness == "same" and Fact.DREW in inner.seen:
             inner.spoil(Rerun(LoopOnly.SAME_DRAW))  # the others would be behind in the generator
 
-    return run_inside(run, owners, watched)
+    holders = [node.holder for node in carried.nodes(before, set())]
+    around = Around({f"body {k}": f for k, f in enumerate(functions)}, holders)
+    return run_inside(run, owners, watched, around)
 
 
 def _ask(pred: Any) -> tuple[Any, Any]:
@@ -306,6 +304,7 @@ def _truths(run: Run, pred: Any) -> list[bool] | None:
 def _finish(inner: Inner, parts: list[Any], tree: Any, places: Sequence[int] | None) -> None:
     def put_aside(inner: Inner) -> None:
         if not inner.plain:
+            inner.look()
             part = carried.put_aside(inner, tree, places or range(inner.count))
             if earlier := next((p for p in reversed(parts) if type(p) is Part), None):
                 carried.let_go(earlier, part)

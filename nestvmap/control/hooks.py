@@ -67,9 +67,6 @@ def add() -> None:
             patch(path, purpose, partial(_per_example, batched=batched), Feature.TRANSFORMS)
         purpose = "`install` works, and a dense vmap inside the function runs batched"
         patch(_torch.VMAP, purpose, _ragged_aware, Feature.INSTALL)
-        purpose = "A module that keeps state between examples gives the loop's result"
-        for name in ("__setattr__", "register_buffer"):
-            patch(f"torch.nn.Module.{name}", purpose, _noting, Feature.BATCHING)
         purpose = "An `autograd.Function` inside the function leaves the rest batched"
         patch("torch.autograd.Function.apply", purpose, _Apply, Feature.TRANSFORMS)
         purpose = "So does one that is called through a name that was bound to `apply` earlier"
@@ -98,17 +95,6 @@ def refusing_batches(f: Callable[..., Any]) -> Callable[..., Any]:
         return f(*args, **kwargs)
 
     return refusing
-
-
-def _noting(stock: Callable[..., None]) -> Callable[..., None]:
-    @wraps(stock)
-    def __setattr__(self: torch.nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
-        """Dynamo skips a function of this name."""
-        if not torch.compiler.is_dynamo_compiling() and THREAD.modules is not None:
-            THREAD.modules.note(self, name, args[0] if args else kwargs.get("tensor"))
-        stock(self, name, *args, **kwargs)
-
-    return __setattr__
 
 
 class _Apply:

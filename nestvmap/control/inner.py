@@ -24,15 +24,41 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
-from nestvmap.batching.state import THREAD, Fact
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
 from nestvmap.interpreter.ladder import describe
+from nestvmap.interpreter.outcome import Again, Done, Loop, Seen, outcome
 from nestvmap.interpreter.run import Run
+from nestvmap.interpreter.schedule import Schedule, Task
 from nestvmap.interpreter.tape import Draw, Tape
 from nestvmap.nested import Jagged
 from nestvmap.nested.partition import from_array
+from nestvmap.python.state import leftovers
+from nestvmap.python.state.fields import Field
+from nestvmap.python.state.snapshot import Change, Snapshot
 
 Part = TypeVar("Part")
+
+
+class Around:
+    """What a body can reach. It runs once for many examples, so it may change only its carry."""
+
+    def __init__(self, functions: dict[str, Any], carried: Sequence[Any] = ()) -> None:
+        self.snapshot = Snapshot(functions)
+        tables = [vars(x) for x in carried if type(x).__dictoffset__]
+        self._carried = {id(x): x for x in (*carried, *tables)}
+
+    def _differences(self) -> list[Change]:
+        changes = self.snapshot.changes()
+        return [
+            c for c in changes if id(c.holder) not in self._carried and type(c.old) is not Field
+        ]
+
+    def changes(self) -> list[Change]:
+        return leftovers.visible(self._differences(), history=False)
+
+    def take_back(self) -> None:
+        self.snapshot.undo(self._differences())
 
 
 class Inner(Run):
@@ -44,6 +70,7 @@ class Inner(Run):
         draws: Sequence[Draw],
         budget: int,
         maps: bool,
+        around: Around,
     ) -> None:
         """`owners[i]` is the place in `outer` of the example numbered `i`.
 
@@ -56,6 +83,15 @@ class Inner(Run):
         self.lifted: dict[int, tuple[BatchedNested, Any]] = {}  # by the id of the outer tensor
         self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
         self.seen |= outer.seen & {Fact.READ_VALUES}
+        self._around = around
+        self.change: str | None = None  # the name of something around it that it has changed
+
+    def watch(self, name: str, x: Any) -> None:
+        self._around.snapshot.watch(name, x)
+
+    def look(self) -> None:
+        """Call whenever some examples are done, as a later trip may put a change right."""
+        self.change = self.change or next((change.label for change in self._around.changes()), None)
 
     @property
     def owners(self) -> Tensor:
@@ -156,24 +192,27 @@ def run_inside(
     outer: Run,
     owners: Tensor,
     body: Callable[[Inner, list[Part]], None],
+    around: Around,
     budget: int = 0,
     maps: bool = False,
 ) -> list[Part] | None:
     """Run `body` in as many inner passes as it takes. It adds a part for the examples that finish.
 
-    Returns None if something needs the loop. The outer pass has then become plain.
+    Returns None, with nothing changed, if it cannot run that way. If something needs the loop, the
+    outer pass has then become plain.
     """
+    if around.snapshot.route.lasting or around.snapshot.route.too_large:
+        return None
     parts: list[Part] = []
-    pending: list[tuple[Sequence[int], Sequence[Draw]]] = [(range(len(owners)), ())]
-    while pending:
-        indices, draws = pending.pop()
-        inner, found = Inner(outer, owners, indices, draws, budget, maps), list[Part]()
+    schedule = Schedule(bounded=False)
+    schedule.add(Task(range(len(owners))))
+    while schedule:
+        task, found = schedule.next(), list[Part]()
+        inner = Inner(outer, owners, task.indices, task.draws, budget, maps, around)
         try:
             with inner.running(inner):
                 body(inner, found)
-                modules = THREAD.modules
-                if modules is not None and modules.touched and modules.make_plain(inner, False):
-                    inner.spoil(Rerun(LoopOnly.MODULE_STATE))
+            inner.look()
         except (Exception, Signal) as error:
             # Only some examples have raised, so a handler in the outer pass would be wrong.
             text = describe(error) if isinstance(error, Exception) else str(error)
@@ -181,20 +220,22 @@ def run_inside(
             raise
         finally:
             outer.absorb(inner)
-            outer.note(Fact.BRANCHED)
             draws = inner.tape.draws
             inner.close()
-        if inner.spoiled is not None:
-            outer.spoil(inner.spoiled)
-            outer.leave_batch(inner.spoiled)
+        if inner.change is not None:
+            around.take_back()
             return None
-        later = [(part, dropped.draws) for dropped in inner.dropped for part in dropped.parts]
-        if Fact.TAINTED in inner.seen:
-            gone = {i for part, _ in later for i in part}
-            later.append(([i for i in indices if i not in gone], draws))
-        else:
-            parts += found
-        pending += later
+        match outcome(Seen(inner.spoiled, Fact.TAINTED in inner.seen)):
+            case Loop(reason):
+                outer.spoil(reason)
+                outer.leave_batch(reason)
+                return None
+            case Again():
+                gone = {i for dropped in inner.dropped for part in dropped.parts for i in part}
+                schedule.add(Task([i for i in task.indices if i not in gone], draws=draws))
+            case Done():
+                parts += found
+        schedule.review(task, inner)
     return parts
 
 

@@ -13,7 +13,7 @@ from nestvmap._compat import _torch
 from nestvmap.batching import randomness
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import alias, policy
-from nestvmap.batching.memory.results import give_aliasing, mark_from_numbers
+from nestvmap.batching.memory.results import give_aliasing
 from nestvmap.batching.reasons import LoopOnly, NotCompiled
 from nestvmap.batching.registry import RULES, Op, Rule, name_of
 from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
@@ -120,14 +120,14 @@ class Dispatcher(Pass):
         traits, found = TRAITS.get(op) or traits_of(op), operands(args, [])
         if kwargs:
             operands(kwargs.values(), found)
-        varies = foreign = from_data = False
+        varies = foreign = False
         for x in found:
             if type(x) is BatchedNested:
                 if x.run is not self:
                     return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
                 if x.memory is not None and x.seen != x.memory.version:
                     alias.latest(self, x)
-                varies, from_data = True, from_data or not x.from_numbers
+                varies = True
             elif type(x) in NUMBERS:
                 if x.canonical is not None or x.run is not self:
                     return self.dispatch(op, *map_operands(self.own, (args, kwargs)))
@@ -148,8 +148,7 @@ class Dispatcher(Pass):
                 self.abort(Rerun(LoopOnly.OWN_BACKWARD, name_of(op)))
         if traits.has_effects(args, kwargs):
             return self._with_effects(op, traits, (args, kwargs), found, varies)
-        out = self._pure(op, (args, kwargs), found, varies)
-        return mark_from_numbers(out) if varies and not from_data else out
+        return self._pure(op, (args, kwargs), found, varies)
 
     def _pure(
         self, op: Op, call: fallback.Call, found: list[Any], varies: bool, draws: bool = False

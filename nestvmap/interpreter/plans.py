@@ -124,7 +124,7 @@ def _facts(x: BatchedNested, found: list[Any] | None) -> dict[str, Any]:
         return facts
     link = x.link and (id(x.link.parent), x.link.grad_mode, x.link.detaches, x.link.opaque)
     return facts | {
-        "flags": (x.row_major, x.from_numbers, x.may_be_operand),
+        "flags": (x.row_major, x.may_be_operand),
         "identity": [(x is y, x.packed is getattr(y, "packed", y)) for y in found],
         "aliasing": (x.memory, link),
     }

@@ -73,7 +73,7 @@ class Run(Dispatcher):
         fewest: int = 0,
         lacks_history: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`inputs(i)` gives the caller's own mapped arguments for example `i`.
+        """`inputs(i)` gives the caller's own mapped tensors for example `i`.
 
         If `fewest` examples do not fit the budget, it keeps just one. `lacks_history()` says
         whether its inputs were packed without theirs.
@@ -376,7 +376,9 @@ class Run(Dispatcher):
 
     def _become_plain(self, signal: Rerun) -> None:
         self.cause = signal
-        if signal.spoils:
+        # A backward pass for the first example would go through the rows of all.
+        costly = self.count > 1 and self.records() and signal.reason is not LoopOnly.CHANGE
+        if signal.spoils or (costly and self.guard.watch.reversible):
             self.spoil(signal)
         if self.count > 1:
             self._drop(signal, range(1), [range(1, self.count)])

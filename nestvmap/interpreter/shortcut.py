@@ -142,7 +142,6 @@ class _Writer:
                 f"({v}.form or form_of({v})) is {c(x.form or form_of(x))}",
                 f"{v}.run is run",
                 f"{v}.row_major is {x.row_major}",
-                f"{v}.from_numbers is {x.from_numbers}",
                 f"({v}.memory is None or {v}.seen == {v}.memory.version)",
             )
             stand_in = self.name_tensor(v, x)
@@ -263,10 +262,8 @@ class _Writer:
                 lines.append("device = packed.device")
                 device, usual = "device", f"{usual} and device == {device}"
             form = f"{form} if {usual} else None"
-        own = [x for _, x in self.tensors if type(x) is BatchedNested]
         flags = {
             "row_major": self.row_major,
-            "from_numbers": all(x.from_numbers for x in own),
             "may_be_operand": self.may_be_operand(like.ndim),
         }
         attributes = {

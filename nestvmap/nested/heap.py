@@ -5,9 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +13,6 @@ from torch import Tensor
 from nestvmap._compat import _torch
 
 ALWAYS_FRESH = 32 << 20  # glibc takes a block of this many bytes straight from the system
-MOST_HOLES = 64 << 20  # bytes
 
 
 @functools.cache
@@ -26,42 +23,6 @@ def keep_freed_memory() -> None:
     returns the rest to the system. So free one large block, whose pages are never touched.
     """
     bytes(ALWAYS_FRESH - (1 << 20))
-
-
-class _Usage(ctypes.Structure):
-    """glibc's `struct mallinfo2`."""
-
-    _fields_ = (("_", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("top", ctypes.c_size_t))
-
-
-@functools.cache
-def _glibc() -> Any:
-    library = ctypes.CDLL(None) if sys.platform == "linux" else None
-    if library is None or not hasattr(library, "mallinfo2"):
-        return None
-    library.mallinfo2.restype = _Usage
-    return library
-
-
-class Holes:
-    """Keeps the free memory between the results of many passes from adding up.
-
-    glibc cannot put an aligned buffer into the hole that an equal one left, and a small result
-    beside the hole keeps it from growing. So each pass may take fresh memory.
-    """
-
-    _accepted: int | None = None
-
-    def release(self) -> None:
-        """Call between passes. Gives the free pages back once there are many more than before."""
-        if (library := _glibc()) is not None:
-            usage = library.mallinfo2()
-            free = usage.free - usage.top
-            if self._accepted is None:
-                self._accepted = free
-            elif free > self._accepted + MOST_HOLES:
-                library.malloc_trim(0)
-                self._accepted = free
 
 
 def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:

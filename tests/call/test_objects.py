@@ -121,8 +121,7 @@ def test_changes_to_an_object_reach_the_caller():
 
     xs = batch((1, 2))
     items = [Item(x) for x in xs]
-    with pytest.warns(nestvmap.PerformanceWarning, match="changes `item`"):
-        vmap(f)(items)
+    vmap(f, **STRICT)(items)
     assert_close([item.x for item in items], [x + 1 for x in xs])
     check(lambda item: item.x.mul_(2), items, gradients=False)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LENGTHS, NON_EMPTY, OTHER, batch, check, unruled
+from support import LENGTHS, NON_EMPTY, OTHER, Probe, batch, check, unruled
 from torch.testing import assert_close
 
 import nestvmap
@@ -80,19 +80,19 @@ def test_reruns_are_bounded():
 
 
 def test_a_countdown_repeats_no_trip_after_the_second():
-    trips = []
+    trips = Probe()
 
     def countdown(x):
         n = x.shape[0]
         while n > 0:
             x, n = x * 2, n - 1
-            trips.append(None)
+            trips()
         return x
 
     xs = batch(tuple(range(30)) * 2)
     expected = [x * 2 ** len(x) for x in xs]
     assert_close(list(vmap(countdown, fallback="error", split="allow")(xs)), expected)
-    assert len(trips) == sum(range(30))
+    assert len(trips.seen) == sum(range(30))
 
 
 def test_a_loop_that_halves_keeps_its_large_groups():

@@ -1,12 +1,9 @@
 """Passes size themselves, with no option, no warning and the same results."""
 
-import math
-from types import SimpleNamespace
-
 import pytest
 import torch
 from layouts import each
-from support import batch, check
+from support import Probe, batch, check
 from torch.testing import assert_close
 
 import nestvmap
@@ -44,65 +41,24 @@ def test_a_large_result_drops_examples(f):
 
 def test_the_largest_buffer_does_not_grow_with_the_batch():
     def largest(copies):
-        sizes = []
-        vmap(lambda x: (sizes.append((y := x.sin()).packed.numel()), y.sum())[1])(
-            batch(MANY * copies, 4)
-        )
-        return max(sizes)
+        sizes = Probe()
+        vmap(lambda x: (sizes((y := x.sin()).packed.numel()), y.sum())[1])(batch(MANY * copies, 4))
+        return max(sizes.seen)
 
     assert largest(8) <= 1.25 * 2000 / 4
 
 
 @pytest.mark.parametrize("container", [list, nestvmap.jagged])
 def test_large_examples_run_alone_and_keep_their_ragged_dims(container):
-    xs, kinds = batch((2**18, 2**18 + 1, 2**18 + 2), 2), []
-    out = vmap(lambda x: (kinds.append(is_batched(x)), x[:5])[1], fallback="error")(container(xs))
-    assert kinds[1:] == [False] * 2 and isinstance(out, nestvmap.Jagged)
+    xs, kinds = batch((2**18, 2**18 + 1, 2**18 + 2), 2), Probe()
+    out = vmap(lambda x: (kinds(is_batched(x)), x[:5])[1], fallback="error")(container(xs))
+    assert kinds.seen[1:] == [False] * 2 and isinstance(out, nestvmap.Jagged)
     assert_close(list(out), [x[:5] for x in xs])
 
 
 def large(*first):
     """Examples that run singly after a pass of the first, where the last is the longest."""
     return [torch.ones(n, 8) for n in (*first, 300, 301, 900)]
-
-
-LAST_ONLY = {
-    "comparison": lambda g: g["x"].shape[0] > 500,
-    "len": lambda g: len(g["x"]) > 500,
-    "range": lambda g: 500 in range(g["x"].shape[0]),
-    "math": lambda g: math.sqrt(g["x"].shape[0]) > 25,
-    "text": lambda g: str(g["x"].shape[0]) == "900",
-    "shape": lambda g: g["x"].shape == (900, 8),
-    "unbind": lambda g: len(g["x"].unbind()) > 500,
-    "split": lambda g: len(g["x"].split(500)) > 1,
-    "squeeze": lambda g: g["x"][::500].squeeze().ndim > 1,
-    "tensor": lambda g: g["x"].sum() > 4000,
-    "item": lambda g: g["x"].sum().item() > 4000,
-    "tolist": lambda g: len(g["x"].tolist()) > 500,
-    "equal": lambda g: not g["x"].equal(g["x"][:500]),
-    "two shapes": lambda g: g["x"][:500].shape != g["x"].shape,
-    "is_same_size": lambda g: not g["x"][:500].is_same_size(g["x"]),
-    "number": lambda g: g["n"] > 500,
-    "field": lambda g: g["name"] == "900",
-}
-
-
-@pytest.mark.parametrize("branch", ["if", "cond"])
-@pytest.mark.parametrize("effect", ["write", "draw"])
-@pytest.mark.parametrize("name", LAST_ONLY)
-def test_a_branch_that_only_a_later_large_example_takes_is_watched(name, effect, branch):
-    shared = torch.zeros(())
-    act = (lambda: shared.add_(1)) if effect == "write" else (lambda: torch.rand(()))
-
-    def f(g):
-        if branch == "cond":
-            return nestvmap.cond(LAST_ONLY[name](g), act, lambda: g["x"].sum())
-        return act() if LAST_ONLY[name](g) else g["x"].sum()
-
-    examples = [{"x": x, "n": len(x), "name": str(len(x))} for x in large(299)]
-    with pytest.raises(nestvmap.NestvmapError, match=r"outside the vmap call|randomness"):
-        vmap(f, fallback="allow", split="allow")(examples)
-    assert shared == 0
 
 
 def test_an_example_that_is_not_watched_raises_once_and_is_named():
@@ -145,11 +101,11 @@ def test_progress(capsys):
 
 
 def kinds_seen(f, xs):
-    kinds = []
+    kinds = Probe()
     with torch.no_grad():
-        out = vmap(lambda x: (kinds.append(not is_batched(x)), f(x))[1])(xs)
+        out = vmap(lambda x: (kinds(not is_batched(x)), f(x))[1])(xs)
         assert_close(list(out), [f(x) for x in xs])
-    return kinds
+    return kinds.seen
 
 
 def test_shared_weights_keep_larger_examples_batched():
@@ -180,12 +136,3 @@ def test_a_large_shared_part_counts_for_every_example():
     prefix = torch.randn(40, 1)
     first, *rest = kinds_seen(lambda x: torch.cat([prefix, x]).sum(), batch((1, 2, 1, 4) * 20, 1))
     assert not first and all(rest)
-
-
-def test_holes_in_the_heap_are_released_only_when_they_have_grown(monkeypatch):
-    free, trims = iter([40, 100, 110, 10, 150, 180]), []
-    usage = lambda: SimpleNamespace(free=(next(free) + 5) << 20, top=5 << 20)
-    library = SimpleNamespace(mallinfo2=usage, malloc_trim=trims.append)
-    monkeypatch.setattr(heap, "_glibc", lambda: library)
-    holes = heap.Holes()
-    assert [holes.release() or len(trims) for _ in range(6)] == [0, 0, 1, 1, 1, 2]

@@ -386,16 +386,17 @@ def test_a_stored_value_is_never_read(make):
         compiled(nestvmap.vmap(lambda x: x * module.kept), fullgraph=False)[0](j)
 
 
-def test_write_to_a_shared_tensor_is_refused():
+def test_write_to_a_shared_tensor_takes_the_loop():
     shared = torch.zeros(8)
 
     def f(x):
-        shared[0] = 1
+        shared[0] += 1
         return x
 
-    with pytest.raises(nestvmap.MutationError):
-        compiled(nestvmap.vmap(f), fullgraph=False)[0](nestvmap.jagged(batch(NON_EMPTY, 8)))
-    assert not shared.any()
+    compiled(nestvmap.vmap(f, fallback="allow"), fullgraph=False)[0](
+        nestvmap.jagged(batch(NON_EMPTY, 8))
+    )
+    assert shared[0] == len(NON_EMPTY)
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

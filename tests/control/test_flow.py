@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from layouts import each
-from support import LENGTHS, NON_EMPTY, OTHER, batch, check
+from support import LENGTHS, NON_EMPTY, OTHER, Probe, batch, check
 from torch.func import grad
 from torch.testing import assert_close
 
@@ -147,14 +147,14 @@ def test_a_scan_over_one_length_is_still_ragged():
 
 
 def test_work_follows_the_trip_counts():
-    widths = []
+    widths = Probe()
 
     def count(carry, row):
-        widths.append(row.run.count)
+        widths(row.run.count)
         return carry, None
 
     vmap(lambda x: scan(count, 0, x)[0])(batch((1, 3, 0, 2), 2))
-    assert widths == [3, 2, 1]
+    assert widths.seen == [3, 2, 1]
 
 
 def late_write(x):

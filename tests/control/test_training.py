@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layouts import each
-from support import LENGTHS, NON_EMPTY, batch, check
+from support import LENGTHS, NON_EMPTY, Probe, batch, check
 from torch import nn
 from torch.autograd import functional
 from torch.func import functional_call, grad, jacrev
@@ -425,19 +425,17 @@ def test_a_batched_function_to_second_order():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_keeps_little_and_replays_dropout(reentrant):
-    kept = []
+    kept = Probe()
 
     def block(x):
         hidden = (x @ W).repeat(1, 50).sin()
-        kept.append(
-            torch.multiprocessing.reductions.StorageWeakRef(hidden.packed.untyped_storage())
-        )
+        kept(torch.multiprocessing.reductions.StorageWeakRef(hidden.packed.untyped_storage()))
         return F.dropout(hidden.cos()[:, :2] * 0 + x)
 
     xs = [x.requires_grad_() for x in batch(NON_EMPTY, 2)]
     f = lambda x: checkpoint(block, x, use_reentrant=reentrant)
     out = vmap(f, randomness="different", fallback="error")(xs).values()
-    assert kept[0].expired()
+    assert kept.seen[0].expired()
     out.sum().backward()
     assert_close(torch.cat([x.grad for x in xs]), (out != 0) * 2.0)
 
@@ -585,11 +583,10 @@ class Tally(torch.autograd.Function):
         return grad * 2, None
 
 
-def test_a_forward_may_not_write_to_a_shared_tensor():
+def test_a_forward_that_writes_to_a_shared_tensor():
     total = torch.zeros(())
-    with pytest.raises(nestvmap.MutationError):
-        vmap(lambda x: Tally.apply(x, total), fallback="allow")([torch.ones(2), torch.ones(3)])
-    assert total == 0
+    vmap(lambda x: Tally.apply(x, total), fallback="allow")([torch.ones(2), torch.ones(3)])
+    assert total == 5
 
 
 def test_a_forward_writes_to_each_examples_own_workspace():

@@ -110,18 +110,17 @@ def buffer_address(x):
     ],
 )
 def test_a_write_goes_into_a_buffer_that_is_owned(write):
-    kept = []
+    exec(f"def run(x, y, n): {write}", scope := {"torch": torch})
+    run = scope["run"]
 
     def f(x):
         y = x * 1
         y[0] = 0
         before = buffer_address(y)
-        exec(write, {"torch": torch, "x": x, "y": y, "n": x.shape[0]})
-        kept.append(buffer_address(y) == before)
-        return y
+        run(x, y, x.shape[0])
+        return buffer_address(y) == before
 
-    vmap(f, fallback="error")(batch(NON_EMPTY, 3))
-    assert kept == [True]
+    assert vmap(f, fallback="error")(batch(NON_EMPTY, 3)).all()
 
 
 def test_a_buffer_that_autograd_saved_is_not_written():
@@ -242,18 +241,22 @@ def test_a_write_to_a_leaf_is_refused_as_in_the_loop():
         lambda w, x: F.embedding(x.long().clamp(0, 1), w.view(2, -1), max_norm=0.1),
     ],
 )
-def test_a_write_to_a_shared_tensor_is_refused(write, plain):
-    w = torch.randn(30)
-    before = w.clone()
+def test_a_write_to_a_shared_tensor_takes_the_loop(write, plain):
+    before, xs = torch.randn(30), batch(NON_EMPTY)
 
-    def f(x):
+    def f(x, w):
         if plain:
             x.stride()
         write(w, x)
 
+    ours, theirs = before.clone(), before.clone()
     with pytest.raises(MutationError):
-        vmap(f, fallback="allow")(batch(NON_EMPTY))
-    assert_close(w, before)
+        vmap(f, (0, None), fallback="error")(xs, ours)
+    assert_close(ours, before)
+    vmap(f, (0, None), fallback="allow")(xs, ours)
+    for x in xs:
+        f(x, theirs)
+    assert_close(ours, theirs)
 
 
 def test_batch_norm_in_training_mode_is_refused_before_anything_changes():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from layouts import each
-from support import NON_EMPTY, batch, check, unruled
+from support import NON_EMPTY, Probe, batch, check, unruled
 from torch import nn
 from torch.func import grad, jvp, vjp
 
@@ -94,7 +94,7 @@ def test_a_dropped_example_adds_no_nan_to_a_gradient():
 @pytest.mark.parametrize(
     ("step", "options", "error"),
     [
-        (lambda x: SHARED.add_(1), {}, nestvmap.MutationError),
+        (lambda x: SHARED.add_(1), {"fallback": "error"}, nestvmap.MutationError),
         (torch.rand_like, {}, nestvmap.NestvmapError),
         (unruled, {"fallback": "error"}, nestvmap.FallbackError),
         (lambda x: x.stride(), {"fallback": "error"}, nestvmap.FallbackError),
@@ -102,17 +102,17 @@ def test_a_dropped_example_adds_no_nan_to_a_gradient():
     ],
 )
 def test_our_own_errors_wait_for_the_end(step, options, error):
-    open_blocks = []
+    blocks = Probe()
 
     def f(x):
-        open_blocks.append(None)
+        blocks("open")
         step(x)
-        open_blocks.pop()
+        blocks("close")
         return x
 
     with pytest.raises(error):
         vmap(f, **options)(batch(NON_EMPTY, 2))
-    assert not open_blocks and not SHARED.any()
+    assert blocks.seen == ["open", "close"] and not SHARED.any()
 
 
 def test_a_refused_write_that_is_waited_for():
@@ -121,15 +121,15 @@ def test_a_refused_write_that_is_waited_for():
             SHARED.add_(1)
 
     with pytest.raises(nestvmap.MutationError):
-        vmap(f)(batch(NON_EMPTY))
+        vmap(f, fallback="error")(batch(NON_EMPTY))
 
 
-def test_a_shared_tensor_that_the_function_cannot_be_seen_to_reach():
+def test_a_shared_tensor_in_a_class():
     class Holder:
         total = torch.zeros(2)
 
     with pytest.raises(nestvmap.MutationError):
-        vmap(lambda x: Holder.total.add_(1), fallback="allow")(batch(NON_EMPTY))
+        vmap(lambda x: Holder.total.add_(1), fallback="error")(batch(NON_EMPTY))
     assert not Holder.total.any()
 
 
@@ -165,8 +165,8 @@ def test_draws_from_python_and_numpy(draw):
     for _ in range(2):  # the second of a pair of normal numbers moves no generator
         assert len(vmap(f, randomness="different", fallback="allow")(xs).unique()) == len(xs)
         assert len(vmap(f, randomness="same", chunk_size=2)(xs).unique()) == 1
-        with pytest.warns(nestvmap.RandomnessWarning, match='randomness="different"'):
-            vmap(f)(xs)
+        with pytest.warns(nestvmap.PerformanceWarning, match="changes `random`|changes `draw`"):
+            assert len(vmap(f)(xs).unique()) == len(xs)
 
 
 def test_a_branch_on_a_draw_inside_grad_is_unbiased():

@@ -258,6 +258,8 @@ def _note_write(root: BatchedNested) -> None:
         views = [ref() for ref in root.memory.views] if root.memory is not None else []
         torch.autograd.graph.increment_version([root, *[x for x in views if x is not None]])
     if root.memory is not None:
+        if root.memory.is_input:
+            root.run.note(Fact.WROTE_INPUT)
         root.memory.note_write()
         root.seen = root.memory.version
 

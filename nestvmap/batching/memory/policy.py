@@ -1,7 +1,7 @@
 """What the user's function may write to. Passes and the loop both ask here.
 
 Memory that the call made is free to write. A mapped input belongs to its example, and the write
-reaches the caller once. Anything else is shared: every example would write to it.
+reaches the caller once. Anything else is shared, and only the loop may write to it.
 """
 
 from __future__ import annotations
@@ -82,18 +82,14 @@ def needs_one_pass(cause: str) -> NestvmapError:
     )
 
 
-def is_statistic(op: Op, target: Tensor) -> bool:
-    """Whether a write looks like BatchNorm's."""
-    return "_norm" in name_of(op) or (target.ndim == 0 and target.dtype == torch.int64)
-
-
 def shared_write(op: Op, target: Tensor, line: Any) -> MutationError:
     hint = (
         ' This looks like BatchNorm in training. Pass batch_norm="batch" to normalise all examples '
         "together and update the statistics once, as an ordinary batch does. model.eval() also "
         "avoids the write, but normalises with the stored statistics, which gives other results."
-        if is_statistic(op, target)
-        else " Return the value instead, map over the tensor, or clone it inside the function."
+        if name_of(op).endswith("batch_norm")
+        else ' Only the loop can do that, which fallback="error" forbids. Return the value, '
+        "map over the tensor, or clone it inside the function."
     )
     return MutationError(
         f"{line.file}:{line.number}: {name_of(op)} writes to a tensor of shape "

@@ -63,13 +63,6 @@ def relation(rule: Rule | None, call: tuple[Any, Any], found: list[Any]) -> tupl
     return kind, rule.keeps_order and _row_major(found)
 
 
-def mark_from_numbers(out: Any) -> Any:
-    for x in operands((out,), []):
-        if type(x) is BatchedNested:
-            x.from_numbers = True
-    return out
-
-
 def _alias_one(
     run: Pass, op: Op, kind: Any, call: Any, tensors: list[Any], row_major: bool, place: Any, y: Any
 ) -> Any:

@@ -43,7 +43,7 @@ class Doubts:
         """Whether this op could give something else than in the loop."""
         if traits.autograd or op in AUTOGRAD_STATE:
             return bool(_autograd.nodes_behind(found, *self.nodes))
-        written = found[:1] if traits.exposes else traits.targets(*call)
+        written = found[:1] if traits.exposes or traits.name == "__set__" else traits.targets(*call)
         if (op in RESHAPE_IN_PLACE or traits.needs_real) and any(t in self.inputs for t in written):
             return True
         return any(

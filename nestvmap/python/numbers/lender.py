@@ -6,31 +6,25 @@ the batch splits after all, and the function gets real numbers from then on.
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import gc
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from nestvmap._compat import _symbols, _torch
 from nestvmap.batching import arithmetic
-from nestvmap.batching.memory import alias
-from nestvmap.batching.number import PYTHON, Flag, Number, Real, held_by
+from nestvmap.batching.number import PYTHON, Flag
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Split
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD, Fact, Pass
-from nestvmap.batching.tensor import to_batch
 from nestvmap.python.bytecode import flow_of
 from nestvmap.python.numbers import guards, shadows, sites, text  # noqa: F401
 from nestvmap.python.numbers.plans import Load, gets_twin, plan_for, takes_numbers
 from nestvmap.python.numbers.twins import TWINS, broadcast_shapes
-from nestvmap.python.state.reach import reachable
-from nestvmap.report import user_line
 
 # One step of arithmetic on per-example numbers costs about as much as this many small plain ops.
 STEP_COST = 8
@@ -160,8 +154,7 @@ class Lender:
         return self.may_lend(run) and takes_numbers(sites.caller().f_globals)
 
     def lend(self, x: Any) -> Any:
-        if not self.lent and (type(x) in NUMBERS or type(x) is tuple):
-            self.lent, self._line = True, user_line()
+        self.lent |= type(x) in NUMBERS or type(x) is tuple
         return x
 
     def overspends(self, run: Pass) -> bool:
@@ -200,84 +193,3 @@ class Lender:
         self._shadow()
         name = f"{function.__name__}()"
         run.leave_batch(Split(Divergence.PYTHON_RESULT, range(run.count), name, once=True))
-
-    def recall(self) -> bool:
-        """Call when the pass holds no more values. Returns whether the function has kept a number.
-
-        That number becomes the first example's, and the other examples have to run again. So does
-        a tensor that was made from numbers alone, which real ones would have left plain.
-        """
-        run = self.run
-        if not (self.lent and (kept := self._kept())):
-            return False
-        self.plan.refused = True
-        if run.count > 1:
-            name = "item() or the like, which the function stores,"
-            signal = Split(Divergence.PYTHON_RESULT, range(run.count), name)
-            signal.line = self._line
-            run.answer(signal)
-        first = {}
-        for x in kept:
-            x.stays = True
-            first[id(x)] = x.item() if type(x) in NUMBERS else run.apply(_first_example, x)
-        run.batch.live_numbers()  # which empties the pass's cache
-        _replace(kept, first, run.batch.numbers)
-        return True
-
-    def _kept(self) -> list[Any]:
-        tensors, numbers = self.run.batch.live_tensors(), self.run.batch.live_numbers()
-        caches = {cache for x in numbers for cache in x.caches}
-        cached = {id(x) for cache in caches for x in held_by(cache)}
-        found = [x for x in numbers if not x.caches] + [x for x in tensors if x.from_numbers]
-        found = [x for x in found if id(x) not in cached]
-        if not (tensors and found):
-            return found
-        # Tensors hold sizes and other tensors too, and a module's values are looked after.
-        stored = set(map(id, reachable([THREAD.call], (nn.Module,))))
-        return [x for x in found if type(x) is Real or id(x) in stored]
-
-
-def _first_example(run: Pass, x: Any) -> Tensor:
-    return to_batch(alias.latest(run, x))[0].clone()
-
-
-def _replace(values: list[Any], real: dict[int, Any], ours: Any, depth: int = 2) -> None:
-    """Put real values into whatever holds these. Where that cannot be done, an `Exact` remains."""
-    tuples = []
-    for holder in gc.get_referrers(*values):
-        if type(holder) is tuple or (issubclass(type(holder), tuple) and hasattr(holder, "_make")):
-            tuples.append(holder)
-        elif holder is not ours and holder is not values and holder is not tuples:
-            _fill(holder, real)
-    if tuples and depth:
-        real.update({id(x): _rebuilt(x, real) for x in tuples})
-        _replace(tuples, real, values, depth - 1)
-
-
-def _rebuilt(x: Any, real: dict[int, Any]) -> Any:
-    return getattr(x, "_make", tuple)([real.get(id(part), part) for part in x])
-
-
-def _fill(holder: Any, real: dict[int, Any]) -> None:
-    kind = type(holder)
-    if kind is types.CellType:
-        holder.cell_contents = real[id(holder.cell_contents)]
-    elif issubclass(kind, (list, collections.deque)):
-        for place, x in enumerate(list(holder)):
-            if id(x) in real:
-                holder[place] = real[id(x)]
-    elif kind is dict and isinstance(holder.get("run"), Pass):
-        pass  # the attributes of a per-example value
-    elif issubclass(kind, (dict, set)):
-        keys = [real.get(id(key), key) for key in holder]
-        if any(type(x) in NUMBERS for x in _torch.pytree.tree_leaves(keys)):
-            return  # hashing that key would ask the pass
-        held = [real.get(id(x), x) for x in holder.values()] if issubclass(kind, dict) else None
-        if any(id(key) in real for key in holder):
-            holder.clear()
-        if held is None:
-            holder.update(keys)
-        for key, x in zip(keys, held or ()):
-            holder[key] = x
-    elif kind.__dictoffset__ and not issubclass(kind, (Number, Tensor)):
-        _fill(vars(holder), real)

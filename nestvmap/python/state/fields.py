@@ -1,4 +1,4 @@
-"""Fields of mapped items that no tensor can stand for, such as text, and writes to fields.
+"""Fields of mapped items that no tensor can stand for, such as text.
 
 Such a field splits the batch only if the function reads it. Its container holds a `Field` in its
 place, and is of a subclass that swaps in the real value on the way out.
@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import abc
 import collections
-import contextlib
 import functools
-import operator
 import typing
-from collections.abc import Callable, Hashable, ItemsView, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Hashable, ItemsView, Iterator, ValuesView
 from typing import Any
 
 import torch
@@ -30,9 +28,10 @@ _UNREAD: Any = object()
 class Field:
     """One pass's view of a field. `values[i]` is its value for example `i`."""
 
-    def __init__(self, name: str, values: Any, run: Any) -> None:
-        self.name, self.values, self.run = name, values, run
-        self.value = self.original = _UNREAD
+    def __init__(self, name: str, values: Any, given: Any, is_link: bool) -> None:
+        """`given` is the pass's `edits.Given`. With `is_link`, it leads to other examples."""
+        self.name, self.values, self.is_link = name, values, is_link
+        self.run, self._watch, self.value = given.run, given.watch, _UNREAD
 
     def read(self) -> Any:
         if self.value is not _UNREAD:
@@ -40,32 +39,22 @@ class Field:
         run = self.run
         if not run.alive:
             raise outlived("field")
-        values = [self.values[i] for i in run.indices]
-        firsts: dict[Hashable, int] = {}
-        places = [firsts.setdefault(trees.likeness(x), i) for i, x in enumerate(values)]
-        place = 0
-        if len(firsts) > 1:
-            with _torch.no_torch_function():
-                number = make_size(run, torch.tensor(places, device="cpu")).here()
-                place = number.run.decide(number.values, Divergence.VALUE, self.name)
-        value = trees.copied(values[place])
-        if run.inner is None:  # otherwise only the examples in one branch have agreed
-            self.original, self.value = values[place], value
-        if not run.plain and hasattr(value, "__array_interface__"):
-            _keep_earlier_values(run, value)
-        for leaf in trees.leaves_of(value, lambda kind: False):
-            if type(leaf) is set or objects.can_open(type(leaf)):
-                lent = run.notes.setdefault("lent", {})
-                lent.setdefault(id(leaf), (self.name, _snapshot(leaf, set(), opened=True)))
+        values, place = [self.values[i] for i in run.indices], 0
+        if self.is_link:
+            run.spoil(Rerun(LoopOnly.LINK, self.name))
+        else:
+            firsts: dict[Hashable, int] = {}
+            places = [firsts.setdefault(trees.likeness(x), i) for i, x in enumerate(values)]
+            if len(firsts) > 1:
+                with _torch.no_torch_function():
+                    number = make_size(run, torch.tensor(places, device="cpu")).here()
+                    place = number.run.decide(number.values, Divergence.VALUE, self.name)
+        self._watch(self.name, value := values[place])
+        if run.inner is None:
+            self.value = value
+        else:  # only the examples in one branch have agreed, and only they may change it
+            run.inner.watch(self.name, value)
         return value
-
-
-def _keep_earlier_values(run: Any, array: Any) -> None:
-    """If the example has to run again, it must not find its own writes in this array."""
-    with _torch.no_torch_function(), contextlib.suppress(TypeError, ValueError, AttributeError):
-        if array.flags.writeable:
-            memory = torch.from_numpy(array)
-            run.guard.overwritten.append((memory, memory.clone()))
 
 
 def _read(x: Any) -> Any:
@@ -222,8 +211,8 @@ def _for_tuples(kind: Any) -> dict[str, Any]:
     }
 
 
-def lazily(name: str, values: Any) -> trees.Build:
-    return lambda leaves: Field(name, values, THREAD.run)
+def lazily(name: str, values: Any, is_link: bool) -> trees.Build:
+    return lambda given: Field(name, values, given, is_link)
 
 
 def watch(node: trees.Node, kind: type) -> trees.Node:
@@ -232,79 +221,3 @@ def watch(node: trees.Node, kind: type) -> trees.Node:
     if issubclass(kind, tuple):
         return node._replace(make=lambda parts: tuple.__new__(subclass, parts))
     return trees.object_node(subclass, keys, (), own_dict)
-
-
-def protect(build: trees.Build, name: str) -> trees.Build:
-    """Remember the state of the object that `build` gives, for `check_unchanged`."""
-
-    def protected(leaves: Sequence[Any]) -> Any:
-        made = build(leaves)
-        if THREAD.run is not None:
-            THREAD.run.notes.setdefault("objects", []).append((name, made, _snapshot(made, set())))
-        return made
-
-    return protected
-
-
-def check_unchanged(run: Any) -> None:
-    """In the loop a change to a mapped object reaches the caller, so only the loop will do."""
-    for name, made, before in run.notes.pop("objects", ()):
-        if not _unchanged(made, before):
-            (run.abort if run.traced else run.spoil)(Rerun(LoopOnly.CHANGED_OBJECT, name))
-
-
-def take_back(run: Any) -> None:
-    """Undo changes to the caller's own objects in fields, and leave those changes to the loop."""
-    for name, before in run.notes.pop("lent", {}).values():
-        if _restore(before):
-            run.spoil(Rerun(LoopOnly.CHANGED_OBJECT, name))
-
-
-def _restore(snapshot: tuple[Any, Any]) -> bool:
-    """Put an object back as it was. Returns whether it had changed."""
-    x, parts = snapshot
-    if parts is None:
-        return False
-    inner = [_restore(part) for part in parts.values()]
-    now, values = _stored(x, opened=True) or {}, [value for value, _ in parts.values()]
-    if list(now) == list(parts) and all(map(operator.is_, now.values(), values)):
-        return any(inner)
-    if isinstance(x, list):
-        x[:] = values
-    elif isinstance(x, set):
-        x.clear()
-        x.update(values)
-    else:
-        objects.fill(objects.clear(x), [key for _, key in parts], values)
-    return True
-
-
-def _stored(x: Any, opened: bool = False) -> dict[Any, Any] | None:
-    kind = type(x)
-    if kind is set:
-        return {id(item): item for item in x}
-    if issubclass(kind, (list, tuple)):
-        return dict(enumerate(tuple.__iter__(x) if issubclass(kind, tuple) else x))
-    if opened or issubclass(kind, dict) or objects.is_record(kind):
-        return {(type(key), key): value for key, value in zip(*objects.state(x))}
-    return None
-
-
-def _snapshot(x: Any, seen: set[int], opened: bool = False) -> tuple[Any, Any]:
-    if type(x) in trees.ATOMS or id(x) in seen or (stored := _stored(x, opened)) is None:
-        return x, None
-    return x, {key: _snapshot(value, seen | {id(x)}) for key, value in stored.items()}
-
-
-def _unchanged(x: Any, snapshot: tuple[Any, Any]) -> bool:
-    old, parts = snapshot
-    if type(old) is Field:
-        same = x is old or x is old.value
-        return same and trees.likeness(old.value) == trees.likeness(old.original)
-    if parts is None or (stored := _stored(x)) is None:
-        return x is old
-    # A private attribute that is new is taken for a cache.
-    added = (k for k in stored.keys() - parts.keys())
-    if not all(type(k) is tuple and k[0] is objects.Attribute and k[1][0] == "_" for k in added):
-        return False
-    return all(key in stored and _unchanged(stored[key], part) for key, part in parts.items())

@@ -102,19 +102,19 @@ def leaves_of(x: Any, opens: Callable[[type], bool] = objects.is_record) -> Iter
             yield x
 
 
-def tensors(x: Any, around: tuple[int, ...] = ()) -> list[Tensor]:
-    """The tensors in a tree or record. One that is in two places is listed twice."""
-    if isinstance(x, Tensor):
-        return [x]
-    if type(x) in ATOMS or id(x) in around:
-        return []
-    if (node := open_node(x)) is None and not objects.is_record(type(x)):
-        return []
-    children, around = objects.state(x)[1] if node is None else node.children, (*around, id(x))
-    return [t for child in children if type(child) not in ATOMS for t in tensors(child, around)]
+def children(x: Any) -> Sequence[Any]:
+    """What a container or a record holds."""
+    if (node := open_node(x)) is not None:
+        return node.children
+    return objects.state(x)[1] if objects.is_record(type(x)) else ()
 
 
-def likeness(x: Any, around: tuple[int, ...] = ()) -> Hashable:
+def tensors(x: Any) -> list[Tensor]:
+    """The tensors in a tree or record."""
+    return [x] if isinstance(x, Tensor) else [t for t in leaves_of(x) if isinstance(t, Tensor)]
+
+
+def likeness(x: Any, seen: dict[int, Any] | None = None) -> Hashable:
     """Equal for values that can stand in for one another. An int if only the object itself can.
 
     `==` is not enough: it overlooks the sign of zero, time zones and attributes left out of it.
@@ -122,11 +122,12 @@ def likeness(x: Any, around: tuple[int, ...] = ()) -> Hashable:
     kind: Any = type(x)
     if kind in ATOMS:
         return kind, repr(x) if kind is float else x
-    if id(x) in around or isinstance(x, Tensor):
+    seen = {} if seen is None else seen
+    if (id(x) in seen and kind is not tuple) or isinstance(x, Tensor):
         return id(x)
-    around = (*around, id(x))
+    seen[id(x)] = x
     if kind is not torch.Size and (node := open_node(x)) is not None:
-        return node.form, *[likeness(child, around) for child in node.children]
+        return node.form, *[likeness(child, seen) for child in node.children]
     try:
         hash(x)
     except TypeError:
@@ -135,20 +136,12 @@ def likeness(x: Any, around: tuple[int, ...] = ()) -> Hashable:
     if kind.__eq__ is object.__eq__ or kind is Jagged:
         return id(x) if plain else (kind, id(x))
     keys, values = objects.state(x)
-    return kind, x, None if plain else repr(x), keys, *[likeness(v, around) for v in values]
+    return kind, x, None if plain else repr(x), keys, *[likeness(v, seen) for v in values]
 
 
 def holds_values(x: Any) -> bool:
     """Whether there is a tensor or a per-example number anywhere in an object."""
     return any(isinstance(leaf, (Tensor, Number)) for leaf in leaves_of(x, objects.can_open))
-
-
-def copied(tree: Any) -> Any:
-    """New pytree containers around the same leaves."""
-    node = None if type(tree) is Tensor else open_node(tree)
-    if node is None or type(tree) is torch.Size:
-        return tree
-    return node.make([copied(part) for part in node.children])
 
 
 def join(node: Node, parts: list[Build], around: Around | None = None) -> Build:

@@ -10,7 +10,7 @@ from math import log2
 
 import pytest
 import torch
-from support import NON_EMPTY, batch, check
+from support import NON_EMPTY, Probe, batch, check
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -191,20 +191,20 @@ def test_other_threads_see_no_difference_and_nothing_stays():
         return len, int, min, math.sqrt, log2(8), len(torch.ones(3)), "len" in globals()
 
     def f(x):
-        thread = threading.Thread(target=lambda: seen.append(look()))
+        thread = threading.Thread(target=lambda: seen(look()))
         thread.start()
         thread.join()
         if fail:
             raise KeyboardInterrupt
         return x * len(x) * int(math.sqrt(min(x.shape[0], 9))) * log2(len(x))
 
-    seen, fail, expected, xs = [], False, look(), batch(NON_EMPTY)
+    seen, fail, expected, xs = Probe(), False, look(), batch(NON_EMPTY)
     before = dict(globals()), dict(vars(builtins)), dict(vars(math)), sys.getprofile()
     check(f, xs)
     fail = True
     with pytest.raises(KeyboardInterrupt):
         vmap(f)(xs)
-    assert set(seen) == {expected} and type(math) is types.ModuleType
+    assert set(seen.seen) == {expected} and type(math) is types.ModuleType
     assert (globals(), vars(builtins), vars(math), sys.getprofile()) == before
 
 
@@ -216,7 +216,7 @@ def test_threads_share_a_shadow():
         return x * len(x)
 
     vmap(f, (0, None))(xs, lambda: None)
-    call = lambda: results.append(explain(f, (0, None))(xs, barrier.wait).passes)
+    call = lambda: results.append(explain(f, (0, None))(xs, Probe(barrier.wait)).passes)
     threads = [threading.Thread(target=call) for _ in range(2)]
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))

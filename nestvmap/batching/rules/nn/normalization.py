@@ -19,7 +19,6 @@ from nestvmap.batching.layout import Lines, as_size, batched, to_fixed
 from nestvmap.batching.plan import like, planned
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.nn.layers import by_channel, per_channel
-from nestvmap.batching.rules.nn.transformer import zero_padded_tokens
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
@@ -110,15 +109,14 @@ def layer_norm(
     first = input.ndim - len(shape)
     if first >= 0 and _shared(weight, bias, eps, *shape):
         x = to_fixed(input, range(first, input.ndim))
-        plan = like(x, torch.layer_norm, shape, weight, bias, eps, cudnn_enable)
-        return zero_padded_tokens(plan.run(), weight) if any(x.run.notes.values()) else plan
+        return like(x, torch.layer_norm, shape, weight, bias, eps, cudnn_enable)
     if calls_beat(_PASSES, input) and not _shared(*shape):
         op = lambda x, *rest: torch.layer_norm(x, x.shape[first:], *rest)
         _trailing(input, shape, weight, bias)
         return _each(op, input, weight, bias, eps)
     dims, x = _trailing(input, shape, weight, bias), _wide(input, weight, bias)
     plain = layer_norm(x, shape, eps=eps) if _shared(eps, *shape) else standardised(x, dims, eps)
-    return zero_padded_tokens(batched(affine(plain, weight, bias, input.dtype)), weight)
+    return affine(plain, weight, bias, input.dtype)
 
 
 @rule("F.rms_norm torch.rms_norm", keeps_order=True)

@@ -51,7 +51,8 @@ def test_encoder_with_padding(training, gradients):
         return [encoder(x[None], src_key_padding_mask=padding) for padding in (at > 2, at == 2)]
 
     with torch.set_grad_enabled(gradients):
-        check(f, batch(OTHER, 4), gradients=gradients)
+        fused = not (training or gradients)
+        check(f, batch(OTHER, 4), gradients=gradients, fallback="allow" if fused else "error")
     assert not encoder.layers[-1]._forward_hooks
 
 
@@ -73,13 +74,18 @@ def test_the_final_norm_sees_zeros_for_padded_tokens(repeated):
     if repeated:
         encoder.layers[1] = encoder.layers[0]
     f = padded_after_three(encoder)
-    check(lambda x: (f(x), encoder.layers[-1](x[None])), batch(OTHER, 4), gradients=False)
+    check(
+        lambda x: (f(x), encoder.layers[-1](x[None])),
+        batch(OTHER, 4),
+        gradients=False,
+        fallback="allow",
+    )
 
 
 @torch.no_grad()
 def test_a_subclass_of_the_layer_with_padding():
     encoder = nn.TransformerEncoder(Doubled(4, 2, 8, batch_first=True), 2).eval()
-    check(padded_after_three(encoder), batch(OTHER, 4), gradients=False)
+    check(padded_after_three(encoder), batch(OTHER, 4), gradients=False, fallback="allow")
 
 
 @torch.no_grad()

@@ -1,0 +1,180 @@
+"""Whether what some examples have changed could be seen by the others."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.memory.storages import Storages
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.signals import Rerun
+from nestvmap.batching.state import Fact
+from nestvmap.call.inputs import Mapped
+from nestvmap.call.writeback import Overlaps
+from nestvmap.errors import NestvmapError
+from nestvmap.interpreter.guard import Guard
+from nestvmap.interpreter.run import Run
+from nestvmap.python.state import leftovers, readers
+from nestvmap.python.state.edits import Given
+from nestvmap.python.state.outside import Outside
+from nestvmap.python.state.snapshot import Change, Snapshot
+
+
+class Watch:
+    """One call's snapshot, which is taken again whenever it has gone out of date."""
+
+    def __init__(self, roots: dict[str, Any], mapped: Sequence[Mapped], same: bool) -> None:
+        """With `same`, every example finds the generators as the first one did."""
+        self.snapshot, self._mapped = Snapshot(roots), mapped
+        self.rewinds = self.snapshot.rewinds() if same else []
+        self._same, self._stale = same, False
+        self._changes: list[Change] = []
+
+    @functools.cached_property
+    def _overlaps(self) -> Overlaps:
+        return Overlaps(self._mapped)
+
+    def begin(self, guard: Guard, in_turn: bool) -> None:
+        """Call before a pass or some examples. `in_turn`: no later example has a result yet."""
+        if self._stale:
+            self.snapshot.added.clear()
+            self.snapshot.retake()
+        self._guard, self._in_turn, self._stale = guard, in_turn, True
+        self._inputs, self._name = len(guard.inputs), ""
+        self.outside = Outside(self.snapshot)
+        # Another thread's draws from torch's generator are common, and would look the same.
+        self._drawn = torch.get_rng_state() if threading.active_count() == 1 else None
+        guard.shared.clear()
+
+    def begin_loop(self, guard: Guard) -> None:
+        """The same for examples in the loop, which have the caller's own items."""
+        self.begin(guard, in_turn=True)
+        if self._overlaps.shared:
+            self.add("an item that several examples share", self._overlaps.shared)
+
+    def close(self) -> None:
+        """Let go of the user's objects. A checkpoint keeps its pass, and with that this."""
+        self.__dict__ = {}
+
+    def forget(self) -> None:
+        """Examples run unwatched."""
+        self._stale = True
+
+    @contextlib.contextmanager
+    def overlooking(self) -> Iterator[None]:
+        """What is set up meanwhile counts as having been there, unless the function has made a
+        change before.
+        """
+        untouched = not self.snapshot.changes()
+        yield
+        if untouched:
+            self.snapshot.retake()
+
+    def add(self, name: str, x: Any) -> None:
+        self.snapshot.watch(name, x)
+
+    def objects(self) -> list[Any]:
+        return self.snapshot.objects()
+
+    @property
+    def reversible(self) -> bool:
+        return not self.snapshot.route.lasting
+
+    def tensors(self) -> Storages:
+        return self.snapshot.tensors()
+
+    def others_see(self, run: Run | None, tensors: Sequence[Tensor], items: Sequence[Any]) -> bool:
+        """Whether another example can get at these parts of an example's input."""
+        if not (tensors or items):
+            return False
+        known = (
+            self._overlaps.memory,
+            self.tensors(),
+            *([run.ledger.shared] if run and not run.plain else []),
+        )
+        seen = any(t in storages for storages in known for t in tensors)
+        return seen or not self._overlaps.twice.isdisjoint(map(id, items))
+
+    def note_shared_write(self) -> None:
+        self._name = "an input that other examples share"
+
+    def _look(self) -> list[Change]:
+        guard, found = self._guard, self.snapshot.changes()
+        self._stale = bool(found) or bool(self.snapshot.added)
+        if self._same:
+            found = [change for change in found if change.stamp is not readers.DRAWS]
+        statistics = {id(earlier.target) for earlier in guard.statistics}
+        self._changes = [c for c in found if id(c.holder) not in statistics] + self.outside.changes
+        if guard.shared:
+            self._name = f"a tensor of shape {tuple(guard.shared[0].memory.shape)}"
+        elif self.others_see(None, guard.written(self._inputs), ()):
+            self.note_shared_write()
+        return leftovers.visible(self._changes)
+
+    def _first_name(self, changes: Sequence[Change]) -> str | None:
+        return changes[0].label if changes else self._name or None
+
+    def after_loop(self, any_change: bool) -> str | None:
+        """What the examples have changed. Unless `any_change`, only what makes packed
+        inputs out of date counts.
+        """
+        changes = self._look()
+        if not any_change:
+            changes, self._name = [c for c in changes if self._overlaps.is_input(c.holder)], ""
+        return self._first_name(changes)
+
+    def after_pass(self, run: Run, given: Given) -> str | None:
+        """What the pass has changed for later examples, if anything. It then stands for its first.
+
+        Either way, no per-example value stays in the user's objects, unless the pass is doomed.
+        """
+        changes, indices = self._look(), run.indices
+        hidden = self._drawn is not None and not (Fact.DREW in run.seen or run.plain)
+        if hidden and not self._drawn.equal(torch.get_rng_state()):  # type: ignore[union-attr]
+            self._name = self._name or "torch's generator, out of vmap's sight"
+        if not (changes or self._name):
+            return None
+        in_turn = self._in_turn and indices[-1] - indices[0] < len(indices)
+        records = not (run.plain or self._name) and leftovers.are_records(
+            changes, run.ledger.shared
+        )
+        if records and (in_turn or not leftovers.visible(changes, history=False)):
+            if not run.doomed:
+                last = functools.partial(leftovers.of_last_example, run)
+                real = lambda x: y if (y := given.own(x, indices[-1])) is not x else last(x)
+                leftovers.replace(changes, real, self.objects())
+            return None
+        if not run.doomed:
+            run.leave_batch(Rerun(LoopOnly.CHANGE, self._first_name(changes) or ""))
+        if not run.doomed:
+            real = lambda x: leftovers.real_number(given.own(x, indices[0]))
+            leftovers.replace(self._changes, real, self.objects())
+        return self._first_name(changes)
+
+    def take_back(self, run: Run | None = None) -> None:
+        """Undo a pass whose examples will run again, or that the call does not survive."""
+        guard, logged = self._guard, Storages()
+        for earlier in (*guard.shared, *guard.inputs[self._inputs :]):
+            logged.add(earlier.target)
+        if run is None:
+            self._changes = self.snapshot.changes()
+        lasting = self.snapshot.undo(self._changes)
+        guard.take_back(self._inputs)
+        self._stale = True
+        with _torch.no_torch_function():
+            lasting = [
+                c for c in lasting if not (c.stamp is readers.VERSION and c.holder in logged)
+            ]
+        if run is not None and lasting:
+            raise NestvmapError(
+                f"vmap: the function changes {lasting[0].label}, which cannot be taken back, in a "
+                f"pass that has to be repeated, as {run.spoiled or 'it taints gradients'}. "
+                "Make that change outside the function, or use a loop."
+            ) from (run.spoiled and run.spoiled.__cause__)

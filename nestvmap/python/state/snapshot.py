@@ -1,0 +1,201 @@
+"""How everything that a function can reach stands, and what has changed since."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from operator import is_
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from nestvmap._compat import _torch
+from nestvmap.batching.memory.storages import Storages
+from nestvmap.python.state import mentions, readers
+from nestvmap.python.state.reach import ANY_GENERATOR, Table, Walk
+from nestvmap.python.state.readers import MISSING, Stamp
+from nestvmap.python.state.route import Route, Step
+
+MOST_ROUTES = 4  # for one function, which may be given several models
+
+
+class Change(NamedTuple):
+    name: str  # as the user's code has it
+    holder: Any
+    old: Any
+    new: Any
+    put: Callable[[Any], Any] | None  # gives the place a value; None if nothing can
+    stamp: Stamp | None = None  # of a change to state that no reference shows
+    key: Any = None  # of an entry in a dict
+
+    @property
+    def label(self) -> str:
+        return self.name if " " in self.name else f"`{self.name}`"
+
+
+class Snapshot:
+    def __init__(self, roots: dict[str, Any], names: frozenset[str] = frozenset()) -> None:
+        """`roots` has each under its name. `names` are mentioned by code that they do not reach."""
+        self._roots, self._names = roots, names
+        self.added: list[Snapshot] = []  # by `watch`
+        self.retake()
+
+    def retake(self) -> None:
+        with _torch.no_torch_function():
+            self.route, self._found = _follow(self._roots, self._names)
+            self._stamps = self._take_stamps()
+
+    def _take_stamps(self) -> list[list[Any]]:
+        found = self._found
+        return [list(map(stamp.take, pick(found))) for stamp, pick in self.route.picks.items()]
+
+    def watch(self, name: str, x: Any) -> None:
+        """Add something that the function has come by in another way."""
+        if readers.layout_of(type(x)) is not readers.INERT:
+            self.added.append(Snapshot({name: x}, self.route.names))
+
+    def objects(self) -> list[Any]:
+        return [x for each in (self, *self.added) for x in each._found]
+
+    def at(self, places: Sequence[int]) -> list[Any]:
+        return [self._found[place] for place in places]
+
+    def tensors(self) -> Storages:
+        found = Storages()
+        with _torch.no_torch_function():
+            for each in (self, *self.added):
+                for t in each.at(each.route.stamped.get(readers.VERSION, ())):
+                    found.add(t)
+        return found
+
+    def rewinds(self) -> list[Callable[[], Any]]:
+        """For each of Python's and NumPy's generators, what puts it back to where it is now."""
+        take, restore = readers.DRAWS
+        generators = self.at(self.route.stamped.get(readers.DRAWS, ()))
+        return [functools.partial(restore, x, take(x)) for x in generators if restore]
+
+    def changes(self) -> list[Change]:
+        """Every place that has another object or state, even an equal one."""
+        with _torch.no_torch_function():
+            return [change for each in (self, *self.added) for change in each._changes()]
+
+    def _changes(self) -> Iterator[Change]:
+        route, found = self.route, self._found
+        for step in route.steps:
+            reader, _, pick, names, _, lengths, kinds, start = step
+            old, (now, new) = found[start : start + len(kinds)], reader(pick(found), names)
+            if now != lengths or not all(map(is_, old, new)):
+                yield from self._differences(step, old, new)
+        tables = route.pick_tables(found)
+        if list(map(dict.__len__, tables)) != route.table_lengths:
+            for table, own in zip(route.tables.values(), tables):
+                for key in (
+                    dict.keys(own) - table.keys if len(table.keys) != dict.__len__(own) else ()
+                ):
+                    if key in route.names or (table.family in route.families and key[:2] != "__"):
+                        yield _attribute(table, own, key, MISSING)
+        for stamp, olds, news in zip(route.picks, self._stamps, self._take_stamps()):
+            for place, old, new in zip(route.stamped[stamp], olds, news) if olds != news else ():
+                name = (
+                    "torch's grad mode or dtype"
+                    if stamp is readers.SETTINGS
+                    else route.labels[place]
+                )
+                if old != new and (name is not ANY_GENERATOR or threading.active_count() == 1):
+                    put = stamp.restore and functools.partial(stamp.restore, found[place])
+                    yield Change(name, found[place], old, new, put, stamp)
+
+    def _differences(self, step: Step, old: list[Any], new: list[Any]) -> Iterator[Change]:
+        reader, start = step.reader, 0
+        if reader is readers.LOOK_UP:
+            for place, key, a, b in zip(step.places, step.names, old, new):
+                if a is not b:
+                    yield _attribute(self.route.tables[place], self._found[place], key, a)
+            return
+        for place, count in zip(step.places, step.counts):
+            holder, name = self._found[place], self.route.labels[place]
+            before, now = old[start : (start := start + count)], list(reader.read(holder))
+            if len(before) == len(now) and all(map(is_, before, now)):
+                continue
+            if getattr(reader, "base", None) is dict:
+                yield from _entries(name, holder, before, now)
+            else:
+                yield Change(
+                    name,
+                    holder,
+                    before,
+                    now,
+                    reader.write and functools.partial(reader.write, holder),
+                )
+
+    def undo(self, changes: Sequence[Change]) -> list[Change]:
+        """Take back what this thread may have done. Returns those that cannot be."""
+        alone, lasting = threading.active_count() == 1, []
+        with _torch.no_torch_function():
+            for change in reversed(changes):
+                if not (alone or self._may_be_ours(change)):
+                    continue
+                if change.put is None:
+                    lasting.append(change)
+                else:
+                    change.put(change.old)
+        return lasting
+
+    def _may_be_ours(self, change: Change) -> bool:
+        """Another thread's update is told by an attribute to which no reachable code assigns."""
+        if change.stamp is not None:
+            return change.stamp is not readers.VERSION and change.name != "random"
+        is_attribute = change.name.endswith(str(change.key)) or change.name in _torch.MODULE_TABLES
+        if not is_attribute or change.old is MISSING or issubclass(type(change.new), Tensor):
+            return True
+        routes = [each.route for each in (self, *self.added)]
+        if any("setattr" in code.co_names for route in routes for code in route.own_codes):
+            return True
+        return any(change.key in mentions.assigned(c) for route in routes for c in route.codes)
+
+
+def _attribute(table: Table, own: dict[str, Any], key: str, old: Any) -> Change:
+    def put(value: Any) -> None:
+        if table.kind is None:
+            readers.put(own, key, value)
+        elif value is not MISSING:  # Python caches what it finds in a class
+            type.__setattr__(table.kind, key, value)
+        elif key in own:
+            type.__delattr__(table.kind, key)
+
+    name = f"{table.owner}.{key}" if table.owner else key
+    return Change(name, own, old, dict.get(own, key, MISSING), put, key=key)
+
+
+def _entries(name: str, table: Any, before: list[Any], now: list[Any]) -> Iterator[Change]:
+    """Keys are not hashed again, as one may be a per-example number."""
+    identity = lambda key: key if type(key) in (str, int) else (id(key),)
+    old = {identity(key): (key, value) for key, value in zip(before[::2], before[1::2])}
+    new = {identity(key): (key, value) for key, value in zip(now[::2], now[1::2])}
+    for known, (key, _) in (old | new).items():
+        a, b = (side.get(known, (key, MISSING))[1] for side in (old, new))
+        if a is not b:
+            yield Change(name, table, a, b, functools.partial(readers.put, table, key), key=key)
+
+
+@functools.lru_cache(maxsize=256)
+def _routes(*key: Any) -> collections.deque[Route]:
+    return collections.deque(maxlen=MOST_ROUTES)
+
+
+def _follow(roots: dict[str, Any], names: frozenset[str]) -> tuple[Route, list[Any]]:
+    given = list(roots.values())
+    first: Any = given[0].__func__ if type(given[0]) is types.MethodType else given[0]
+    kind: Any = first.__code__ if type(first) is types.FunctionType else type(first)
+    routes = _routes(kind, names, *roots)
+    for route in list(routes):
+        if (found := route.follow(given)) is not None:
+            return route, found
+    walk = Walk(roots, names)
+    route = Route(walk, len(given))
+    found = route.take_from(walk)
+    routes.appendleft(route)
+    return route, found
