@@ -42,6 +42,7 @@ sys.path += [str(ROOT), str(ROOT / "tests" / "kernels")]  # nestvmap need not be
 import cases  # noqa: E402
 import hot_ops  # noqa: E402
 import text_models  # noqa: E402
+import timing  # noqa: E402
 import workloads  # noqa: E402
 
 Step = tuple[str, Callable[[], str]]
@@ -127,17 +128,6 @@ def rule_sweep(setup: Setup) -> list[str]:
 # Timing.
 
 
-def wall_clock(run: hot_ops.Run) -> float:
-    def finished() -> None:
-        run()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return hot_ops.wall_clock(finished)
-
-
 def device_clock(run: hot_ops.Run) -> float:
     """Milliseconds of a call with a cold L2 cache. Clearing the cache hides the launch."""
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -153,7 +143,7 @@ def race(
     rounds: Sequence[Runs],
     compare: Callable[[Any, Any], None],
     targets: dict[str, float],
-    clock: Callable[[hot_ops.Run], float] = wall_clock,
+    clock: Callable[[hot_ops.Run], float] = timing.milliseconds,
 ) -> str:
     """A line of times and verdicts. The "loop" is only the oracle, and a "copy" is not checked.
 
@@ -224,7 +214,7 @@ def model_times(kind: Any, setup: Setup) -> Iterator[Step]:
         if (name, training) in failures:
             return "fails"
         try:
-            return statistics.median([wall_clock(runs[name]) for runs in rounds][UNTIMED:])
+            return statistics.median([timing.milliseconds(runs[name]) for runs in rounds][UNTIMED:])
         except torch.OutOfMemoryError:
             return "no memory"
 
@@ -280,7 +270,7 @@ def time_kernel(setup: Setup, jobs: Sequence[hot_ops.Job], dtype: torch.dtype) -
         atol = (2e-3 if dtype == torch.float32 else 3e-2) * float(want.abs().max())
         torch.testing.assert_close(got, want, rtol=0, atol=atol)
 
-    clock = wall_clock if setup.tiny else device_clock
+    clock = timing.milliseconds if setup.tiny else device_clock
     return race(list(map(contenders, jobs)), compare, {"copy": 0.8, "varlen": 0.9}, clock)
 
 

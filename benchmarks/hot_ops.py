@@ -11,13 +11,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import timing
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -252,18 +251,11 @@ def forcing(backend: str, run: Run) -> Any:
         return run()
 
 
-def wall_clock(run: Run) -> float:
-    start = time.perf_counter()
-    run()
-    return 1e3 * (time.perf_counter() - start)
-
-
 def race(
     job: Job,
     ours: dict[str, Run],
     rivals: dict[str, Run],
     rounds: int,
-    clock: Callable[[Run], float] = wall_clock,
     tolerance: float = 2e-3,
 ) -> dict[str, float]:
     """Median milliseconds. A rival that cannot do the job is left out; our kernels must do it."""
@@ -279,8 +271,7 @@ def race(
         with contextlib.suppress(Exception):
             check(run)
             runs[name] = run
-    samples = [{name: clock(run) for name, run in runs.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in runs}
+    return timing.medians(timing.in_turn(runs, rounds))
 
 
 def print_row(name: str, cells: list[Any]) -> None:

@@ -13,15 +13,14 @@ import argparse
 import copy
 import gc
 import importlib.util
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import timing
 import torch
 import torch.nn.functional as F
 import transformers
-from regret import peak_growth
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
@@ -318,17 +317,11 @@ def race(job: Job) -> str:
         assert (flat(job[name]()) - expected).norm() <= 1e-3 * expected.norm(), f"{name} is wrong"
     for name, run in job.items():
         gc.collect()
-        peaks[name] = peak_growth(run)
-    times: dict[str, list[float]] = {name: [] for name in job}
-    while len(times["loop"]) < 2 or (len(times["loop"]) < 7 and sum(times["loop"]) < 10):
-        for name, run in job.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    ours = min(times["nestvmap"])
+        peaks[name] = timing.peak_growth(run)
+    times = timing.best(timing.in_turn(job, 7, seconds=10))
     return "   ".join(
-        f"{name} {min(t):.3f} s ({min(t) / ours:.2f}) {peaks[name]:.0f} MB"
-        for name, t in times.items()
+        f"{name} {ms / 1e3:.3f} s ({ms / times['nestvmap']:.2f}) {peaks[name]:.0f} MB"
+        for name, ms in times.items()
     )
 
 

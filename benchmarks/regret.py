@@ -1,6 +1,6 @@
 """Where is vmap worse than the loop that it replaces? Time and memory, with no option set.
 
-    python benchmarks/regret.py [--threads N] [--cpu-time] [NAME ...]
+    python benchmarks/regret.py [--threads N] [NAME ...]
 
 The functions were chosen because they are awkward to batch. Each gets a list of tensors in four
 shapes, and the table gives vmap's speed-up: below 1 is a loss. vmap also packs the list and the
@@ -14,16 +14,13 @@ Memory is the growth in peak resident size, and is measured only on Linux with g
 from __future__ import annotations
 
 import argparse
-import ctypes
 import math
-import platform
 import statistics
-import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import timing
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -153,23 +150,7 @@ def examples(name: str, shape: str) -> list[Tensor]:
     return [torch.randn(s, requires_grad=name.endswith("+grad")) for s in shapes]
 
 
-def peak_growth(run: Callable[[], Any]) -> float:
-    """Megabytes, or NaN where the system cannot tell."""
-    if platform.libc_ver()[0] != "glibc":
-        run()
-        return math.nan
-
-    def read(key: str) -> float:
-        return int(Path("/proc/self/status").read_text().partition(key)[2].split()[0]) / 1024
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = read("VmRSS:")
-    run()
-    return read("VmHWM:") - before
-
-
-def measure(name: str, shape: str, clock: Callable[[], float] = time.perf_counter) -> Outcome:
+def measure(name: str, shape: str) -> Outcome:
     """The best time of up to five turns each, after one that loads the kernels."""
     f, xs, trains = CASES[name], examples(name, shape), name.endswith("+grad")
     batched = nestvmap.vmap(f)
@@ -186,33 +167,26 @@ def measure(name: str, shape: str, clock: Callable[[], float] = time.perf_counte
     def copy() -> Tensor:
         return torch.cat([x.detach().flatten() for x in xs])
 
-    times: dict[Any, list[float]] = {loop: [], vmap: [], copy: []}
     with torch.set_grad_enabled(trains):
         vmap()
-        memory = peak_growth(loop), peak_growth(vmap), sum(x.nbytes for x in xs) / 2**20
-        while len(times[loop]) < 2 or (len(times[loop]) < 5 and sum(times[loop]) < 500):
-            for run, samples in times.items():
-                start = clock()
-                run()
-                samples.append(1000 * (clock() - start))
-    return Outcome(f"{name}:{shape}", *map(min, times.values()), *memory)
+        memory = *map(timing.peak_growth, (loop, vmap)), sum(x.nbytes for x in xs) / 2**20
+        times = timing.in_turn({"loop": loop, "vmap": vmap, "copy": copy}, 5, seconds=0.5)
+    return Outcome(f"{name}:{shape}", *timing.best(times).values(), *memory)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine with other work")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
     warnings.simplefilter("ignore", nestvmap.PerformanceWarning)
     torch.set_num_threads(options.threads)
-    clock = time.process_time if options.cpu_time else time.perf_counter
     print(f"{'':18}" + "".join(f"{shape:>8}  " for shape in SHAPES) + "  most MB: vmap   loop")
     outcomes: list[Outcome] = []
     for name in options.names or CASES:
-        row = [measure(name, shape, clock) for shape in SHAPES]
+        row = [measure(name, shape) for shape in SHAPES]
         cells = "".join(f"{o.speedup:8.2f}{'*' * o.slow + '!' * o.heavy:2}" for o in row)
         most = max(row, key=lambda o: o.vmap_mb)
         print(f"{name:18}{cells}{most.vmap_mb:15.0f}{most.loop_mb:7.0f}", flush=True)

@@ -12,11 +12,11 @@ import argparse
 import math
 import resource
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import timing
 import torch
 
 import nestvmap
@@ -56,26 +56,16 @@ def make_examples(count: int, side: int, device: torch.device) -> list[Example]:
     return examples
 
 
-def _milliseconds(call: Callable[[], Any], device: torch.device) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    call()
-    wait()
-    return 1000 * (time.perf_counter() - start)
-
-
 def _compare(
     f: Callable[..., Any],
     batched: Callable[..., Any],
     rows: Sequence[tuple[Any, ...]],
     repeats: int,
-    device: torch.device,
 ) -> tuple[float, float]:
     columns = [list(column) for column in zip(*rows)]
-    calls = (lambda: [f(*row) for row in rows], lambda: batched(*columns))
-    loop, vmap = zip(*([_milliseconds(call, device) for call in calls] for _ in range(repeats)))
-    return min(loop), min(vmap)
+    runs = {"loop": lambda: [f(*row) for row in rows], "vmap": lambda: batched(*columns)}
+    times = timing.best(timing.in_turn(runs, repeats))
+    return times["loop"], times["vmap"]
 
 
 def _peak_gb(device: torch.device) -> float:
@@ -135,9 +125,7 @@ def measure(
         step = chunk_size if chunk_size and stage != "pipeline" else len(rows)
         loop_ms = vmap_ms = 0.0
         for first in range(0, len(rows), step):
-            times = _compare(
-                f, batched, rows[first : first + step], 1 if brief else repeats, device
-            )
+            times = _compare(f, batched, rows[first : first + step], 1 if brief else repeats)
             loop_ms, vmap_ms = loop_ms + times[0], vmap_ms + times[1]
         yield Timing(stage, len(rows), loop_ms, vmap_ms, _peak_gb(device))
 

@@ -7,35 +7,13 @@ allocates on the CPU during the call, beyond its inputs.
 """
 
 import argparse
-import itertools
-import time
-from collections.abc import Callable
+from functools import partial
 
+import timing
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import nestvmap
 from nestvmap import Jagged
-
-Job = Callable[[], object]
-
-
-def best_times(jobs: list[Job], repeats: int) -> list[float]:
-    best = [float("inf")] * len(jobs)
-    for _ in range(repeats + 1):
-        for i, job in enumerate(jobs):
-            start = time.perf_counter()
-            job()
-            best[i] = min(best[i], time.perf_counter() - start)
-    return best
-
-
-def peak_bytes(job: Job) -> int:
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        job()
-    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda e: e.start_ns())
-    return max(itertools.accumulate(e.nbytes() for e in events), default=0)
 
 
 def packing(repeats: int) -> None:
@@ -58,8 +36,9 @@ def packing(repeats: int) -> None:
     print(f"{'list':<26}{'torch.cat ms':>14}{'jagged ms':>12}{'ratio':>8}")
     for name, (shapes, cat) in lists.items():
         xs = [torch.randn(shape) for shape in shapes]
-        base, ours = best_times([lambda f=f, xs=xs: f(xs) for f in (cat, nestvmap.jagged)], repeats)
-        print(f"{name:<26}{base * 1e3:>14.3f}{ours * 1e3:>12.3f}{ours / base:>8.2f}")
+        runs = {"cat": partial(cat, xs), "jagged": partial(nestvmap.jagged, xs)}
+        base, ours = timing.best(timing.in_turn(runs, repeats + 1)).values()
+        print(f"{name:<26}{base:>14.3f}{ours:>12.3f}{ours / base:>8.2f}")
 
 
 def many_examples(count: int, repeats: int) -> None:
@@ -67,15 +46,15 @@ def many_examples(count: int, repeats: int) -> None:
     values = torch.randn(int(offsets[-1]), 8)
     batch = Jagged.from_offsets(values, offsets)
     mean = nestvmap.vmap(lambda x: x.mean(0), fallback="error", split="error")
-    jobs: dict[str, Job] = {
+    jobs: dict[str, timing.Run] = {
         "from_offsets": lambda: Jagged.from_offsets(values, offsets),
         "from_offsets + mean": lambda: mean(Jagged.from_offsets(values, offsets)),
         "torch.segment_reduce": lambda: torch.segment_reduce(values, "mean", offsets=offsets),
         "batch[i]": lambda: batch[count // 2],
     }
-    for (name, job), seconds in zip(jobs.items(), best_times(list(jobs.values()), repeats)):
-        each, memory = seconds / count * 1e9, peak_bytes(job) / count
-        print(f"{name:<26}{count:>10}{seconds * 1e3:>10.3f}{each:>14.1f}{memory:>16.1f}")
+    for name, ms in timing.best(timing.in_turn(jobs, repeats + 1)).items():
+        each, memory = ms / count * 1e6, timing.peak_allocated(jobs[name]) / count
+        print(f"{name:<26}{count:>10}{ms:>10.3f}{each:>14.1f}{memory:>16.1f}")
 
 
 def main() -> None:
