@@ -51,6 +51,12 @@ def node(tx: Any, function: Callable[..., Any], *args: Any) -> Any:
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", function, args, {}))
 
 
+@native
+def attributes_set(tx: Any, x: Any) -> int:
+    """How many attributes traced code has given an object."""
+    return len(tx.output.side_effects.store_attr_mutations.get(x.realize(), ()))
+
+
 def kind_of(x: Any) -> type:
     try:
         return x.python_type()

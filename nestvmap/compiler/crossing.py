@@ -78,13 +78,17 @@ class Arguments(Table):
 
 def _uniform(packed: Tensor) -> Tensor:
     """With the usual strides and no base or offset, each of which could cost another graph."""
-    if packed.is_contiguous() and not packed.storage_offset():
-        usual = packed.detach().view(packed.shape).detach()
-        if not packed.requires_grad:
-            return usual
-        if not _torch.is_view(packed) and packed.stride() == usual.stride():
+    if packed.stride() == _strides(packed.shape[1:]) and not packed.storage_offset():
+        if not _torch.is_view(packed):
             return packed
+        if not packed.requires_grad:
+            return packed.detach()
     return packed.clone(memory_format=torch.contiguous_format)
+
+
+@functools.lru_cache(256)
+def _strides(fixed: torch.Size) -> tuple[int, ...]:
+    return torch.empty(2, *fixed, device="meta").stride()
 
 
 def enter(run: Pass, form: str, tensors: list[Tensor]) -> list[Any]:

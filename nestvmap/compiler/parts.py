@@ -19,6 +19,7 @@ from torch import Tensor
 
 from nestvmap._compat import _dynamo, _dynamo_parts, _torch
 from nestvmap._compat._dynamo_parts import Graphs
+from nestvmap._compat._dynamo_variables import attributes_set
 from nestvmap._compat._registry import Feature, why_lost
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import PYTHON
@@ -84,12 +85,19 @@ def _swap(x: Any, replace: Callable[[Any, list[Any]], Any], log: list[Any]) -> A
     if isinstance(x, (Tensor, str, torch.Size)):
         return replace(x, log)
     if (node := trees.open_node(x)) is None and dataclasses.is_dataclass(type(x)):
-        node = trees.open_object(x) if objects.has_only_fields(x) else None
+        node = trees.open_object(x) if _has_only_fields(x) else None
     if node is None:
         return replace(x, log)
     known = len(log)
     parts = [_swap(child, replace, log) for child in node.children]
     return node.make(parts) if len(log) > known else x
+
+
+def _has_only_fields(x: Any) -> bool:
+    """Whether a copy of a dataclass that Dynamo makes has all its attributes."""
+    traced = torch.compiler.is_dynamo_compiling()
+    count = attributes_set(x) if traced else len(getattr(x, "__dict__", ()))
+    return objects.can_open(type(x)) and count <= len(dataclasses.fields(x))
 
 
 def _hollow(x: Any, log: list[Any]) -> Any:

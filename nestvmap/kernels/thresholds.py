@@ -51,6 +51,7 @@ class Thresholds:
     few_calls: int = 8  # this many calls cost less than building an index does
     segment_elements: int = 2**11  # reductions, scans and sorts within a segment
     product_pairs: int = 256  # pair_product
+    one_call_multiplications: int = 2**17  # attention up to this size is one masked call instead
     flash_rows: int = 256  # Numba hands attention over to torch's flash kernel
 
 

@@ -219,3 +219,20 @@ def test_attention_on_either_side_of_the_change_of_back_end(lengths, causal):
 
     xs = [torch.randn(2, 3, n, 16, requires_grad=True) for n in lengths]
     nestvmap.testing.assert_matches_loop(f, xs)
+
+
+@pytest.mark.parametrize("poison", [None, torch.nan, torch.inf, -1e30])
+@pytest.mark.parametrize(("causal", "biased"), [(False, False), (True, False), (False, True)])
+def test_a_few_tiny_examples_attend_in_one_call_and_never_meet(poison, causal, biased):
+    ns, ms = [2, 1, 4], [3, 2, 4]
+    q, (k, v) = torch.randn(7, 4, 8), torch.randn(2, 9, 2, 8)
+    bias = torch.randn(24, 4) if biased else None
+    if poison is not None:
+        k[3], v[4] = poison, poison
+    offsets = [torch.tensor([0, *lengths]).cumsum(0) for lengths in (ns, ms)]
+    results = []
+    for name in ("torch", "reference"):
+        with kernels.use_backend(name):
+            out = kernels.attention(q, k, v, *offsets, scale=0.3, causal=causal, bias=bias)
+        results.append(out[[0, 1, 3, 4, 5, 6]])
+    torch.testing.assert_close(*results)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -116,6 +118,31 @@ def _each_example(
     return out, torch.constant_pad_nd(lse[..., None], (0, 1))
 
 
+@functools.lru_cache(8)
+def _blocks(ns: tuple[int, ...], ms: tuple[int, ...], causal: bool, dtype: torch.dtype) -> Any:
+    """Which queries and keys are of one example, and the mask that leaves only those."""
+    full = [torch.ones(n, m, dtype=torch.bool, device="cpu") for n, m in zip(ns, ms)]
+    pairs = torch.block_diag(*full)
+    seen = torch.block_diag(*map(Tensor.tril, full)) if causal else pairs
+    return pairs, torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
+
+
+def _as_one_example(
+    q: Tensor, k: Tensor, v: Tensor, bias: Any, pairs: Tensor, mask: Tensor, scale: float
+) -> tuple[Tensor, Tensor] | None:
+    """One call on all rows. None if an infinity or a NaN may have got past the mask."""
+    if bias is not None:
+        bias = (bias[:, :1] if bias.stride(1) == 0 else bias).to(mask.dtype)
+        mask = mask + torch.zeros_like(mask.expand(1, bias.shape[1], -1, -1)).masked_scatter_(
+            pairs, bias.T
+        )
+    a, b, c = (_readable(x[None]).transpose(1, 2) for x in (q, k, v))
+    out, lse = _torch.cpu_flash_attention(a, b, c, attn_mask=mask, scale=scale)
+    if not math.isfinite(out.sum()):
+        return None
+    return out[0].transpose(0, 1), torch.constant_pad_nd(lse.permute(2, 1, 0), (0, 1))
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -134,6 +161,11 @@ def attention(
     if flash and calls_pay(q_offsets, q.numel(), CPU.own_bucket_elements // 2):
         ns, ms = lengths_in(q_offsets), lengths_in(k_offsets)
         if all(ns) and all(ms):
+            if len(ns) > 1 and q.numel() * k.shape[0] <= CPU.one_call_multiplications:
+                dtype = torch.promote_types(q.dtype, torch.float32)
+                blocks = _blocks(tuple(ns), tuple(ms), causal, dtype)
+                if (result := _as_one_example(q, k, v, bias, *blocks, scale)) is not None:
+                    return result
             return _each_example(q, k, v, bias, ns, ms, is_causal=causal, scale=scale)
     out = q.new_zeros(total + 1, heads, v.shape[2])
     stats = q.new_zeros(total + 1, heads, 2, dtype=torch.promote_types(q.dtype, torch.float32))

@@ -59,11 +59,6 @@ def is_record(kind: type) -> bool:
     return (mapping or has_fields(kind)) and can_open(kind)
 
 
-def has_only_fields(x: Any) -> bool:
-    """Whether Dynamo sees all that a dataclass stores."""
-    return can_open(type(x)) and len(getattr(x, "__dict__", ())) <= len(dataclasses.fields(x))
-
-
 def state(x: Any) -> tuple[tuple[Any, ...], list[Any]]:
     """The keys and values that an object stores. None of its own methods runs."""
     kind: Any = type(x)
