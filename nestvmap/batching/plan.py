@@ -32,9 +32,12 @@ class Plan:
     axes: tuple[int, ...]
     allocates: bool = True  # if not, it may give a view, or the first operand itself
     weights: int = 0  # the bytes of shared weights that it reads
+    nonempty: Sequence[Size] = ()  # the loop raises if one of these is 0
 
     def run(self) -> Any:
         run: Pass = next(x.run for x in self.args if is_batched(x))
+        for n in self.nonempty:
+            n.require_at_least(1, "a dim is empty")
         run.note_weights(self.weights)
         if run.budget and self.allocates:
             grid = grid_of(run, [self.dims[a] for a in self.axes])

@@ -35,7 +35,7 @@ class Size(Number, torch.SymInt):  # type: ignore[misc, override]
     guarded: algebra.Bounds  # when traced: bounds that a graph can guard on
 
     def __init__(self, run: Pass, partition: Partition, bounds: algebra.Bounds) -> None:
-        super().__init__(run, partition.host.to(run.host))
+        super().__init__(run, partition.host.to(run.host) if run.traced else partition.host)
         self.partition = partition
         self.low, self.high = bounds
         self.terms, self.total, self.guarded = {(next(_SERIALS),): 1}, None, bounds
@@ -93,7 +93,7 @@ def make_size(
         with _torch.lasting():  # the partition may outlive the pass, in a result
             lengths = _torch.unwrapped(lengths).to(run.host, copy=True)
         partition = Partition(lengths)
-    low, high = map(int, torch.aminmax(partition.host))
+    low, high = partition.extremes()
     alike = run.cache.setdefault(("range", low, high), [])
     for size in alike:
         if low == high or torch.equal(size.values, partition.host):

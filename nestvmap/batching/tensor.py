@@ -103,9 +103,13 @@ class BatchedNested(Tensor):
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
         shape = self.shape
-        if dim is not None and not shape:
+        if dim is None:
+            return shape
+        if not shape:
             raise IndexError(f"Dimension specified as {dim} but tensor has no dimensions")
-        return shape if dim is None else shape[self.wrap_dim(dim)]
+        return shape[
+            dim if type(dim) is int and -self.ndim <= dim < self.ndim else self.wrap_dim(dim)
+        ]
 
     def dim(self) -> int:
         return self.ndim

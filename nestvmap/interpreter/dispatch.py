@@ -245,7 +245,6 @@ class Dispatcher(Pass):
             return before, None
         rule = RULES.get(op)
         key = rule and rule.plans and not (draws or self.traced) and plans.key_of(op, args, kwargs)
-        key = "encoder padding" not in self.notes and key
         if key and not plans.CHECKING and (out := plans.reuse(self, key, args, kwargs)) is not None:
             self.way = "rule"
             return out, rule

@@ -42,7 +42,7 @@ def rehearse(
 ) -> tuple[Plan, list[Any]] | None:
     """The rule's plan for calls of this form, if it has one, and the stand-ins for the operands."""
     blank = Pass.__new__(Pass)
-    blank.phase, blank.traced, blank.notes = OP, False, {}
+    blank.phase, blank.traced = OP, False
     sizes: dict[int, Size] = {}
 
     def stand_in(x: Any) -> Any:

@@ -191,8 +191,6 @@ class Run(Dispatcher):
         context = self.context
         if op in self.rewrites or self.recorder.timed or _torch.functorch_level() != context.level:
             return False
-        if "encoder padding" in self.notes:
-            return False
         if not (_torch.forward_grad_enabled() or torch.is_inference_mode_enabled()):
             return not (context.watches_functions or torch.is_grad_enabled())
         if not torch.is_grad_enabled():

@@ -9,7 +9,7 @@ For `x.unsqueeze(0)` on a per-example vector it is, in outline:
         packed = torch.unsqueeze(v0.packed, 1)
         y = ...  # a wrapper of dims (1, v0.dims[0])
         if related:
-            attach_view(...)
+            ...  # note that y is a view of v0
         return y
 
 Its tests cover all that a rehearsal can see: each constant with its type, each tensor's dtype,
@@ -25,6 +25,7 @@ from __future__ import annotations
 import functools
 import math
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,7 +50,10 @@ SEQUENCES = frozenset((tuple, list, torch.Size))
 _SCOPE = {
     "__name__": __name__,
     "BatchedNested": BatchedNested,
+    "Link": alias.Link,
+    "Memory": alias.Memory,
     "RULES": RULES,
+    "VIEW": VIEW,
     "any_autocast": _torch.any_autocast,
     "attach_view": results.attach_view,
     "autocast_state": autocast.state_for,
@@ -59,6 +63,8 @@ _SCOPE = {
     "has_twin": alias.has_twin,
     "is_control_flow": _torch.is_control_flow,
     "is_grad_enabled": torch.is_grad_enabled,
+    "new_tuple": tuple.__new__,
+    "ref": weakref.ref,
 }
 
 
@@ -120,6 +126,8 @@ class _Writer:
             self.require("any_autocast()", f"autocast_state([{tensors}]) is {state}")
         else:
             self.require("not any_autocast()")
+        for n in self.plan.nonempty:
+            self.require(f"{self.argument(n)}.low > 0")
         self.require(f"not related or {' and '.join(self.tests_if_related())}")
         return self.lines + self.reservation()
 
@@ -246,7 +254,7 @@ class _Writer:
 
     def wrapper(self, y: str, buffer: str, like: BatchedNested, place: int | None) -> list[str]:
         """What `wrap` and `give_aliasing` do. The fixed sizes are those of an earlier result."""
-        plan, c, parent = self.plan, self.constant, self.tensors[0][0]
+        plan, c = self.plan, self.constant
         if like.axes != plan.axes or like.ndim != len(plan.dims):
             raise LookupError("the result did not come from this plan")
         dims = [
@@ -277,13 +285,21 @@ class _Writer:
             f"{y} = blank(run, {dtype}, {device})",
             f"{y}.__dict__ = {{{', '.join(f'{k!r}: {v}' for k, v in attributes.items())}}}",
         ]
-        if self.kind in (VIEW, MAYBE):
-            constant, op, kind = results.is_constant(self.call), c(self.op), c(self.kind)
+        return lines + self.aliasing(y, place) if self.kind in (VIEW, MAYBE) else lines
+
+    def aliasing(self, y: str, place: int | None) -> list[str]:
+        """What `attach_view` does, which is written out where the call needs no copy."""
+        parent, op, call = self.tensors[0][0], self.constant(self.op), "(args, kwargs or {})"
+        lines = [f"if packed is {parent}.packed and packed.requires_grad: {y}.packed = packed[...]"]
+        if self.kind is VIEW and not results.is_constant(self.call):
+            lines.append(f"attach_view(run, {op}, VIEW, {call}, {parent}, {y}, {place})")
+        else:
             lines += [
-                "if related:",
-                f"  if packed is {parent}.packed and packed.requires_grad:",
-                f"    {y}.packed = packed[...]",
-                "  call = args, kwargs or {}",
-                f"  attach_view(run, {op}, {kind}, call, {parent}, {y}, {constant}, {place})",
+                f"if {parent}.memory is None: {parent}.memory = Memory()",
+                f"memory = {y}.memory = {parent}.memory",
+                f"if memory.version: {y}.seen = memory.version",
             ]
-        return lines
+            if self.kind is VIEW:
+                link = f"run, {parent}, is_grad_enabled(), ({op}, {call}, {place}), None, False"
+                lines += [f"{y}.link = new_tuple(Link, ({link}))", f"memory.views.append(ref({y}))"]
+        return ["if related:", *(f"  {line}" for line in lines)]

@@ -14,6 +14,8 @@ from nestvmap._compat import _torch
 from nestvmap.kernels.reference import repeated
 from nestvmap.kernels.transfer import remember_lengths, upload
 
+FEW_LENGTHS = 128
+
 
 class Partition:
     """One length per example, and the indices that follow from them, each computed once.
@@ -133,6 +135,17 @@ class Partition:
     @property
     def max(self) -> int:
         return self._cached("max", lambda: as_count(self.host.max()) if self.count else 0)
+
+    def extremes(self) -> tuple[int, int]:
+        """The minimum and the maximum of some real lengths. Python is faster for a few."""
+        cache = self._cache
+        if "min" not in cache or "max" not in cache:
+            if self.count <= FEW_LENGTHS:
+                lengths = cache["list"] = self.host.tolist()
+                cache.update(min=min(lengths), max=max(lengths), total=sum(lengths))
+            else:
+                cache["min"], cache["max"] = map(int, torch.aminmax(self.host))
+        return cache["min"], cache["max"]
 
     def tolist(self) -> list[int]:
         return self._cached("list", lambda: self.host.tolist())

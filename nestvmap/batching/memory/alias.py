@@ -17,9 +17,8 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,10 +28,15 @@ from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.memory import ownership, policy
 from nestvmap.batching.memory.ownership import Patch
 from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.registry import resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import Fact, Pass
 from nestvmap.batching.tensor import BatchedNested, dense, map_operands
 from nestvmap.batching.toolkit.creation import reserve_copy
+
+DETACHES = frozenset(resolve("detach Tensor.data"))
+(DATA,) = resolve("Tensor.data")
+OVERLAPS = frozenset(resolve("expand expand_as broadcast_to unfold"))
 
 
 class Memory:
@@ -72,14 +76,38 @@ class Memory:
         self.twins, self.base = {}, None
 
 
-@dataclass(slots=True)
-class Link:
+class Link(NamedTuple):
+    """How a view was taken. Most are never written through, so it only keeps the call."""
+
+    run: Pass
     parent: Tensor
-    take: Callable[[Tensor], Any]  # the view op, from the parent
     grad_mode: bool
-    detaches: bool = False
-    opaque: bool = False  # a write through it does more than set the elements that it shows
-    call: Any = None  # the op, its arguments, and which of its results the view is
+    call: Any  # the op, its arguments, and which of its results the view is
+    taker: Callable[[Tensor], Any] | None = None  # for a twin, in place of a call
+    overlaps: bool = False
+
+    @property
+    def detaches(self) -> bool:
+        return self.call is not None and self.call[0] in DETACHES
+
+    @property
+    def opaque(self) -> bool:
+        """Whether a write through it does more than set the elements that it shows.
+
+        One through `.data` would also change what autograd has saved.
+        """
+        op = self.call and self.call[0]
+        return self.overlaps or op in OVERLAPS or (self.grad_mode and op == DATA)
+
+    def take(self, source: Tensor) -> Any:
+        """The same view of `source`, in the parent's place."""
+        if self.taker is not None:
+            return self.taker(source)
+        op, call, place = self.call
+        out = self.run.climb(op, *map_operands(lambda x: source if x is self.parent else x, call))[
+            0
+        ]
+        return out if place is None else out[place]
 
     def take_plain(self, plain: Callable[[Any], Any]) -> Tensor:
         """The same view as torch itself takes it, of the operands that `plain` gives."""
@@ -196,7 +224,7 @@ def _twin(run: Pass, memory: Memory, plain: Tensor) -> BatchedNested:
         with _catching_up(not base.is_inference()):
             twin = take(latest(run, root))
         overlaps = index.unique().numel() < index.numel() if not run.traced else 0 in index.stride()
-        attach(twin, root, Link(root, take, True, opaque=overlaps))
+        attach(twin, root, Link(run, root, True, None, take, overlaps))
         twin.row_major = plain.is_contiguous()
         memory.twins[id(plain)] = plain, twin
     return memory.twins[id(plain)][1]

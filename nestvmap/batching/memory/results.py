@@ -20,10 +20,7 @@ from nestvmap.batching.tensor import BatchedNested, map_operands, operands, pack
 
 # Looking a member up on an enum is slow.
 FRESH, NEW, VIEW, RESHAPE, MAYBE, SELF = Alias
-DETACHES = frozenset(resolve("detach Tensor.data"))
-(DATA,) = resolve("Tensor.data")
 CONSTANTS = frozenset((int, type(None), type(...), Size))
-OVERLAPS = frozenset(resolve("expand expand_as broadcast_to unfold"))
 # These return the very tensor that they got, if there is nothing to do.
 IDLE = frozenset(
     resolve(
@@ -91,7 +88,7 @@ def _alias_one(
         if not torch.is_grad_enabled() and any(map(_has_history, tensors)):
             run.abort(Rerun(LoopOnly.STRIDES, f"whether {name_of(op)} keeps the history"))
     if kind is VIEW:
-        attach_view(run, op, kind, call, tensors[0], y, is_constant(call), place)
+        attach_view(run, op, kind, call, tensors[0], y, place)
     elif kind is MAYBE:
         alias.attach(y, tensors[place or 0 if len(tensors) > 1 else 0], None)
     elif (storage := _torch.storage_of(y.packed)) is None:
@@ -146,7 +143,7 @@ def _row_major(found: list[Any]) -> bool:
 
 def is_constant(call: tuple[Any, Any]) -> bool:
     """Whether nothing in a view op's arguments but the parent can change later."""
-    return not call[1] and _constant(call[0][1:])
+    return bool(call[0]) and _constant((*call[0][1:], *call[1].values()))
 
 
 def _constant(items: Any) -> bool:
@@ -167,20 +164,14 @@ def attach_view(
     call: tuple[Any, Any],
     parent: Tensor,
     view: BatchedNested,
-    constant: bool,
     place: int | None = None,
 ) -> None:
     """Record that `view` is, or with `MAYBE` may be, the view of `parent` that this call takes."""
     if kind is MAYBE:
         return alias.attach(view, parent, None)
-    if not constant:
+    if not is_constant(call):
         call = map_operands(partial(_frozen, run, parent), call)  # this copies lists too
-    grad_mode = torch.is_grad_enabled()
-    # A write through `.data` would also change what autograd has saved.
-    opaque = op in OVERLAPS or (grad_mode and op == DATA)
-    take = partial(_take_again, run, op, call, parent, place)
-    link = alias.Link(parent, take, grad_mode, op in DETACHES, opaque, (op, call, place))
-    alias.attach(view, parent, link)
+    alias.attach(view, parent, alias.Link(run, parent, torch.is_grad_enabled(), (op, call, place)))
 
 
 def _frozen(run: Pass, parent: Tensor, x: Any) -> Any:
@@ -190,9 +181,3 @@ def _frozen(run: Pass, parent: Tensor, x: Any) -> Any:
     if type(x) is BatchedNested:
         return wrap(run, x.packed, x.dims, x.axes)
     return x.clone() if x.numel() == 1 else x
-
-
-def _take_again(run: Pass, op: Op, call: Any, parent: Tensor, place: Any, source: Tensor) -> Any:
-    args, kwargs = map_operands(lambda x: source if x is parent else x, call)
-    out = run.climb(op, args, kwargs)[0]
-    return out if place is None else out[place]

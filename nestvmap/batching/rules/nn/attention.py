@@ -168,12 +168,12 @@ def _on_rows(
     four_dims: bool,
 ) -> Tensor:
     """Without `n`, each example has one query, as in decoding."""
-    q, k, v = _by_head(queries), _by_head(keys), _by_head(values)
     rows = constant_size(m.run, 1) if n is None else n
     first_order = four_dims or not torch.is_grad_enabled()
-    if first_order and (n is m or not causal) and _is_tiny(q, k, rows, m):
-        out = _on_one_block(q, k, v, rows, m, causal, scale, dropout)
-    elif q.is_cpu and q.shape[1] > k.shape[1] and rows.constant == 1 and not causal:
+    if first_order and (n is m or not causal) and _is_tiny(queries, keys, rows, m):
+        return _on_one_block(queries, keys, values, rows, m, causal, scale, dropout)
+    q, k, v = _by_head(queries), _by_head(keys), _by_head(values)
+    if q.is_cpu and q.shape[1] > k.shape[1] and rows.constant == 1 and not causal:
         # The heads that share a key become its queries, so that the keys are read once.
         group = constant_size(m.run, q.shape[1] // k.shape[1])
         q = q.unflatten(1, (k.shape[1], -1)).transpose(1, 2).flatten(0, 1)
@@ -206,8 +206,8 @@ def _is_tiny(q: Tensor, k: Tensor, n: Size, m: Size) -> bool:
     return (
         q.is_cpu
         and not n.run.traced
-        and max(q.numel(), k.numel()) < backend.NUMBA_MIN_ELEMENTS
-        and 0 < n.run.count * n.high * m.high * q.shape[1] <= CPU.padding_elements
+        and 0 < min(q.numel(), k.numel()) <= max(q.numel(), k.numel()) < backend.NUMBA_MIN_ELEMENTS
+        and n.run.count * n.high * m.high * q.shape[1:-1].numel() <= CPU.padding_elements
         and n.low > 0 < m.low
         and not (backend.forced.get() or _torch.forward_mode_active())
     )
@@ -217,18 +217,26 @@ def _on_one_block(
     q: Tensor, k: Tensor, v: Tensor, n: Size, m: Size, causal: bool, scale: float, dropout: float
 ) -> Tensor:
     """Torch's own op, on examples that are padded with copies of their own last row."""
-    rows, places, _, _ = grid_of(n.run, (n,)).block(q.dtype)
-    columns, _, padding, mask = grid_of(n.run, (m,)).block(q.dtype)
-    count, (_, heads, width), key_heads = n.run.count, q.shape, k.shape[1]
+    columns, _, padding, mask = blocks = grid_of(m.run, (m,)).block(q.dtype)
+    rows, places, _, _ = blocks if n is m else grid_of(n.run, (n,)).block(q.dtype)
+    count, (*lead, width), depth = n.run.count, q.shape[1:], v.shape[-1]
+    heads, key_heads = math.prod(lead), k.shape[1:-1].numel()
     a = q.index_select(0, rows).view(count, n.high, heads, width).transpose(1, 2)
     b = k.index_select(0, columns).view(count, m.high, key_heads, width).transpose(1, 2)
-    c = v.index_select(0, columns).view(count, m.high, key_heads, v.shape[2])
-    c, grouped = c.masked_fill(padding, 0).transpose(1, 2), heads != key_heads  # 0 * inf is NaN
+    c = v.index_select(0, columns).view(count, m.high, key_heads, depth)
+    c = c.masked_fill(padding, 0).transpose(1, 2)  # 0 * inf is NaN
     # Under a causal mask, only queries that are padding would see keys that are.
     out = F.scaled_dot_product_attention(
-        a, b, c, None if causal else mask, dropout, causal, scale=scale, enable_gqa=grouped
+        a,
+        b,
+        c,
+        None if causal else mask,
+        dropout,
+        causal,
+        scale=scale,
+        enable_gqa=heads > key_heads,
     )
-    return out.transpose(1, 2).flatten(0, 1).index_select(0, places)
+    return out.transpose(1, 2).reshape(count * n.high, *lead, depth).index_select(0, places)
 
 
 def _is_first_order(q: Tensor) -> bool:

@@ -53,18 +53,16 @@ def over_lines(
     kernel: Kernel, x: BatchedNested, dims: list[int], keepdim: bool, picks: bool = False
 ) -> Any:
     """Reduce dims of which some are ragged, with a segment kernel. If it `picks`, none is empty."""
+    sizes = [x.dims[d] for d in dims] if picks else []
     if len(dims) == 1 and x.axes == tuple(dims) and not x.run.traced:
-        args = x, x.dims[dims[0]], kernel, dims[0] + 1 if keepdim else None, picks
-        return Plan(_by_example, args, _left(x, dims, keepdim), ())
-    if picks:
-        require_nonempty(x.dims[d] for d in dims)
+        args = x, x.dims[dims[0]], kernel, dims[0] + 1 if keepdim else None
+        return Plan(_by_example, args, _left(x, dims, keepdim), (), nonempty=sizes)
+    require_nonempty(sizes)
     lines = lines_of(x, dims)
     return lines.reduced(kernel(lines.packed, lines.offsets), keepdim)
 
 
-def _by_example(packed: Tensor, n: Size, kernel: Kernel, kept: int | None, picks: bool) -> Tensor:
-    if picks:
-        require_nonempty([n])
+def _by_example(packed: Tensor, n: Size, kernel: Kernel, kept: int | None) -> Tensor:
     out = kernel(packed, n.partition.offsets(packed.device))
     return out if kept is None else out.unsqueeze(kept)
 

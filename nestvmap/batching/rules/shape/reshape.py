@@ -145,16 +145,15 @@ def _refit(x: BatchedNested, new: Sequence[Any], *divisors: Size) -> Plan:
             fixed.append(d)
     if len(axes) > 1:
         axes = [axes[sorted(x.axes).index(a)] for a in x.axes]
-    if fixed == [d for d in x.dims if type(d) is not Size]:
-        return Plan(_with_rows if divisors else None, (x, None, *divisors), new, tuple(axes), False)
-    return Plan(_with_rows, (x, tuple(fixed), *divisors), new, tuple(axes), allocates=False)
+    function: Any = None
+    if fixed != [d for d in x.dims if type(d) is not Size]:
+        function = _with_rows if x.run.traced or 0 in fixed else torch.reshape
+    return Plan(function, (x, (-1, *fixed)), new, tuple(axes), allocates=False, nonempty=divisors)
 
 
-def _with_rows(packed: Tensor, fixed: tuple[int, ...] | None, *divisors: Size) -> Tensor:
-    for n in divisors:
-        if not n.at_least(1):
-            _require_rows([n])
-    return packed if fixed is None else packed.reshape(packed.shape[0], *fixed)
+def _with_rows(packed: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A reshape for which torch could not work out the number of rows."""
+    return packed.reshape(packed.shape[0], *shape[1:])
 
 
 @rule("reshape", alias=Alias.RESHAPE)
