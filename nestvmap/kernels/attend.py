@@ -58,14 +58,6 @@ def attention(
     return _forward(q, k, v, bias, dropout.draw(q) if dropout_p else None, *options)[0]
 
 
-def drops_slowly(q: Tensor) -> bool:
-    """Whether dropout on these queries would be left to torch's ops on the CPU, twice over."""
-    if not q.is_cpu or backend.forced.get():
-        return False
-    by_numba = "numba" in backend.candidates("attention", q, backend.NUMBA_MIN_ELEMENTS)
-    return not (by_numba and backend.working("numba", "attention"))
-
-
 def _is_left_to_torch(q: Tensor, *rest: Any) -> bool:
     if backend.forced.get() or _torch.is_traced(q) or _torch.forward_mode_active():
         return False

@@ -97,7 +97,7 @@ def _require(name: str) -> None:
         raise NestvmapError(f"The {name} back end cannot be imported: {error}") from error
 
 
-def candidates(op: str, first: Tensor, elements: int) -> tuple[str, ...]:
+def _candidates(op: str, first: Tensor, elements: int) -> tuple[str, ...]:
     if (name := forced.get()) is not None:
         _require(name)
         return () if name == "reference" else (name, "torch")
@@ -116,7 +116,7 @@ def run(op: str, args: tuple[Any, ...], elements: int) -> Any:
     `elements` measures the call's size. Back ends never see an empty operand or result.
     """
     failed = {}
-    for name in candidates(op, args[0], elements) if elements else ():
+    for name in _candidates(op, args[0], elements) if elements else ():
         try:
             if (result := _try(name, op, args)) is not NotImplemented:
                 break
@@ -138,6 +138,12 @@ def working(name: str, op: str) -> ModuleType | None:
     """The back end, unless it is absent or its `op` has failed."""
     module = _load(name)
     return None if isinstance(module, Exception) or (name, op) in _broken else module
+
+
+def is_compiled(op: str, first: Tensor) -> bool:
+    """Whether a large call is likely to get a kernel of its own, and not many of torch's ops."""
+    names = _candidates(op, first, NUMBA_MIN_ELEMENTS)
+    return any(name in ("numba", "triton") and working(name, op) for name in names)
 
 
 def _try(name: str, op: str, args: tuple[Any, ...]) -> Any:

@@ -6,6 +6,7 @@ the running sum of n * m.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,6 +59,22 @@ def pair_matmul(
 def pair_transpose(p: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor) -> Tensor:
     """(P, *F) -> (P, *F): each (n, m) matrix becomes (m, n)."""
     return _transpose(p, x_offsets, y_offsets, pair_offsets)
+
+
+def pair_compose(
+    a: Tensor,
+    b: Tensor,
+    rows: Sequence[Tensor],
+    pairs: Sequence[Tensor],
+    total: int,
+    triples: int,
+) -> Tensor:
+    """Pair buffers (Pa, H) of (n, m) and (Pb, H) of (m, k) -> (total, H): `a @ b`.
+
+    `rows` are the offsets of n, m and k, and `pairs` those of a, b and the result. `triples` is the
+    sum of n * m * k.
+    """
+    return _compose(a, b, *rows, *pairs, total, triples)
 
 
 def _per_pair(x: Tensor, y: Tensor, xo: Tensor, yo: Tensor, po: Tensor, total: int) -> Tensor:
@@ -194,4 +211,28 @@ _transpose = Kernel(
     fake=lambda p, *offsets: p.new_empty(p.shape),
     keep=lambda needs, out, p, xo, yo, po: (yo, xo, po),
     backward=lambda needs, grad, *offsets: (pair_transpose(grad, *offsets),),
+)
+
+
+def _compose_backward(needs: Needs, grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> Grads:
+    no, mo, ko, ao, bo, po, _, triples = rest
+    da = db = None
+    if needs[0]:
+        flipped = pair_transpose(b.conj(), mo, ko, bo)
+        da = _compose(grad, flipped, no, ko, mo, po, bo, ao, a.shape[0], triples)
+    if needs[1]:
+        flipped = pair_transpose(a.conj(), no, mo, ao)
+        db = _compose(flipped, grad, mo, no, ko, ao, po, bo, b.shape[0], triples)
+    return da, db
+
+
+_compose = Kernel(
+    "pair_compose(Tensor a, Tensor b, Tensor no, Tensor mo, Tensor ko, Tensor ao, Tensor bo,"
+    " Tensor po, SymInt total, SymInt triples) -> Tensor",
+    operands=2,
+    heads=True,
+    fake=lambda a, *rest: a.new_empty(rest[-2], a.shape[1]),
+    size=lambda a, *rest: rest[-1] * a.shape[1],
+    keep=lambda needs, out, *args: args,
+    backward=_compose_backward,
 )

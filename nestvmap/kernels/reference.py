@@ -171,13 +171,18 @@ def segment_scan(values: Tensor, offsets: Tensor, op: str) -> Tensor:
     return _doubling(torch.mul if op == "cumprod" else torch.logaddexp, values, offsets)
 
 
-def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Tensor:
+def rows_at(index: Tensor, offsets: Tensor) -> Tensor:
+    """(T, *F): the rows at these positions within each row's own segment."""
+    return index + as_column(offsets.index_select(0, owners(offsets, index.shape[0])), index.ndim)
+
+
+def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
     """One scan over all rows, of ranks that are lifted so that each segment beats those before."""
     owner = owners(offsets, values.shape[0])
     keys = values if largest else -values if values.is_floating_point() else ~values
-    ranks = _sortable(keys).argsort(dim=0, stable=True).argsort(dim=0)
+    ranks = _sortable(keys.detach()).argsort(dim=0, stable=True).argsort(dim=0)
     rows = (ranks + as_column(owner, ranks.ndim) * ranks.shape[0]).cummax(0).indices
-    return rows - as_column(offsets[owner], rows.ndim)
+    return values.gather(0, rows), rows - as_column(offsets[owner], rows.ndim)
 
 
 def _sortable(values: Tensor) -> Tensor:
@@ -378,6 +383,16 @@ def pair_matmul(
         else one_precision_up(y)[j] - one_precision_up(origin)[i]
     )
     return _add_up(one_precision_up(p)[..., None] * rows, i, total).to(y.dtype)
+
+
+def pair_compose(a: Tensor, b: Tensor, no: Tensor, mo: Tensor, ko: Tensor, *rest: Any) -> Tensor:
+    ao, bo, po, total, triples = rest
+    owner, row, column = _pairs(ko, po, total)
+    depth, width = mo.diff()[owner], ko.diff()[owner]
+    entry, step = locate(torch.constant_pad_nd(depth.cumsum(0), (1, 0)), triples)
+    i = (ao[owner] + row * depth)[entry] + step
+    j = (bo[owner] + column)[entry] + step * width[entry]
+    return _add_up(one_precision_up(a)[i] * one_precision_up(b)[j], entry, total).to(a.dtype)
 
 
 def pair_transpose(p: Tensor, x_offsets: Tensor, y_offsets: Tensor, pair_offsets: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.types import Number
 
 from nestvmap.kernels.kernel import Grads, Kernel, Needs
-from nestvmap.kernels.reference import as_column, at_least_float, rows_of_runs
+from nestvmap.kernels.reference import as_column, at_least_float, rows_at, rows_of_runs
 
 
 def segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
@@ -74,9 +74,9 @@ def segment_scan(values: Tensor, offsets: Tensor, op: str) -> Tensor:
     return _scan(values.detach(), offsets, op)
 
 
-def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Tensor:
-    """(T, *F) -> (T, *F): the indices that `cummax` or `cummin` gives."""
-    return _arg_scan(values.detach(), offsets, largest)
+def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
+    """(T, *F) -> (T, *F) twice: the values and indices of `cummax` or `cummin`."""
+    return _arg_scan(values, offsets, largest)
 
 
 def copy_runs(values: Tensor, starts: Tensor, offsets: Tensor, total: int) -> Tensor:
@@ -230,9 +230,16 @@ _cumsum = Kernel(
 
 _scan = Kernel("segment_scan(Tensor values, Tensor offsets, str op) -> Tensor", fake=_like_values)
 
+
+def _arg_scan_backward(needs: Needs, grad: Tensor, index: Tensor, offsets: Tensor) -> Grads:
+    return (grad.new_zeros(grad.shape).scatter_add(0, rows_at(index, offsets), grad),)
+
+
 _arg_scan = Kernel(
-    "segment_arg_scan(Tensor values, Tensor offsets, bool largest) -> Tensor",
-    fake=lambda values, offsets, largest: offsets.new_empty(values.shape),
+    "segment_arg_scan(Tensor values, Tensor offsets, bool largest) -> (Tensor, Tensor)",
+    fake=lambda values, offsets, largest: (_like_values(values), offsets.new_empty(values.shape)),
+    keep=lambda needs, out, values, offsets, largest: (out[1], offsets),
+    backward=_arg_scan_backward,
 )
 
 

@@ -25,8 +25,6 @@ class Thresholds:
     stft_calls: int = 4  # torch.stft pads, frames, multiplies and transforms
     varying_window_cost: int = 4  # an element of a window of varying width, in fixed-width ones
 
-    # A matmul whose three dims are all ragged gets a call for each example.
-    matmul_multiplications: int = 2048
     # An FFT along a ragged dim gets a call for each distinct length.
     fft_elements_per_length: int = 1024
     # Lines with ties get a call for each length, at any size, to match torch's choice among them.
@@ -52,6 +50,7 @@ class Thresholds:
     segment_elements: int = 2**11  # reductions, scans and sorts within a segment
     product_pairs: int = 256  # pair_product
     one_call_multiplications: int = 2**17  # attention up to this size is one masked call instead
+    matmul_multiplications: int = 2048  # pair_compose
     flash_rows: int = 256  # Numba hands attention over to torch's flash kernel
 
 

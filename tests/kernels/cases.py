@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nestvmap import kernels
 from nestvmap.kernels import attend, dropout, reference
-from nestvmap.kernels.pair import pair_minkowski
+from nestvmap.kernels.pair import pair_compose, pair_minkowski
 from nestvmap.kernels.segment import copy_runs, segment_variance
 
 CPU_BACKENDS = ["reference", "torch", *["numba"] * bool(importlib.util.find_spec("numba"))]
@@ -36,6 +36,11 @@ class Batch:
         self.y = self.x if m is n else self.y
         self.tx, self.ty, self.tp = sum(n), sum(m), sum(pairs)
         self.max_x, self.max_y = max(n, default=0), max(m, default=0)
+
+    def squares(self) -> tuple[int, int]:
+        """The sums of n * n and of n * n * m."""
+        n, m = self.lengths["x"], self.lengths["y"]
+        return sum(i * i for i in n), sum(i * i * j for i, j in zip(n, m))
 
     def only(self, keep: Sequence[int]) -> Batch:
         n, m = ([self.lengths[kind][i] for i in keep] for kind in "xy")
@@ -230,6 +235,21 @@ def pair_cases(h: int, k: int) -> dict[str, Case]:
     }
 
 
+def compose_case(h: int) -> Case:
+    """(n, m) @ (m, n) has a result that no kind of row fits, so it is multiplied by x."""
+
+    def kernel(b: Batch, x: Tensor, y: Tensor, p: Tensor, q: Tensor) -> Tensor:
+        total, triples = b.squares()
+        squares = reference.offsets_of_pairs(b.x, b.x)
+        out = pair_compose(p, q, (b.x, b.y, b.x), (b.p, b.p, squares), total, triples)
+        return kernels.pair_matmul(out, x, b.x, b.x, squares, b.tx)
+
+    def one(b: Batch, x: Tensor, y: Tensor, p: Tensor, q: Tensor) -> Tensor:
+        return torch.einsum("ijh,jkh,khd->ihd", _matrix(p, x, y), _matrix(q, y, x), x)
+
+    return Case(kernel, one, [("x", h, 1), ("y", 0), ("p", h), ("p", h)], "x")
+
+
 def attention_case(h: int, hk: int, d: int, dv: int, causal=False, bias_heads=0) -> Case:
     scale = 0.9 / max(d, 1) ** 0.5
 
@@ -287,6 +307,7 @@ SMALL = (
     | variance_cases(3)
     | {
         "minkowski": minkowski_case(2, 3, 3),
+        "compose": compose_case(2),
         "attention": attention_case(2, 2, 4, 4),
         "attention_all": attention_case(4, 2, 3, 2, causal=True, bias_heads=1),
         "attention_dropout": dropout_case(2, 1, 3),
@@ -308,6 +329,7 @@ SHAPED = (
     | labelled(variance_cases, 3, 7)
     | {f"minkowski-{p}": minkowski_case(2, 19, p) for p in (0, 0.5, 1, torch.inf)}
     | {
+        "compose-1": compose_case(1),
         "attention-plain": attention_case(2, 2, 32, 32),
         "attention-causal_grouped": attention_case(4, 2, 24, 24, causal=True),
         "attention-dropout": dropout_case(4, 2, 24, causal=True),

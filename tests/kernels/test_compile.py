@@ -31,6 +31,10 @@ class Unseen:
         torch._check(value >= 0)
         return value
 
+    def squares(self):
+        squares = self.x.diff().square()
+        return self.count(squares.sum()), self.count((squares * self.y.diff()).sum())
+
     def resized(self, case, operands):
         totals = {"x": self.tx, "y": self.ty, "p": self.tp, "b": self.x.shape[0] - 1}
         rows = (torch.arange(totals[kind]) for kind, *_ in case.shapes)

@@ -92,7 +92,10 @@ def test_long_regular_segments(backend, pattern):
 @pytest.mark.parametrize("largest", [False, True])
 def test_running_extremes(backend, values, largest):
     expected = looped(lambda x: (x.cummax if largest else x.cummin)(0).indices, values)
-    assert torch.equal(segment.segment_arg_scan(values, BATCH.x, largest), expected)
+    best, index = segment.segment_arg_scan(values, BATCH.x, largest)
+    assert torch.equal(index, expected)
+    wanted = looped(lambda x: (x.cummax if largest else x.cummin)(0).values, values)
+    torch.testing.assert_close(best, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("op", ["cumprod", "logcumsumexp"])

@@ -11,7 +11,7 @@ groups are ragged picks the kernel:
     fixed       ragged       fixed        segment_outer
     ragged      fixed        ragged       pair_product
     ragged      ragged       fixed        pair_matmul
-    ragged      ragged       ragged       pair_matmul, or a matmul per segment if they are large
+    ragged      ragged       ragged       pair_compose
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap import kernels
+from nestvmap._compat import _torch
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import (
     agree,
@@ -43,7 +44,8 @@ from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.per_example import separately
-from nestvmap.kernels.thresholds import CPU, note_calls, thresholds_for
+from nestvmap.kernels.pair import pair_compose
+from nestvmap.kernels.thresholds import CPU
 from nestvmap.nested import Partition
 
 Labels = Sequence[Hashable]
@@ -179,9 +181,7 @@ def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
             return wrap(run, F.linear(x, y).take(grid.among_all_pairs(device)), dims, (0, 1))
         grid.reserve(heads * x.itemsize)
         if type(k) is Size:
-            work = math.prod(map(typical, (m, k, n)))
-            large = work > thresholds_for(device).matmul_multiplications
-            return separately(torch.matmul, (a, b), ragged_dims_in(dims)) if large else None
+            return None
         x, y = x.reshape(x.shape[0], heads, k), y.reshape(y.shape[0], heads, k)
         offsets, others = m.partition.offsets(device), n.partition.offsets(device)
         out = kernels.pair_product(x, y, offsets, others, grid.offsets(device), grid.total)
@@ -296,12 +296,17 @@ class _Product:
             width = math.prod(d for d in map(self.size, self.out) if type(d) is not Size)
             grid = grid_of(a.x.run, list(map(self.size, batch + m + n)))
             grid.reserve(width * a.x.dtype.itemsize)
-        if m and k and n:
-            return self.all_ragged(m, k, n)
+        if m and k and n and _torch.forward_mode_active() and not a.x.run.traced:
+            return self.each_example()  # the kernel's reference holds every single product
         # A kernel takes each group either as rows or as one fixed dim.
         a = self.a = a.into_rows((left if m else []) + (inner if k else []))
         b = self.b = b.into_rows((inner if k else []) + (right if n else []))
         m, k, n = _among(a, left), _among(a, inner), _among(b, right)
+        if m and k and n:
+            x, y = a.folded(batch + m + k, heads), b.folded(batch + k + n, heads)
+            rows, grids = (list(map(self.offsets, g)) for g in ((m, k, n), (m + k, k + n, m + n)))
+            packed = pair_compose(x, y, rows, grids, self.total(m + n), self.total(m + k + n))
+            return self.result(packed, m + n, [])
         if m and k:
             transposed = a.ragged == batch + k + m
             pairs = batch + (k + m if transposed else m + k)
@@ -322,31 +327,13 @@ class _Product:
         x, y = a.folded(batch, heads, left, inner), b.folded(batch, heads, inner, right)
         return self.result(x @ y, [], left + right)
 
-    def all_ragged(self, m: list[Hashable], k: list[Hashable], n: list[Hashable]) -> Tensor:
-        a, b, batch, heads = self.a, self.b, self.batch, self.heads
-        limit = thresholds_for(a.x.device).matmul_multiplications
-        if a.x.run.traced or self.total(m + k + n) <= limit * self.total([]):
-            # Repeated along the ragged free dims of `a`, `b` has them as batch dims.
-            labels = [*m, *b.labels]
-            axes = [labels.index(label) for label in batch + m + k + n]
-            repeated = expand(b.x, [self.size(label) for label in labels], axes)
-            return _Product(Term(repeated, labels), a, self.out).compute()
-        a = self.a = a.into_rows(self.left + self.inner)
-        b = self.b = b.into_rows(self.inner + self.right)
-        m, k, n = _among(a, self.left), _among(a, self.inner), _among(b, self.right)
-        x, y = a.folded(batch + m + k, heads), b.folded(batch + k + n, heads)
-        count = x.shape[1]
-        pieces = zip(
-            x.t().split(self.segments(m + k).tolist(), 1),
-            y.t().split(self.segments(k + n).tolist(), 1),
-            *(self.segments(group).tolist() for group in (m, k, n)),
+    def each_example(self) -> Tensor:
+        number = {k: i for i, k in enumerate(dict.fromkeys([*self.a.labels, *self.b.labels]))}
+        left, right, out = (
+            [number[k] for k in x] for x in (self.a.labels, self.b.labels, self.out)
         )
-        products = [
-            torch.bmm(p.reshape(count, rows, depth), q.reshape(count, depth, columns)).flatten(1)
-            for p, q, rows, depth, columns in pieces
-        ]
-        note_calls(len(products))
-        return self.result(torch.cat(products, 1).t(), m + n, [])
+        op = lambda x, y: torch.einsum(x, left, y, right, out)
+        return separately(op, (self.a.x, self.b.x), ragged_dims_in(list(map(self.size, self.out))))
 
     def size(self, label: Hashable) -> Any:
         return (self.a if label in self.a.labels else self.b).size(label)

@@ -31,10 +31,11 @@ from nestvmap.kernels.on_numba.team import (
     unit_stride,
 )
 
-__all__ = ["pair_distance", "pair_matmul", "pair_product", "pair_transpose"]
+__all__ = ["pair_compose", "pair_distance", "pair_matmul", "pair_product", "pair_transpose"]
 
 ROWS = 32  # of a pair matrix, computed together
 MAX_PANEL = 1 << 18  # elements of one example's y; more would not stay in the L2 cache
+_MAX_MEAN_TRIPLES = 1 << 19  # multiplications for each example; from here on BLAS is faster
 
 
 @helper
@@ -87,6 +88,21 @@ def _mix(queue: Any, xo: Any, yo: Any, po: Any, tensors: Any, options: Any, shif
 
 
 @kernel
+def _compose(queue: Any, no: Any, offsets: Any, tensors: Any, heads: int) -> None:
+    """In `out` and `b`, the entries of each head are adjacent."""
+    (mo, ko, ao, bo, po), (out, a, b) = offsets, tensors
+    while pending(queue):
+        _, segments, low, high = claim_rows(queue, no)
+        for s in segments:
+            row, m, k = max(no[s], low), mo[s + 1] - mo[s], ko[s + 1] - ko[s]
+            size = min(no[s + 1], high) - row, k, m
+            for h in range(heads):
+                target = below(matrix_of(out, po[s], k, h), row - no[s])
+                left = below(matrix_of(a, ao[s], m, h), row - no[s])
+                contract((target, left, matrix_of(b, bo[s], k, h), target), size, False, None, None)
+
+
+@kernel
 def _transpose(queue: Any, yo: Any, xo: Any, po: Any, out: int, p: int, width: int) -> None:
     while pending(queue):
         _, segments, low, high = claim_rows(queue, yo)
@@ -134,6 +150,16 @@ def pair_matmul(
     origin, shifted = (out, None) if origin is None else (unit_stride(origin), True)
     args = tuple(map(strided, (out, p, y, origin))), (heads, k, int(transposed)), shifted
     launch(_mix, x_offsets, y_offsets.numpy(), pair_offsets.numpy(), *args)
+    return out
+
+
+def pair_compose(a: Tensor, b: Tensor, no: Tensor, *rest: Any) -> Any:
+    *offsets, total, triples = rest
+    if not takes(a, b) or triples > _MAX_MEAN_TRIPLES * (no.shape[0] - 1):
+        return NotImplemented
+    out, b = a.new_empty(a.shape[1], total).T, unit_stride(b.T).T
+    tensors = tuple(map(strided, (out, a, b)))
+    launch(_compose, no, tuple(each.numpy() for each in offsets), tensors, a.shape[1])
     return out
 
 

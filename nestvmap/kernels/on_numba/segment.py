@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -206,17 +207,19 @@ def _logcumsumexp(queue: Any, offsets: Any, out: int, values: int, width: int, _
 
 
 @kernel
-def _arg_scan(queue: Any, offsets: Any, index: Any, values: int, width: int, sign: float) -> None:
-    """The last row so far that holds the extreme, or the last NaN."""
+def _arg_scan(queue: Any, offsets: Any, arrays: Any, width: int, sign: Any) -> None:
+    """The last row so far that holds the extreme, or the last NaN. The arrays are flat."""
+    out, index, values = arrays
     while pending(queue):
         for s in claim_segments(queue, offsets)[1]:
-            for column in range(width):
-                best, where = -math.inf, 0
-                for row in range(offsets[s], offsets[s + 1]):
-                    value = get(values + row * width + column) * sign
-                    if value >= best or value != value:
-                        best, where = value, row - offsets[s]
-                    index[row * width + column] = where
+            start = offsets[s] * width
+            for position in range(offsets[s + 1] - offsets[s]):
+                back = np.uint64(width if position else 0)
+                for i in range(np.uint64(start), np.uint64(start + width)):
+                    value, best, where = values[i], out[i - back], index[i - back]
+                    wins = (value * sign >= best * sign) | (value != value) | (position == 0)
+                    out[i], index[i] = value if wins else best, position if wins else where
+                start += width
 
 
 @kernel
@@ -317,10 +320,11 @@ def segment_scan(values: Tensor, offsets: Tensor, op: str) -> Any:
 def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Any:
     if not takes(values):
         return NotImplemented
-    values, index = values.contiguous(), offsets.new_empty(values.shape)
-    args = values.data_ptr() // 4, values.numel() // values.shape[0], 1.0 if largest else -1.0
-    launch(_arg_scan, offsets, index.view(-1).numpy(), *args)
-    return index
+    out, index = values.new_empty(values.shape), offsets.new_empty(values.shape)
+    arrays = tuple(x.detach().contiguous().view(-1).numpy() for x in (out, index, values))
+    sign = np.float32(1 if largest else -1)
+    launch(_arg_scan, offsets, arrays, values.numel() // values.shape[0], sign)
+    return out, index
 
 
 def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -110,13 +111,14 @@ class Bucket:
 
     def rows(self, dim: int = 0) -> Placement:
         """(examples, size) of the rows along one ragged dim."""
-        return self._window(self._offsets[dim], (dim,))
+        return self.window(self._offsets[dim], (dim,))
 
     def pairs(self, pair_offsets: Tensor, transposed: bool = False) -> Placement:
         """(examples, n, m) of a pair buffer, or (examples, m, n) of a transposed one."""
-        return self._window(pair_offsets, (1, 0) if transposed else (0, 1))
+        return self.window(pair_offsets, (1, 0) if transposed else (0, 1))
 
-    def _window(self, offsets: Tensor, dims: tuple[int, ...]) -> Placement:
+    def window(self, offsets: Tensor, dims: tuple[int, ...]) -> Placement:
+        """A buffer whose rows are over one or two of the ragged dims."""
         shape = (self.members.shape[0], *(self._sizes[dim] for dim in dims))
         starts = offsets.index_select(0, self.members)
         if shape[0] == 1 and starts.is_cpu:
@@ -155,7 +157,7 @@ def buckets(footprint: Callable[..., int], *offsets: Tensor) -> Iterator[Bucket]
         while len(members) * footprint(*[2 * small] * len(sizes)) <= limits.one_bucket_elements:
             small *= 2
         rungs = lengths.clamp(min=small).float().log2().ceil().long()
-    classes, order = (rungs[0] * 128 + rungs[-1]).sort()
+    classes, order = functools.reduce(lambda a, b: a * 128 + b, rungs).sort()
     members, lengths, start = members[order], lengths[:, order], 0
     made, there = 0, (upload(members, device), upload(lengths, device))
     for count in classes.unique_consecutive(return_counts=True)[1].tolist():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nestvmap.kernels.on_torch.buckets import calls_pay, copy_rows, segments, select_rows
-from nestvmap.kernels.reference import rows_of_runs
+from nestvmap.kernels.reference import rows_at, rows_of_runs
 from nestvmap.kernels.thresholds import CPU, note_calls
 
 __all__ = [
@@ -102,5 +102,13 @@ def segment_scan(values: Tensor, offsets: Tensor, op: str) -> Any:
 
 
 def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Any:
-    dense = lambda x, dim, _: (x.cummax(dim) if largest else x.cummin(dim)).indices
-    return by_length(dense, offsets.new_empty(values.shape), offsets, values, offsets)
+    if not values.is_cpu:
+        return NotImplemented
+    op, index = torch.cummax if largest else torch.cummin, offsets.new_empty(values.shape)
+    if calls_pay(offsets, values.numel(), CPU.segment_elements // 8):
+        out = values.new_empty(values.shape)
+        for part, *targets in zip(*(segments(x, offsets) for x in (values, out, index))):
+            op(part, 0, out=targets)
+        return out, index
+    by_length(lambda x, dim, _: op(x, dim).indices, index, offsets, values, offsets)
+    return values.gather(0, rows_at(index, offsets)), index

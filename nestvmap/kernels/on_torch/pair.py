@@ -31,6 +31,7 @@ from nestvmap.kernels.thresholds import CPU, thresholds_for
 from nestvmap.kernels.transfer import host_lengths
 
 __all__ = [
+    "pair_compose",
     "pair_distance",
     "pair_matmul",
     "pair_minkowski",
@@ -205,6 +206,22 @@ def pair_matmul(
                 1, 2
             )
         rows.put(out, result.transpose(1, 2))
+    return out[:-1]
+
+
+def pair_compose(a: Tensor, b: Tensor, no: Tensor, mo: Tensor, ko: Tensor, *rest: Any) -> Tensor:
+    (ao, bo, po, total, triples), heads = rest, a.shape[1]
+    if calls_pay(no, triples * heads, CPU.matmul_multiplications):
+        out = a.new_empty(heads, total)
+        parts = (x.split_with_sizes(lengths_in(o), 1) for x, o in ((a.T, ao), (b.T, bo), (out, po)))
+        for p, q, target, n, m, k in zip(*parts, *map(lengths_in, (no, mo, ko))):
+            torch.bmm(p.view(heads, n, m), q.view(heads, m, k), out=target.view(heads, n, k))
+        return out.T
+    out = a.new_zeros(total + 1, heads)
+    for bucket in buckets(lambda n, m, k: heads * (n * m + m * k + n * k), no, mo, ko):
+        p, q = bucket.window(ao, (0, 1)).take(a), bucket.window(bo, (1, 2)).take(b)
+        product = p.movedim(3, 1) @ q.movedim(3, 1)
+        bucket.window(po, (0, 2)).put(out, product.movedim(1, 3))
     return out[:-1]
 
 

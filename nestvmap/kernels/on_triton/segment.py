@@ -19,6 +19,7 @@ from torch import Tensor
 from nestvmap.kernels import reference
 from nestvmap.kernels.on_triton import grid
 from nestvmap.kernels.on_triton.grid import block_at, cdiv, extent, owners, program, takes, tile
+from nestvmap.kernels.reference import rows_at
 
 __all__ = [
     "segment_arg_extreme",
@@ -353,4 +354,5 @@ def segment_cumsum(values: Tensor, offsets: Tensor, reverse: bool) -> Any:
 def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> Any:
     if values.shape[0] >= 2**32:
         return NotImplemented
-    return segment_scan(values, offsets, "cummax" if largest else "cummin")
+    index = segment_scan(values, offsets, "cummax" if largest else "cummin")
+    return index if index is NotImplemented else (values.gather(0, rows_at(index, offsets)), index)

@@ -10,18 +10,20 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap.batching.grid import grid_of
-from nestvmap.batching.layout import to_fixed
+from nestvmap.batching.layout import reorder, to_fixed
 from nestvmap.batching.registry import rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.tensor import BatchedNested, is_batched, wrap
 from nestvmap.batching.toolkit.checks import with_matching_dim
 from nestvmap.batching.toolkit.dims import any_ragged, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
 from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
+from nestvmap.kernels.backend import is_compiled
 from nestvmap.kernels.pair import pair_minkowski
+from nestvmap.kernels.segment import copy_runs
 from nestvmap.kernels.thresholds import thresholds_for
 
 AUTOMATIC = "use_mm_for_euclid_dist_if_necessary"
@@ -29,7 +31,7 @@ BY_PRODUCT = "use_mm_for_euclid_dist"
 EXACT = "donot_use_mm_for_euclid_dist"
 FEW_ROWS = 25  # up to here torch subtracts, which unlike a matrix product is exact near zero
 WIDE = 64
-_PDIST_INDICES = 8  # picking a triangle out of a square takes about this many for each pair
+_PDIST_COST = (1 / 32, 8)  # of a pair, in gathered numbers: with a fast kernel, and without
 
 
 @rule("torch.cdist", keeps_order=True)
@@ -42,6 +44,7 @@ def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = AUTOMATIC) -> Te
     (n, width), (m, other_width) = shape_of(x1)[-2:], shape_of(x2)[-2:]
     ragged_width = type(width) is type(other_width) is Size
     if x1.ndim == x2.ndim == 2 and _calls_pay(x1, n, m, width, p == 2 and compute_mode != EXACT):
+        Stack([(n, m)], x1.device).reserve((n, m), x1.dtype)
         op = lambda a, b: torch.cdist(a, b, p, compute_mode)
         return separately(op, [x1, x2], ragged_dims_in((n, m)))
     if ragged_width:
@@ -108,10 +111,20 @@ def _may_give_nan(x: BatchedNested) -> bool:
 def pdist(input: Any, p: float = 2) -> Tensor:
     if input.ndim != 2 or is_batched(p):
         raise Decline("the input is not a matrix, or p differs between examples")
-    n = input.dims[0]
-    if is_large((n, n), input.device, _PDIST_INDICES) or (p == math.inf and _may_give_nan(input)):
+    n, device = input.dims[0], input.device
+    Stack([(n, n)], device).reserve((n, n), input.dtype)
+    ragged = type(n) is Size
+    singly = not ragged or not (p == 2 and is_compiled("pair_distance", input.packed))
+    if is_large((n, n), device, _PDIST_COST[singly]) or (p == math.inf and _may_give_nan(input)):
         return separately(lambda x: torch.pdist(x, p), [input], ragged_dims_in([n]))
     square: Any = cdist(input, input, p, EXACT)
-    with input.run.mode:
-        i, j = torch.triu_indices(n, n, 1, device=input.device)
-    return square[i, j]
+    if not ragged:
+        i, j = torch.triu_indices(n, n, 1, device=device)
+        return square[i, j]
+    # Each row of the square ends in a run of the result.
+    square, size = reorder(square, (0, 1)), n * (n - 1) // 2
+    owner, row = n.partition.owners(device), n.partition.positions(device)
+    width = n.partition.on(device).index_select(0, owner)
+    starts = square.grid.offsets(device).index_select(0, owner) + row * (width + 1) + 1
+    offsets = torch.constant_pad_nd((width - row - 1).cumsum(0), (1, 0))
+    return wrap(input.run, copy_runs(square.packed, starts, offsets, size.partition.total), (size,))

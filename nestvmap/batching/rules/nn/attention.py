@@ -26,7 +26,6 @@ from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
 from nestvmap.kernels import backend
-from nestvmap.kernels.attend import drops_slowly
 from nestvmap.kernels.thresholds import CPU, CUDA_GRID
 
 # What one pair of a query and a key costs, in gathered numbers.
@@ -109,10 +108,12 @@ def attention(
 
 
 def _drops_singly(q: Any, k: Any) -> bool:
+    """Whether torch's ops would hash each weight twice, which costs more than separate calls."""
     if type(k) is not BatchedNested or not k.axes or min(q.ndim, k.ndim) < 2:
         return False
     pairs = (*shape_of(q)[:-1], k.dims[-2])
-    return is_large(pairs, q.device, DROPOUT_COST) and drops_slowly(k.packed)
+    slow = k.packed.is_cpu and not backend.is_compiled("attention", k.packed)
+    return slow and is_large(pairs, q.device, DROPOUT_COST)
 
 
 def _fits_cudas_grid(stack: Stack) -> bool:

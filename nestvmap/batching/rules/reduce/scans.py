@@ -18,7 +18,7 @@ from nestvmap.batching.size import Size
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
-from nestvmap.batching.toolkit.lines import along_each, doublings, on_padded, take_along
+from nestvmap.batching.toolkit.lines import along_each, doublings, on_padded
 from nestvmap.kernels.reference import as_column
 from nestvmap.kernels.segment import segment_arg_scan, segment_scan
 
@@ -154,8 +154,9 @@ def running_extreme(op: Op) -> Op:
         lines = Lines(input, [dim])
         if input.dtype.is_complex:
             raise Decline("complex numbers have no order")
-        index = segment_arg_scan(lines.packed, lines.offsets, largest)
-        return result([lines.along(t) for t in (take_along(lines, index, lines.partition), index)])
+        return result(
+            list(map(lines.along, segment_arg_scan(lines.packed, lines.offsets, largest)))
+        )
 
     return apply
 
