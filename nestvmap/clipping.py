@@ -144,7 +144,8 @@ class _Tally:
             )
         self.leaves = [x.detach().requires_grad_() for x in given]
         self.sums: list[Any] = [None] * len(given)
-        self.norms, self.losses = given[0].new_zeros(count, dtype=_wide(given)), []
+        self.norms = given[0].new_zeros(count, dtype=_wide(given))
+        self.losses: list[Tensor] = []
         self.anchor = anchor = given[0].new_zeros((), dtype=torch.float32).requires_grad_()
         self.claims: list[tuple[Share, Tensor]] = []
         claims = self.claims

@@ -293,12 +293,13 @@ class _Uses:
         op = functools.partial((F.conv1d, F.conv2d)[dims - 1], input, **given)
         return self._affine(run, op, found, factors, bias, -dims - 1)
 
-    def grad(self, run: Run, *args: Any, **options: Any) -> Any:
-        """It would miss the uses so far, and a recorded one would leave no factors for its own."""
-        if self.made:
+    def grad(self, run: Run, outputs: Any, inputs: Any, **options: Any) -> Any:
+        """A weight's would miss the uses so far, and a recorded one leaves no factors."""
+        for_weight = any(id(x) in self.weights or id(x) in self.transposed for x in inputs)
+        if self.made and (for_weight or options.get("create_graph")):
             run.spoil(Rerun(LoopOnly.AUTOGRAD_GRAPH, "torch.autograd.grad within the loss"))
             options |= {"allow_unused": True, "materialize_grads": True}
-        return self.outer[torch.autograd.grad](run, *args, **options)
+        return self.outer[torch.autograd.grad](run, outputs, inputs, **options)
 
     def register_hook(self, run: Run, x: Tensor, hook: Any) -> Any:
         """A hook on a weight needs the very gradient that is never made."""

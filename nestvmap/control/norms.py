@@ -6,7 +6,6 @@ is much smaller when there are few tokens.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -20,10 +19,14 @@ from torch.overrides import TorchFunctionMode
 from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.batching.grid import Grid, grid_of
+from nestvmap.batching.reasons import NotCompiled
 from nestvmap.batching.registry import name_of
+from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import Fact, Pass
 from nestvmap.batching.tensor import dense
 from nestvmap.batching.traits import traits_of
+from nestvmap.control import hooks
 from nestvmap.control.factors import Factors, Gradient, gradients, measuring
 from nestvmap.control.inner import Inner
 from nestvmap.errors import NestvmapError
@@ -42,8 +45,13 @@ def grad_norm(f: Callable[..., Any], argnums: Any = 0) -> Callable[..., Tensor]:
 
     def norm(*args: Any, **kwargs: Any) -> Tensor:
         def steady(*args: Any, **kwargs: Any) -> Any:
-            with contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else _NoDraws():
-                return f(*args, **kwargs)
+            if not torch.compiler.is_dynamo_compiling():
+                with _NoDraws():
+                    return f(*args, **kwargs)
+            out = f(*args, **kwargs)
+            if hooks.SHARED.tracer is not None:
+                hooks.SHARED.tracer.apply(_leave_draws_to_eager_mode)
+            return out
 
         run = running()
         if run is not None and (out := _batched(run, steady, argnums, args, kwargs)) is not None:
@@ -52,6 +60,11 @@ def grad_norm(f: Callable[..., Any], argnums: Any = 0) -> Callable[..., Tensor]:
         return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(g) for g in grads]))
 
     return norm
+
+
+def _leave_draws_to_eager_mode(run: Pass) -> None:
+    if Fact.DREW in run.seen:
+        run.abort(Rerun(NotCompiled.FALLBACK, "grad_norm in a function that draws"))
 
 
 class _NoDraws(TorchFunctionMode):

@@ -127,6 +127,11 @@ def with_a_penalty(w, x):
     return torch.autograd.grad(F.linear(h, w).sin().sum(), h, create_graph=True)[0].square().sum()
 
 
+def with_a_gradient(w, x):
+    y = F.linear(x, w).sin().sum()
+    return y * torch.autograd.grad(y, w, retain_graph=True)[0].sum()
+
+
 def with_a_hook(w, x):
     w.register_hook(lambda g: g * 3)
     return F.linear(x, w).sin().sum()
@@ -138,7 +143,7 @@ def with_a_write(w, x):
     return F.linear(x, w).sin().sum()
 
 
-@pytest.mark.parametrize("loss", [with_a_penalty, with_a_hook, with_a_write])
+@pytest.mark.parametrize("loss", [with_a_penalty, with_a_gradient, with_a_hook, with_a_write])
 def test_uses_that_have_no_factors(loss):
     w = torch.randn(50, 3, dtype=torch.float64)
     xs = [x.double() for x in batch(NON_EMPTY, 3)]
