@@ -157,6 +157,10 @@ class LoopOnly(Reason):
         "a mapped {} is compared or used as a key",
         "Look the value up outside the function, and map over the results too.",
     )
+    OWN_OBJECT = (
+        "it may depend on the {} of the caller's own item",
+        "Map over an index or over that value too.",
+    )
     CHANGED_ITEM = (
         "it changes `{}` in a way that only the example's own object can follow",
         "Return the new value instead.",

@@ -131,6 +131,13 @@ class BatchedNested(Tensor):
         return iter(self.unbind(0))
 
 
+OWN_ATTRIBUTES = frozenset((*vars(BatchedNested), *BatchedNested.__annotations__))
+
+
+def users_attributes(x: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(x).items() if name not in OWN_ATTRIBUTES}
+
+
 def wrap(
     run: Pass, packed: Tensor, dims: Sequence[Any], axes: tuple[int, ...] | None = None
 ) -> BatchedNested:

@@ -200,7 +200,8 @@ def _of_one_dtype(batches: list[Any], are_numbers: Sequence[bool]) -> list[Any]:
 
     def converted(x: Tensor) -> Tensor:
         y = x if x.is_complex() else x.to(dtype)
-        return y if ((y.cpu().cdouble() == x.cpu().cdouble()) | y.isnan().cpu()).all() else x
+        before, after = (t.to("cpu", torch.complex128) for t in (x, y))
+        return y if ((after == before) | after.isnan()).all() else x
 
     return [converted(x) if is_number else x for x, is_number in zip(batches, are_numbers)]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import alias
 from nestvmap.batching.narrowing import as_index
+from nestvmap.batching.number import exact
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
@@ -25,7 +26,9 @@ from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter.ladder import describe
 from nestvmap.interpreter.run import Run
 from nestvmap.nested import Jagged
+from nestvmap.python.numbers import items
 from nestvmap.python.numbers.lender import Lender
+from nestvmap.python.numbers.survey import survey_of
 from nestvmap.python.state import edits
 from nestvmap.report import user_line
 
@@ -66,8 +69,16 @@ def run_pass(
             given.originals[id(x)] = x, column.items
     out, finished = None, None
     try:
-        with run.mode, watch.outside, Lender(run, THREAD.call):
-            out = call(group.build(given))
+        survey = survey_of(watch.snapshot.route)
+        if survey.exact:
+            given[:] = map(exact, given)
+        with run.mode:
+            arguments = group.build(given)
+        survey.expect({type(x) for x, _ in given.originals.values()})
+        if items.may_be_told(given, watch.snapshot, survey.compares_objects):
+            run.give_up(Rerun(LoopOnly.OWN_OBJECT, "identity"))
+        with run.mode, watch.outside, Lender(run, survey, given.originals):
+            out = call(arguments)
     except (Exception, Signal) as error:
         _torch.end_checkpoints(error)
         if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
@@ -98,7 +109,9 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
     alias.memory_of(run, x).is_input = True
     if not isinstance(source, Mapped):
         x.source = source.__getitem__
-        x.row_major = all(map(Tensor.is_contiguous, map(source.__getitem__, indices)))
+        own = list(map(source.__getitem__, indices))
+        x.row_major = all(map(Tensor.is_contiguous, own))
+        items.introduce(x, own, THREAD.watch.snapshot.route.names)
         return x
     x.source = lambda i: source.examples[i]
     if x.packed is source.value and x.packed.requires_grad:
@@ -129,6 +142,11 @@ def _leave(
         finished.edited = edits.collect(given, watch.objects)
     except edits.Unbatchable as item:
         run.spoil(Rerun(LoopOnly.CHANGED_ITEM, str(item)))
+    for x, own in given.originals.values():
+        if isinstance(x, Tensor) and items.has_new_attribute(x, own[run.indices[0]]):
+            run.spoil(Rerun(LoopOnly.OWN_OBJECT, "attributes"))
+    if run.plain and items.may_be_told(given, watch.snapshot, compares=False):
+        run.spoil(Rerun(LoopOnly.OWN_OBJECT, "identity"))
     writes = finished.writes()
     if not run.context.grad_mode and any(batch.requires_grad for _, batch in written):
         run.spoil(Rerun(LoopOnly.GRADIENTS_ON))

@@ -20,7 +20,7 @@ from nestvmap.errors import NestvmapError
 from nestvmap.kernels.portable import provided
 from nestvmap.nested import Partition
 from nestvmap.python.numbers.lender import Lender
-from nestvmap.python.numbers.plans import Plan, reach
+from nestvmap.python.numbers.survey import Survey
 from nestvmap.python.state import trees
 from nestvmap.python.state.edits import Given
 
@@ -47,11 +47,9 @@ class Direct(Tracer):
 class _Lender(Lender):
     """There is no second pass to learn for, so all code gets its twins as it is called."""
 
-    def __init__(self, run: Pass, f: Any) -> None:
-        super().__init__(run, f)
-        self.plan = Plan(reach(f))  # not the eager one, as torch has replaced `min` and `max`
-        self.plan.watches = True
-        self.plan.lend()
+    def __init__(self, run: Pass) -> None:
+        super().__init__(run, Survey((), set()), {})
+        self.survey.watches = True
 
     def in_op(self, run: Pass) -> bool:
         return run.depth > 0  # a traced pass is always busy
@@ -85,7 +83,7 @@ def trace(
         tracer, THREAD.call = Direct(run), batched.f
         try:
             given = Given([tracer.enter(column) for column in group.columns], run, lambda *_: None)
-            with run.mode, _Lender(run, batched.f):
+            with run.mode, _Lender(run):
                 out = batched.f(*build(group.build(given)), **kwargs)
             if run.signal is not None:  # the function has swallowed it
                 raise run.signal

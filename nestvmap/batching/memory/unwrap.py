@@ -22,7 +22,7 @@ from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.number import Number
 from nestvmap.batching.registry import RULES, Alias, Op
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, operands, to_batch
+from nestvmap.batching.tensor import BatchedNested, operands, to_batch, users_attributes
 from nestvmap.batching.traits import AUTOGRAD_STATE, READS_STRIDES, RESHAPE_IN_PLACE, Traits
 
 _CERTAIN = (Alias.FRESH, Alias.NEW, Alias.VIEW)
@@ -95,8 +95,12 @@ class _Unwrapper:
                 plain = self.held[id(x)][...]
             else:
                 plain = x.link.take_plain(self.unwrap)
-        x.__dict__ = {} if x.origin is None else {"origin": x.origin}
+        item = plain if x.source is None else x.source(self.run.indices[0])
+        ours = {} if x.origin is None else {"origin": x.origin}
+        x.__dict__ = vars(item) | users_attributes(x) | ours
         _autograd.become(x, plain)
+        if type(item) is torch.nn.Parameter:
+            x.__class__ = type(item)
         return x
 
     def _root(self, x: BatchedNested) -> Tensor:

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from nestvmap.batching.arithmetic import each
-from nestvmap.batching.number import Real
+from nestvmap.batching.number import PYTHON, Real
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.tensor import BATCHED, BatchedNested
-from nestvmap.python.numbers import identity, sites
+from nestvmap.python.numbers import items, sites
 
 STRICT_MODULES = frozenset(("json", "decimal", "datetime", "statistics", "fractions", "marshal"))
 # What a refused stand-in raises.
@@ -84,18 +84,25 @@ def _real(x: Any, around: tuple[int, ...] = ()) -> Any:
 
 
 def _type(x: Any) -> type:
-    return x.__class__ if type(x) in BATCHED else type(x)
+    return x.__class__ if type(x) in BATCHED or _is_input(x) else type(x)
+
+
+def _is_input(x: Any) -> bool:
+    """Whether this stands for an item of a mapped list, or a part of one."""
+    lender = PYTHON.lender
+    known = None if lender is None else lender.inputs.get(id(x))
+    return known is not None and any(known[1][i] is not x for i in lender.run.indices)
 
 
 def _id(x: Any) -> int:
-    if type(x) is BatchedNested:
-        identity.is_asked(x)
+    if _is_input(x):
+        items.needs_loop(PYTHON.lender.run)
     return id(x.item() if type(x) in NUMBERS else x)
 
 
 def _vars(x: Any) -> Any:
     if type(x) is BatchedNested:
-        identity.needs_loop(x.run)
+        items.needs_loop(x.run, "attributes")
     return vars(x.kind() if type(x) in NUMBERS else x)
 
 
@@ -121,13 +128,13 @@ def _pow(*args: Any, **kwargs: Any) -> Any:
     return each(pow, *args) if kinds & NUMBERS and kinds <= _SUMMED else pow(*args)
 
 
-def _sum(items: Iterable[Any], /, start: Any = 0) -> Any:
+def _sum(terms: Iterable[Any], /, start: Any = 0) -> Any:
     """From Python 3.12 on, `sum` keeps more digits for real floats than `+` does."""
-    numbers, items = [], iter(items)
-    for x in items:
+    numbers, terms = [], iter(terms)
+    for x in terms:
         numbers.append(x)
         if type(x) not in _SUMMED:
-            return sum(itertools.chain(numbers, items), start)
+            return sum(itertools.chain(numbers, terms), start)
     found = [x for x in (*numbers, start) if type(x) in NUMBERS]
     inexact = not {Real, float}.isdisjoint(map(type, (*numbers, start)))
     if found and inexact and type(start) in _SUMMED and not found[0].run.traced:

@@ -1,7 +1,7 @@
 """Per-example numbers where Python expects real ones, for the length of one pass.
 
-Such a number is only lent. If the function keeps it, or computes more with it than a batch saves,
-the batch splits after all, and the function gets real numbers from then on.
+Such a number is only lent. If the function computes more with it than a batch saves, or could tell
+it from a real one, the batch splits after all, and the function gets real numbers from then on.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import THREAD, Fact, Pass
 from nestvmap.python.bytecode import flow_of
 from nestvmap.python.numbers import guards, shadows, sites, text  # noqa: F401
-from nestvmap.python.numbers.plans import Load, gets_twin, plan_for, takes_numbers
+from nestvmap.python.numbers.survey import Load, Survey, gets_twin, takes_numbers
 from nestvmap.python.numbers.twins import TWINS, broadcast_shapes
 
 # One step of arithmetic on per-example numbers costs about as much as this many small plain ops.
@@ -37,19 +37,20 @@ def _bypass() -> Rerun:
 
 
 class Lender:
-    def __init__(self, run: Any, f: Any) -> None:
-        self.run, self.plan = run, plan_for(f)
+    def __init__(self, run: Any, survey: Survey, inputs: dict[int, tuple[Any, Any]]) -> None:
+        """`inputs` has, by id, each stand-in for an item with the examples' own objects."""
+        self.run, self.survey, self.inputs = run, survey, inputs
         _symbols.patch_broadcast_shapes(broadcast_shapes)
         self.lent = False
         self.steps = 0
-        self._exact = self.plan.exact and not run.traced
+        self._exact = self.survey.exact and not run.traced
         self._learnt = self._watching = False
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Lender:
         try:
             self._stack.enter_context(self.in_place())
-            if self.plan.watches:
+            if self.survey.watches:
                 self._watch()
         except BaseException:
             self._stack.close()
@@ -58,11 +59,13 @@ class Lender:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         self._stack.close()
-        plan, run = self.plan, self.run
-        plan.watches = self._learnt and self._watching  # until a pass runs no new code
+        self.inputs = {}
+        survey, run = self.survey, self.run
+        survey.watches = self._learnt and self._watching  # until a pass runs no new code
         if not run.traced:
-            plan.exact |= guards.is_refusal(error) or str(run.spoiled) == str(_bypass())
-            plan.refused |= self.lent and getattr(run.cause, "reason", None) is LoopOnly.SIZE_AS_KEY
+            survey.exact |= guards.is_refusal(error) or str(run.spoiled) == str(_bypass())
+            keyed = getattr(run.cause, "reason", None) is LoopOnly.SIZE_AS_KEY
+            survey.refused |= self.lent and keyed
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -71,15 +74,15 @@ class Lender:
         user = object() if PYTHON.lender is self else self
         try:
             PYTHON.lender, PYTHON.exact, shadows.HERE.finds = self, self._exact, self._finds
-            shadows.add(user, self.plan.shadows.values())
+            shadows.add(user, self.survey.shadows.values())
             yield
         finally:
             PYTHON.lender, PYTHON.exact, shadows.HERE.finds = outer
             shadows.remove(user)
 
     def _shadow(self) -> None:
-        PYTHON.exact = self._exact = self.plan.exact and not self.run.traced
-        shadows.add(self, self.plan.shadows.values())
+        PYTHON.exact = self._exact = self.survey.exact and not self.run.traced
+        shadows.add(self, self.survey.shadows.values())
 
     def _watch(self) -> None:
         """Learn of each code as it is called, through a hook that no other tool needs."""
@@ -88,7 +91,7 @@ class Lender:
         outer, passed_over = sys.getprofile(), set[int]()
         shares = outer is None or type(outer) in (types.FunctionType, types.MethodType)
         if not shares and sys.gettrace() is not None:
-            self.plan.learn_all()
+            self.survey.learn_all()
             return self._shadow()
         get, put = (sys.getprofile, sys.setprofile) if shares else (sys.gettrace, sys.settrace)
         before: Any = get()
@@ -107,13 +110,13 @@ class Lender:
         put(hook)
 
     def _learn(self, frame: types.FrameType) -> None:
-        if self.plan.learn(frame.f_code, frame.f_globals):
+        if self.survey.learn(frame.f_code, frame.f_globals):
             self._learnt = True
             self._shadow()
 
     def _finds(self, name: str) -> bool:
         """Whether the frame that looks up this name gets its shadow."""
-        load = self.plan.load(sys._getframe(1), name)
+        load = self.survey.load(sys._getframe(1), name)
         if load is _OTHER or (run := THREAD.run) is None or self.in_op(run):
             return False
         if load is Load.CALL:
@@ -131,7 +134,7 @@ class Lender:
         frame: Any = sys._getframe(1)
         while frame.f_globals is vars(arithmetic):
             frame = frame.f_back
-        kept = not self.plan.compares or self.run.repeating or sites.keeps_disguise(frame)
+        kept = not self.survey.compares or self.run.repeating or sites.keeps_disguise(frame)
         return flag if kept else flag.item(Divergence.SIZE_CONDITION)
 
     def in_op(self, run: Pass) -> bool:
@@ -139,7 +142,7 @@ class Lender:
 
     def may_lend(self, run: Pass) -> bool:
         """With `split="error"` there is no budget, and no other way to go on."""
-        refused = self.plan.refused and self.run.budget
+        refused = self.survey.refused and self.run.budget
         return not (refused or run.plain or PYTHON.exact or self._in_checkpoint())
 
     def _in_checkpoint(self) -> bool:
@@ -164,7 +167,7 @@ class Lender:
         self.steps += 1
         if self.steps <= FREE_STEPS + max(run.ops, self.run.ops) * max(run.count / STEP_COST, 2):
             return False
-        self.plan.refused = True
+        self.survey.refused = True
         return True
 
     def meet(self, run: Pass, values: Tensor) -> None:
@@ -173,9 +176,9 @@ class Lender:
         It is too late for this call, so the first example goes on alone and shows which other code
         the function runs.
         """
-        frame, plan = sites.caller(), self.plan
+        frame, survey = sites.caller(), self.survey
         code, scope = frame.f_code, frame.f_globals
-        known = plan.lends and (id(code), id(scope)) in plan.known
+        known = survey.lends and (id(code), id(scope)) in survey.known
         if known or not (takes_numbers(scope) and self.may_lend(run)):
             return
         flow = flow_of(code)
@@ -184,10 +187,10 @@ class Lender:
             return
         if path is None or not gets_twin(flow, path.root, frame):
             return
-        plan.lend()
+        survey.lend()
         outer: Any = frame
         while outer is not None and not sites.is_entry(outer):
-            plan.learn(outer.f_code, outer.f_globals)
+            survey.learn(outer.f_code, outer.f_globals)
             outer = outer.f_back
         self._watch()
         self._shadow()

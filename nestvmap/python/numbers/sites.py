@@ -21,7 +21,7 @@ from torch import Tensor
 from nestvmap._compat import _symbols
 from nestvmap.batching.number import Number, Real
 from nestvmap.batching.size import Size
-from nestvmap.batching.tensor import BatchedNested
+from nestvmap.batching.tensor import OWN_ATTRIBUTES
 from nestvmap.python.bytecode import (
     ATTRIBUTES,
     CALLS,
@@ -46,7 +46,7 @@ _SIZES = frozenset(("shape", "size", "numel", "len", "item"))
 _CONSTANTS = "LOAD_CONST", "LOAD_COMMON_CONSTANT"
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
 _OF_NUMBERS = {*dir(Size), *dir(Real), *Size.__annotations__, *Number.__annotations__} - {*dir(int)}
-OUR_ATTRIBUTES = {*vars(BatchedNested), *BatchedNested.__annotations__} - {*dir(Tensor)}
+OUR_ATTRIBUTES = OWN_ATTRIBUTES - {*dir(Tensor)}
 _MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 _CACHE = type(functools.cache(id))
 
@@ -233,12 +233,24 @@ def may_compare(code: CodeType) -> bool:
     return "IS_OP" in names_in(code) or not is_listed(code)
 
 
-def compares_objects(code: CodeType) -> bool:
-    """Whether code may use `is` on two values of which neither is a constant."""
-    return not is_listed(code) or any(
-        not any(flow_of(code).steps[min(slot)].name in _CONSTANTS for slot in operands)
-        for operands in _identity_tests(code)
-    )
+def compares_objects(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Whether code may use `is` on two values of which neither is a constant, class or sentinel."""
+
+    def is_constant(slot: Slot) -> bool:
+        flow = flow_of(code)
+        path = flow.path(slot)
+        if path is None:
+            return False
+        name, value = flow.steps[path.root][:2]
+        if name in CALLS:
+            callee = flow.callee(path.root)
+            return callee is not None and flow.steps[callee.root][:2] == ("LOAD_GLOBAL", "type")
+        if name != "LOAD_GLOBAL":
+            return name in _CONSTANTS
+        kind = type(scope.get(value, object))
+        return kind is object or issubclass(kind, (type, types.ModuleType, *_FUNCTIONS))
+
+    return not is_listed(code) or any(not any(map(is_constant, x)) for x in _identity_tests(code))
 
 
 def compares_sizes(code: CodeType) -> bool:

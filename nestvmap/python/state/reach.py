@@ -94,6 +94,7 @@ class Walk:
         self.stamped: dict[readers.Stamp, list[int]] = defaultdict(list, {readers.SETTINGS: [0]})
         self.labels: dict[int, str] = {}  # for messages
         self.codes: dict[types.CodeType, Way | None] = {}  # None if its globals are left out
+        self.functions: list[tuple[types.CodeType, dict[str, Any]]] = []  # with their globals
         self.names: dict[str, Way] = {}
         self.families: set[str] = set()  # those that are followed whole
         self.large: dict[int, set[tuple[str, bool]]] = {}  # passed over; its names, and if deeper
@@ -122,6 +123,11 @@ class Walk:
         near = (c for c, way in self.codes.items() if way and (way.calls < 2 or self._whole(way)))
         named = (name for code in near for name in mentions.mentions(code).variables & _EFFECTS)
         return next(itertools.chain(named, map(self.labels.get, self.opaque)), None)
+
+    @property
+    def large_packages(self) -> set[str]:
+        """Those whose code has not all been followed."""
+        return {name for name, count in self._functions.items() if count > MOST_FUNCTIONS}
 
     def _whole(self, way: Way) -> bool:
         return all(self._functions[name] <= MOST_FUNCTIONS for name in way.packages)
@@ -206,6 +212,7 @@ class Walk:
         if home not in LIBRARIES:
             way = Way(way.calls + 1, way.packages | {home})
             self._functions[home] += code not in self.codes
+            self.functions.append((code, scope))
         if f.__closure__ or not (is_fixed and home in LIBRARIES):
             for held, label in zip(self._read(readers.CLOSURE, place), ("", "", *code.co_freevars)):
                 self._meet(

@@ -63,6 +63,8 @@ class Route:
         self.opaque = [at[place] for place in walk.opaque]
         self.codes = list(walk.codes)
         self.own_codes = [code for code, way in walk.codes.items() if way]  # with their globals
+        self.functions, self.large_packages = walk.functions, walk.large_packages
+        self.passed_over = [at[place] for place in walk.large]
         self.names, self.families = frozenset(walk.names), walk.families
         self.effects, self.too_large = walk.effects, walk.too_large
         self.lasting = walk.lasting or bool(self.effects)  # it may do what cannot be taken back

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import explain, vmap
-from nestvmap.python.numbers import plans
+from nestvmap.python.numbers import survey
 
 XS = [torch.arange(float(n)) + n for n in (3, 5, 2, 12)]
 ALLOW = {"split": "allow", "fallback": "allow"}
@@ -128,7 +128,7 @@ def module(source, name="helpers", **names):
 
 def in_a_library(f):
     """`f`, behind a function that can reach more modules than get shadows at once."""
-    names = [f"part{i}" for i in range(plans.MOST_SCOPES)]
+    names = [f"part{i}" for i in range(survey.MOST_SCOPES)]
     parts = {name: module("f = lambda x: type(x)", name)["f"] for name in names}
     source = f"def entry(x): return f(x) if x.ndim else ({', '.join(names)})"
     return module(source, "library", f=f, **parts)["entry"]
@@ -136,7 +136,8 @@ def in_a_library(f):
 
 @pytest.fixture(autouse=True)
 def _nothing_learnt():
-    plans._PLANS.clear()
+    survey._SURVEYS.clear()
+    survey._BY_ROUTE.clear()
 
 
 @pytest.mark.parametrize("refuser", REFUSERS)
@@ -145,7 +146,6 @@ def test_a_swallowed_refusal_is_noticed(handler, refuser):
     names = {"builtins": builtins, "contextlib": contextlib, "Quiet": Quiet, "ERRORS": (TypeError,)}
     f = module(f"def f(x):\n {HANDLERS[handler]}", use=REFUSERS[refuser], **names)["f"]
     same_text(f)
-    plans._PLANS.clear()
     same_text(in_a_library(f))
 
 
@@ -175,8 +175,8 @@ def test_a_library_costs_one_extra_pass_once_and_only_its_modules_that_run_are_t
     for passes in (2, 1):
         report = explain(f, **STRICT)(XS)
         assert report.passes == passes and report.result.tolist() == [x.mean().item() for x in XS]
-    (plan,) = plans._PLANS.values()
-    assert [scope["__name__"] for scope, _ in plan.shadows.values()] == ["helpers"]
+    (found,) = survey._SURVEYS.values()
+    assert [scope["__name__"] for scope, _ in found.shadows.values()] == ["helpers"]
 
 
 @pytest.mark.parametrize("tool", ["debugger", "profiler", "mock"])

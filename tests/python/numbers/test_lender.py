@@ -17,14 +17,15 @@ from torch.utils.checkpoint import checkpoint
 import nestvmap
 from nestvmap import explain, vmap
 from nestvmap.batching.tensor import is_batched
-from nestvmap.python.numbers import plans
+from nestvmap.python.numbers import survey
 
 STRICT = {"fallback": "error", "split": "error"}
 
 
 @pytest.fixture(autouse=True)
 def _nothing_learnt():
-    plans._PLANS.clear()
+    survey._SURVEYS.clear()
+    survey._BY_ROUTE.clear()
 
 
 def scale(n):

@@ -7,12 +7,11 @@ import functools
 import inspect
 import sys
 import types
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence, Set
 from types import CodeType, FrameType
 from typing import Any
-
-from torch import nn
 
 from nestvmap.python import bytecode
 from nestvmap.python.bytecode import Flow, flow_of
@@ -20,11 +19,15 @@ from nestvmap.python.numbers import guards, sites
 from nestvmap.python.numbers.guards import ARGUMENTS, GUARDS, REFUSALS, is_strict
 from nestvmap.python.numbers.shadows import Scope, look_up
 from nestvmap.python.numbers.twins import TWINS
+from nestvmap.python.state.mentions import codes_in
+from nestvmap.python.state.readers import package
+from nestvmap.python.state.route import Route
 
 # These call `int` and `float` to get what their C code takes.
 _WANT_REAL = sys.stdlib_module_names | {"nestvmap", "torch", "numpy", "scipy"}
-_PLANS: dict[Any, Plan] = {}
-MOST_PLANS = 1024
+_SURVEYS: dict[Any, Survey] = {}
+_BY_ROUTE: weakref.WeakKeyDictionary[Route, Survey] = weakref.WeakKeyDictionary()
+MOST_SURVEYS = 256
 # A library's model can reach hundreds of modules, and runs code in a dozen.
 MOST_SCOPES = 8
 # Without the GIL, other threads would see a scope while it is being filled.
@@ -66,24 +69,26 @@ def _twin_of(function: Any) -> Any:
     return twin or (is_strict(function) and functools.partial(guards.on_real_numbers, function))
 
 
-class Plan:
+class Survey:
     """The shadows for the code that a function can reach.
 
     If that is in many modules, they get none until a pass that is watched has run code of theirs.
     """
 
-    def __init__(self, codes: Iterable[tuple[CodeType, Scope]]) -> None:
+    def __init__(self, functions: Sequence[tuple[CodeType, Scope]], large: Set[str]) -> None:
+        """Of the `large` packages, there are more functions than these."""
+        self._functions, self._large, self._kinds = functions, large, set[type]()
         self.shadows: dict[int, tuple[Scope, dict[str, Callee]]] = {}  # by the id of the scope
         self.refused = False  # `len` and `item` give real numbers, as it computes a lot with them
         self.exact = False  # all its numbers are real, as it could tell
         self.known: dict[tuple[int, int], tuple[CodeType, Scope]] = {}  # by their ids
         self._waiting: dict[int, list[tuple[CodeType, Scope]]] = defaultdict(list)
         self._loads: dict[tuple[int, int], tuple[Load, str, CodeType]] = {}
-        for code, scope in codes:
+        for code, scope in {(id(code), id(s)): (code, s) for code, s in functions}.values():
             if takes_numbers(scope):
-                self._waiting[id(scope)].append((code, scope))
+                self._waiting[id(scope)] += [(each, scope) for each in codes_in(code)]
         self._home = next(iter(self._waiting), None)
-        self.watches = len(self._waiting) > MOST_SCOPES
+        self.watches = len(self._waiting) > MOST_SCOPES or bool(large)
         self.lends = not self.watches  # `len` and the like have shadows, which cost some time
         self.learn_all(None if self.lends else 1)
 
@@ -98,7 +103,15 @@ class Plan:
         for each, _ in [*self._waiting.pop(id(scope), ()), (code, scope)]:
             self.known[id(each), id(scope)] = each, scope
             self._shadow(each, scope)
+        vars(self).pop("compares", None)
         return True
+
+    def expect(self, kinds: Set[type]) -> None:
+        """The mapped items are of these classes, whose code the function does not reach itself."""
+        new, self._kinds = kinds - self._kinds, self._kinds | kinds
+        callables = types.FunctionType, types.MethodType, functools.partial
+        for kind in new:
+            self.watches |= kind in callables or takes_numbers({"__name__": kind.__module__})
 
     def lend(self) -> None:
         self.lends = True
@@ -148,7 +161,17 @@ class Plan:
     def compares(self) -> bool:
         """Whether it may use `is`."""
         codes = (code for code, _ in list(self.known.values()))
-        return bool(self._waiting) or any(map(sites.may_compare, codes))
+        return bool(self._waiting or self._large) or any(map(sites.may_compare, codes))
+
+    @functools.cached_property
+    def compares_objects(self) -> bool:
+        """Whether it may use `is` on an item and some other object. No large library has both."""
+        return any(
+            sites.compares_objects(each, scope)
+            for code, scope in self._functions
+            if id(scope) == self._home or package(scope.get("__name__")) not in self._large
+            for each in codes_in(code)
+        )
 
 
 def _load(frame: FrameType, name: str) -> tuple[Load, Any]:
@@ -223,63 +246,13 @@ def _may_catch(x: Any, if_unknown: bool) -> bool:
     return issubclass(x, (TypeError, ValueError)) or any(x in error.__mro__ for error in REFUSALS)
 
 
-def plan_for(f: Any) -> Plan:
-    """Functions share a plan if they have the same code, and so has what they close over."""
-    key = _kind(f)
-    if type(f) is types.FunctionType:
-        key = key, id(f.__globals__), *map(_kind, _cells(f))
-    if (plan := _PLANS.get(key)) is None:
-        if len(_PLANS) >= MOST_PLANS:
-            _PLANS.clear()
-        plan = _PLANS[key] = Plan(reach(f))
-    return plan
-
-
-def _kind(x: Any) -> Any:
-    kind = type(x)
-    if kind is functools.partial or kind is types.MethodType:
-        return _kind(x.func if kind is functools.partial else x.__func__)
-    if kind is types.FunctionType:
-        return x.__code__
-    return x if kind is type else kind
-
-
-def _cells(f: types.FunctionType) -> list[Any]:
-    found = []
-    for cell in f.__closure__ or ():
-        try:  # noqa: SIM105
-            found.append(cell.cell_contents)
-        except ValueError:  # it has no value yet
-            pass
-    return found
-
-
-def reach(f: Any) -> Iterator[tuple[types.CodeType, Scope]]:
-    """The code that `f` is likely to run. This looks into no container, as one may be huge."""
-    pending, seen = [f], {}
-    while pending:
-        x = pending.pop()
-        kind = type(x)
-        if id(x) in seen:
-            continue
-        seen[id(x)] = x
-        if kind is types.FunctionType:
-            cells = [*_cells(x), *(x.__defaults__ or ())]
-            pending += cells
-            codes = [x.__code__] if takes_numbers(x.__globals__) else []
-            for code in codes:
-                codes += [c for c in code.co_consts if type(c) is types.CodeType]
-                pending += map(x.__globals__.get, code.co_names)
-                yield code, x.__globals__
-        elif kind is types.MethodType:
-            pending += x.__func__, x.__self__
-        elif kind is functools.partial:
-            pending += x.func, *x.args, *x.keywords.values()
-        elif kind in (staticmethod, classmethod):
-            pending.append(x.__func__)
-        elif issubclass(kind, type):
-            for base in x.__mro__:
-                if takes_numbers({"__name__": base.__module__}):
-                    pending += vars(base).values()
-        else:
-            pending += [kind, *x.children()] if issubclass(kind, nn.Module) else [kind]
+def survey_of(route: Route) -> Survey:
+    """Routes share a survey if they have the same code, as their data may change in each call."""
+    if (survey := _BY_ROUTE.get(route)) is None:
+        key = frozenset((id(code), id(scope)) for code, scope in route.functions)
+        if (survey := _SURVEYS.get(key)) is None:
+            if len(_SURVEYS) >= MOST_SURVEYS:
+                _SURVEYS.clear()
+            survey = _SURVEYS[key] = Survey(route.functions, route.large_packages)
+        _BY_ROUTE[route] = survey
+    return survey
