@@ -22,6 +22,8 @@ from nestvmap.batching.tensor import (
     operands,
     to_batch,
 )
+from nestvmap.batching.toolkit.noise import seeded
+from nestvmap.batching.traits import traits_of
 from nestvmap.nested import Jagged, from_nested
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -57,7 +59,9 @@ def register_rule(op: Callable[..., Any]) -> Callable[[Function], Function]:
             args = tuple(tuple(a) if type(a) is torch.Size else a for a in args)
             in_dims = map_operands(lambda x: 0 if is_batched(x) else None, args)
             in_dims = tuple(d if operands((a,), []) else None for a, d in zip(args, in_dims))
-            out = rule(in_dims, *map_operands(_whole_batch, args), **kwargs)
+            draws = traits_of(op).draws(args, kwargs)
+            run = seeded(rule, current().device) if draws else rule
+            out = run(in_dims, *map_operands(_whole_batch, args), **kwargs)
             if out is NotImplemented:
                 raise Decline("its registered rule returned NotImplemented")
             if out is None:

@@ -29,6 +29,7 @@ from nestvmap.batching.tensor import (
     operands,
     to_batch,
 )
+from nestvmap.batching.toolkit.noise import own_seeds
 from nestvmap.batching.traits import traits_of
 from nestvmap.nested import pack
 
@@ -43,11 +44,17 @@ def fix_uniform_dims(x: Any) -> Any:
     return x.constant if type(x) is Size and x.constant is not None else x
 
 
-def under_torch_vmap(run: Pass, op: Op, call: Call) -> Any:
-    """Run an op with no ragged operand under torch's own vmap."""
+def require_dense(call: Call) -> list[Any]:
+    """The operands, unless one is ragged or a per-example number."""
     found = operands(call, [])
     if any(isinstance(x, Number) or (type(x) is BatchedNested and x.axes) for x in found):
         raise Decline("it has no batching rule")
+    return found
+
+
+def under_torch_vmap(run: Pass, op: Op, call: Call) -> Any:
+    """Run an op with no ragged operand under torch's own vmap."""
+    found = require_dense(call)
     columns = [x.packed if type(x) is BatchedNested else None for x in found]
     return map_operands(lambda t: dense(run, t), _torch_vmap(run, op, call, columns, run.count))
 
@@ -89,25 +96,27 @@ def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool, alone: boo
     rewind = Rewind(run.randomness if draws else "")
     if draws and run.randomness == "same":
         rewind.note(run.device, call[1])
-    for i in range(run.count):
-        if i in results:
-            continue
-        mine = [x if column is None else column[i] for x, column in zip(found, columns)]
-        args, kwargs = _with_operands(call, mine)
-        rewind()
-        try:
-            results[i] = op(*args, **kwargs)
-        except Exception as error:
-            if _torch.is_control_flow(error):
-                raise
-            errors.append(error)
-            continue
-        made = [_torch.storage_of(t) for t in operands((results[i],), [])]
-        if None in made:
-            run.abort(Rerun(LoopOnly.SPARSE, name_of(op)))
-        for x, piece in zip(found, mine):
-            if isinstance(piece, Tensor) and _torch.storage_of(piece) in made:
-                aliased[id(x)] = x
+    with _seeds(run, call, found) if draws else contextlib.nullcontext(int) as seed_for:
+        for i in range(run.count):
+            if i in results:
+                continue
+            mine = [x if column is None else column[i] for x, column in zip(found, columns)]
+            args, kwargs = _with_operands(call, mine)
+            rewind()
+            seed_for(i)
+            try:
+                results[i] = op(*args, **kwargs)
+            except Exception as error:
+                if _torch.is_control_flow(error):
+                    raise
+                errors.append(error)
+                continue
+            made = [_torch.storage_of(t) for t in operands((results[i],), [])]
+            if None in made:
+                run.abort(Rerun(LoopOnly.SPARSE, name_of(op)))
+            for x, piece in zip(found, mine):
+                if isinstance(piece, Tensor) and _torch.storage_of(piece) in made:
+                    aliased[id(x)] = x
     if errors:
         everywhere = not results and len(set(map(type, errors))) == 1
         del errors[everywhere:]  # their tracebacks hold this frame
@@ -122,6 +131,12 @@ def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool, alone: boo
         for view in operands((out,), []):
             alias.attach(view, parent, None)
     return out
+
+
+def _seeds(run: Pass, call: Call, found: Sequence[Any]) -> Any:
+    device = next((x.device for x in found if isinstance(x, Tensor)), run.device)
+    given = (x for x in (*call[0], *call[1].values()) if isinstance(x, torch.Generator))
+    return own_seeds(run, torch.device(call[1].get("device") or device), next(given, None))
 
 
 def _with_operands(call: Call, replacements: Sequence[Any]) -> Call:

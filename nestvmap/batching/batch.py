@@ -43,6 +43,11 @@ class Batch:
                 self.cache["owners"] = self._owners[slice(at[0], at[-1] + 1) if whole else list(at)]
         return self.cache["owners"]
 
+    def first_of_owners(self) -> Tensor:
+        """For each example, the number of the first that has its owner. The owners must rise."""
+        assert self._owners is not None
+        return torch.searchsorted(self._owners, self.owners)
+
     def live_tensors(self) -> list[Any]:
         live = [x for ref in self.tensors if (x := ref()) is not None and "packed" in x.__dict__]
         self.tensors = list(map(weakref.ref, live))

@@ -76,6 +76,16 @@ class Divergence(Reason):
     )
 
 
+BY_VALUE = frozenset(
+    (
+        Divergence.TENSOR_CONDITION,
+        Divergence.TENSOR_AS_NUMBER,
+        Divergence.TENSOR_AS_LIST,
+        Divergence.PYTHON_RESULT,
+    )
+)
+
+
 class LoopOnly(Reason):
     """What a batch cannot stand in for. The examples run one at a time, on plain tensors."""
 
@@ -143,7 +153,11 @@ class LoopOnly(Reason):
     )
     RANDOM_BRANCH = (
         "Python depends on a value after a draw that a later pass cannot repeat",
-        "Draw outside torch.func's transforms, checkpoints and control flow, or use nestvmap.cond.",
+        "Use nestvmap.cond, or draw outside a compiled function or a device's fused kernel.",
+    )
+    GENERATOR = (
+        "it makes, seeds, rewinds or reads a generator of torch's, or draws out of vmap's sight",
+        "Make and seed generators outside the function, and draw with torch's own random ops.",
     )
     CARRY = (
         "cond, while_loop or scan carries a {}, which cannot differ between examples",

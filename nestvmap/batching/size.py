@@ -14,7 +14,7 @@ from nestvmap.batching import algebra
 from nestvmap.batching.number import Flag, Number, Real
 from nestvmap.batching.reasons import Divergence, Reason
 from nestvmap.batching.signals import Decline
-from nestvmap.batching.state import Fact, Pass
+from nestvmap.batching.state import Pass
 from nestvmap.nested import Partition
 
 _SERIALS = itertools.count(1)
@@ -104,7 +104,7 @@ def make_size(
 
 def read_size(run: Pass, values: Tensor, bounds: algebra.Bounds = (0, None)) -> Size:
     """A size that depends on a tensor's values, and so perhaps on a random draw."""
-    run.note(Fact.READ_VALUES)
+    run.note_read()
     return make_size(run, values, bounds)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory.storages import Ledger
-from nestvmap.batching.reasons import NotCompiled, Reason
+from nestvmap.batching.reasons import BY_VALUE, NotCompiled, Reason
 from nestvmap.batching.signals import Rerun, Signal, Split, Unmet
 from nestvmap.errors import NestvmapError
 from nestvmap.kernels.transfer import can_assert
@@ -24,6 +24,7 @@ class _Thread(threading.local):
     call: Any = None  # the function of the vmap call that this thread is in
     run: Pass | None = None  # its current pass, unless it is in the loop
     watch: Any = None  # what looks for the changes that the call makes
+    streams: Any = None  # the call's draws, with randomness="different"
     lazy = False  # a lazy module was making its parameters at the last write
 
 
@@ -59,7 +60,6 @@ class Fact(enum.Enum):
     """What a pass has seen. It learns facts through `note`, and never forgets one."""
 
     DREW = "a random op has run"
-    READ_VALUES = "some size or number has come from a tensor's values"
     PINNED = "a backward pass will run the user's code for each of its examples"
     HOOKED = "that code is a hook, which must not run for a value that its example leaves unused"
     TAINTED = "its gradients will not do, but those of a pass of this width would"
@@ -112,6 +112,18 @@ class Pass:
 
     def note(self, *facts: Fact) -> None:
         self.seen.update(facts)
+
+    def note_read(self) -> None:
+        """Python has come by a size or an answer that follows from a tensor's values."""
+        if not self.traced and THREAD.streams is not None:
+            THREAD.streams.note_read()
+
+    def identities(self) -> Tensor:
+        """On the host: for each example, a number that no other of the call has."""
+        at = self.indices
+        if isinstance(at, range):
+            return torch.arange(at.start, at.stop, device="cpu")
+        return torch.tensor(at, device="cpu")
 
     def note_weights(self, nbytes: int) -> None:
         self.weights += nbytes
@@ -191,6 +203,8 @@ class Pass:
         """The answer that all examples give to a question from Python, after a split if need be."""
         if self.traced:
             self.abort(Rerun(NotCompiled.VALUE_NEEDED, reason.about(subject)))
+        if reason in BY_VALUE:
+            self.note_read()
         if isinstance(answers, Tensor):
             exact = not (answers.is_floating_point() or answers.is_complex())
             if exact and (answers == answers[0]).all():

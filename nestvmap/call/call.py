@@ -21,6 +21,7 @@ from nestvmap.batching.memory import policy
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD, Fact
+from nestvmap.batching.streams import Streams
 from nestvmap.call import loop, outputs, writeback
 from nestvmap.call.groups import Group, Unlike, make_group
 from nestvmap.call.inputs import Mapped, find_mapped
@@ -32,7 +33,6 @@ from nestvmap.interpreter.guard import Earlier, Guard
 from nestvmap.interpreter.outcome import Again, Done, Loop, Seen, after_change, outcome
 from nestvmap.interpreter.run import Run, classes
 from nestvmap.interpreter.schedule import Schedule, Task
-from nestvmap.interpreter.tape import Tape
 from nestvmap.kernels.thresholds import TALLY
 from nestvmap.nested import heap
 from nestvmap.python.state import trees
@@ -88,10 +88,11 @@ class Call:
         self._writes_inputs = False  # as far as the passes have shown
         self._bar: Any = None
         self._guard: Any = None
+        self._streams: Streams | None = None
 
     def run(self) -> Any:
         restore, pending = _thread.settings(), list[Any]()
-        outer = THREAD.call, THREAD.run, THREAD.watch
+        outer = THREAD.call, THREAD.run, THREAD.watch, THREAD.streams
         try:
             try:
                 THREAD.call, THREAD.run, THREAD.watch = self._f, None, self._watch
@@ -117,7 +118,7 @@ class Call:
             raise
 
     def _end(self, outer: tuple[Any, ...]) -> None:
-        THREAD.call, THREAD.run, THREAD.watch = outer
+        THREAD.call, THREAD.run, THREAD.watch, THREAD.streams = outer
         self._watch.close()
         if self._bar is not None:
             self._bar.close()
@@ -140,6 +141,9 @@ class Call:
             device, options.randomness, recorder, together, self._watch, call_within
         )
         self._guard.rewind.include(self._watch.rewinds)
+        THREAD.streams = self._streams = (
+            Streams(device) if options.randomness == "different" else None
+        )
         heap.keep_freed_memory()
         unlimited = recorder.split == "error" or together
         self._sizer = None if unlimited else Sizer(budget.bytes_for(device))
@@ -147,6 +151,8 @@ class Call:
             self._restart(0, Rerun(LoopOnly.SUBCLASS, "vmap"))
         elif too_large := self._watch.snapshot.route.too_large:
             self._restart(0, Rerun(LoopOnly.TOO_LARGE, too_large))
+        elif self._streams is not None and self._watch.reads_generators():
+            self._restart(0, Rerun(LoopOnly.GENERATOR))
         elif self._watch.snapshot.route.lasting and not together:
             self._try_first()
         recorder.raise_failure()
@@ -222,6 +228,8 @@ class Call:
         # views of one buffer share a version, so a write to one would spoil another's backward.
         if plain and (not self._recorder.passes or (self._writes_inputs and self._are_views())):
             count, plain = 1, False
+        if plain and self._streams is not None and self._streams.have_drawn:  # by their place
+            count, plain = self._sizer.fit(task.group, task.indices, singly=False)
         if self._sizer is not None and not self._recorder.passes and self._habit.needs_loop:
             count = min(count, max(len(task.indices) // 16, 2), SAMPLE)
         if count == len(task.indices) and not plain:
@@ -265,20 +273,21 @@ class Call:
         guard, recorder, mapped = self._guard, self._recorder, self._mapped
         events = [recorder.looped(task.cause) for task in tasks if task.cause]
         recorder.raise_failure()
-        draws: dict[int, Any] = {}  # for each example that needs the guard
+        watched: set[int] = set()  # the examples that need the guard
         for task in tasks:
             reason = task.cause and task.cause.reason
             always = guard.randomness == "same" or guard.together or reason is LoopOnly.BAD_CALL
             first = guarded or reason is LoopOnly.EXCEPTION or not recorder.passes
-            chosen = task.indices if always or task.draws else task.indices[:first]
-            draws |= dict.fromkeys(chosen, task.draws)
+            watched.update(task.indices if always else task.indices[:first])
+            if self._streams is not None and self._streams.have_drawn:
+                watched.update(filter(self._streams.reach, task.indices))
         order = sorted(itertools.chain.from_iterable(task.indices for task in tasks))
         call, keep = self._call, self._examples.add
         columns, start = [argument.examples for argument in mapped], time.perf_counter()
         for i, following in itertools.zip_longest(order, order[1:]):
             self._turn, own = i, [column[i] for column in columns]
-            if i in draws:
-                out = loop.run_guarded(call, own, mapped, i, guard, draws[i])
+            if i in watched:
+                out = loop.run_guarded(call, own, mapped, i, guard)
                 recorder.raise_failure()
             else:
                 if self._writes_inputs:
@@ -305,15 +314,18 @@ class Call:
         self._recorder.passes += 1
         guard.rewind()
         watch.begin(guard, in_turn=self._furthest < task.indices[0])
-        tape, written = Tape(task.draws), len(guard.inputs)
-        with self._open_pass(task, tape) as (run, group):
+        written, streams = len(guard.inputs), self._streams
+        if streams is not None:
+            streams.begin(task.indices[0], *watch.generators())
+        with self._open_pass(task) as (run, group):
             finished, change = run_pass(run, self._call, group, self._options.out_dims, watch)
         self._writes_inputs |= Fact.WROTE_INPUT in run.seen or bool(guard.written(written))
         if self._recorder.has_failed:
             return watch.take_back()
         if guard.normalised and not self._is_whole(run, task, change):
             return guard.take_back(written)
-        match outcome(Seen(run.spoiled, Fact.TAINTED in run.seen, change, self._changed)):
+        meddled = streams is not None and streams.meddled
+        match outcome(Seen(run.spoiled, Fact.TAINTED in run.seen, change, self._changed, meddled)):
             case Done(first_only):
                 assert finished is not None
                 self._keep(run, finished)
@@ -322,7 +334,7 @@ class Call:
                     return self._after_change(task.indices[0], change)
             case Again(first_alone=False):
                 watch.take_back(run)
-                self._schedule.add(Task(run.indices, task.group, draws=tape.draws, reached=run.ops))
+                self._schedule.add(Task(run.indices, task.group, reached=run.ops))
             case Again(first_alone=True):
                 assert change is not None
                 watch.take_back(run)
@@ -330,8 +342,7 @@ class Call:
                 return self._after_change(task.indices[0], change)
             case Loop(reason, to_the_end=False):
                 watch.take_back(run)
-                draws = tape.draws * bool(task.draws or run.dropped)
-                self._schedule.add(Task(run.indices, task.group, True, reason, draws))
+                self._schedule.add(Task(run.indices, task.group, True, reason))
             case Loop(reason, to_the_end=True):
                 watch.take_back(run)
                 return self._restart(task.indices[0], reason)
@@ -344,13 +355,12 @@ class Call:
                 self._schedule.leave_to_loop(task.group, cause)
 
     @contextlib.contextmanager
-    def _open_pass(self, task: Task, tape: Tape) -> Iterator[tuple[Run, Group]]:
+    def _open_pass(self, task: Task) -> Iterator[tuple[Run, Group]]:
         sizer, count, calls = self._sizer, len(task.indices), TALLY.calls
         group, inference = task.group.take(task.indices), torch.is_inference_mode_enabled()
         run = Run(
             Batch(count, self._guard.device, task.indices),
             self._guard,
-            tape,
             lambda i: trees.tensors([argument.examples[i] for argument in self._mapped]),
             *((0, 0) if sizer is None else (sizer.base, sizer.fewest(count))),
             lambda: inference or any(c.requires_grad(group.indices) for c in group.columns),

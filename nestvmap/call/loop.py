@@ -16,10 +16,10 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.registry import name_of
+from nestvmap.batching.state import THREAD
 from nestvmap.call.inputs import Mapped, advice
 from nestvmap.errors import RaggedIndexError, RaggedShapeError, RaggedValueError
 from nestvmap.interpreter.guard import Guard
-from nestvmap.interpreter.tape import Draw, Tape
 from nestvmap.python.state import trees
 
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|broadcast|numel|length", re.IGNORECASE)
@@ -36,11 +36,12 @@ def run_guarded(
     mapped: Sequence[Mapped],
     i: int,
     guard: Guard,
-    draws: Sequence[Draw],
 ) -> Any:
-    """`call` on example `i`, which has already made these draws."""
-    guard.begin(i, trees.tensors(own), Tape(draws) if draws else None)
+    """`call` on example `i`, under the guard."""
+    guard.begin(i, trees.tensors(own))
     guard.rewind()
+    if THREAD.streams is not None:
+        THREAD.streams.position = 0
     try:
         with guard:
             return call(own)

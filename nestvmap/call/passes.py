@@ -91,6 +91,10 @@ def run_pass(
         elif run.spoiled is None:
             raise
         error.__traceback__ = error.__traceback__ if run.recorder.fallback == "error" else None
+    if THREAD.streams is not None:
+        THREAD.streams.end()
+        if THREAD.streams.meddled:
+            run.spoil(Rerun(LoopOnly.GENERATOR))
     if run.spoiled is None:
         # If the function has turned gradients on, its results keep their history.
         with torch.set_grad_enabled(run.context.may_record):

@@ -35,7 +35,7 @@ class Sizer:
         self.has_weights = False
         self.futile = 0.0  # from this mean size of an example on, rules call their ops on each
 
-    def fit(self, group: Group, indices: Sequence[int]) -> tuple[int, bool]:
+    def fit(self, group: Group, indices: Sequence[int], singly: bool = True) -> tuple[int, bool]:
         """How many of these examples to run next, and whether they are best run one by one."""
         if not self.room:
             room: float = self.base * (1 if group.unpacked else PACKED_ROOM)
@@ -50,12 +50,12 @@ class Sizer:
             if len(within) < count:  # a little more is better than a pass for the last few
                 count = bisect.bisect_right(within, room)
             if not count:
-                return 1, True
+                return 1, singly
             fewest = FEWEST_GRIDS if power in self.grids else FEWEST
             fewest = FEWEST_WITH_WEIGHTS if self.has_weights else fewest
             alone = alone or within[count - 1] * fewest > room * count
         mean = _mean_bytes(group, indices[:count])
-        if not (alone or 0 < self.futile <= mean):
+        if not (singly and (alone or 0 < self.futile <= mean)):
             return count, False
         more = indices[: count * AHEAD]  # asking again after every few would cost too much
         return len(more) if _mean_bytes(group, more) > mean * 0.75 else count, True

@@ -63,6 +63,23 @@ class Watch:
         """Let go of the user's objects. A checkpoint keeps its pass, and with that this."""
         self.__dict__ = {}
 
+    def generators(self) -> tuple[list[torch.Generator], bool]:
+        """Torch's that the function can reach, and whether any draw from them must be its own."""
+        objects = self.objects()
+        kinds = set(map(type, objects))
+        found = (
+            [x for x in objects if type(x) is torch.Generator] if torch.Generator in kinds else []
+        )
+        scripted = any(kind.__module__.startswith("torch.jit") for kind in kinds)
+        return found, scripted or threading.active_count() == 1
+
+    def reads_generators(self) -> bool:
+        """Whether the function may look at the state of one, which leaves no trace."""
+        names = self.snapshot.route.names
+        if "get_state" in names and ("default_generator" in names or self.generators()[0]):
+            return True
+        return any(name in names for name in ("get_rng_state", "get_rng_state_all", "fork_rng"))
+
     def forget(self) -> None:
         """Examples run unwatched."""
         self._stale = True

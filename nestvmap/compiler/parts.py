@@ -26,6 +26,7 @@ from nestvmap.batching.number import PYTHON
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.tensor import BATCHED, BatchedNested
+from nestvmap.batching.toolkit.noise import own_seeds
 from nestvmap.compiler import crossing, steps
 from nestvmap.compiler.nodes import CONSTANTS
 from nestvmap.compiler.tracer import Tracer
@@ -139,7 +140,8 @@ def _run(run: Run, function: Any, target: Any, callback: Any, given: Any) -> Any
         if reason := run.notes.get(key) or _obstacle(run, in_checkpoint):
             raise _Eager(reason)
         call = function, given, (form, str(places), run.randomness), _examples(run), table.tensors
-        (hollow, plain, form, tensors), inputs = _compiled(target, callback, table, call)
+        with own_seeds(run, run.device, pooled=True):
+            (hollow, plain, form, tensors), inputs = _compiled(target, callback, table, call)
         if run.ledger.has_twins and any(map(_has_twin, inputs)):
             raise _Eager("it uses a per-example value that is not an argument")
     except _Eager as eager:
@@ -166,8 +168,6 @@ def _obstacle(run: Run, in_checkpoint: bool) -> str | None:
         return "a TorchDispatchMode is on"
     if run.guard.together:
         return 'batch_norm is "batch"'
-    if run.tape.has_more():
-        return "these examples have drawn random numbers in an earlier pass"
     if in_checkpoint and run.ledger.has_twins:
         return "it is inside a checkpoint, after per-example writes to a plain tensor"
     return why_lost(Feature.COMPILE)

@@ -18,7 +18,7 @@ from nestvmap._compat import _torch
 from nestvmap.batching.number import PYTHON
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
-from nestvmap.batching.state import Fact
+from nestvmap.batching.state import THREAD, Fact
 from nestvmap.control.inner import Inner
 from nestvmap.interpreter.run import REWRITES, Run
 
@@ -32,11 +32,12 @@ def recomputing(run: Run, recompute: Callable[..., None]) -> Callable[..., None]
         run.leave_batch(Rerun(LoopOnly.SAVED_TENSOR_HOOK))
     if not run.plain:
         run.note(Fact.PINNED, Fact.CHECKPOINTS)
+    streams = THREAD.streams and THREAD.streams.repeating()
 
     lending = PYTHON.lender.in_place if PYTHON.lender else contextlib.nullcontext
 
     def in_pass(*args: Any, **kwargs: Any) -> None:
-        with run.woken(), lending():
+        with run.woken(streams and streams()), lending():
             recompute(*args, **kwargs)
 
     return recompute if run.plain else in_pass

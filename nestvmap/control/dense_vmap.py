@@ -15,6 +15,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import Fact
+from nestvmap.batching.streams import one_step
 from nestvmap.batching.tensor import is_batched, to_batch
 from nestvmap.control import rows
 from nestvmap.control.inner import Around, Inner, as_tensor, in_order, run_inside
@@ -33,6 +34,7 @@ class DenseVmap:
         self.run, self.func, self.in_dims, self.out_dims = run, func, in_dims, out_dims
         self.randomness = randomness
 
+    @one_step
     def result(self, args: Any, kwargs: dict[str, Any]) -> Any:
         run, self.kwargs = self.run, kwargs
         simple = (self.in_dims, self.out_dims, len(args), kwargs) == (0, 0, 1, {})

@@ -88,7 +88,7 @@ def gradients(
     uses = _Uses(own, run.rewrites)
     # Narrowing would cut the recorded results from the graph, so a pinned pass runs again.
     run.note(Fact.PINNED)
-    before = run.expect(run.context._replace(grad_mode=True, may_record=True, own_leaves=True))
+    before = run.expect(run.context._replace(grad_mode=True, may_record=True))
     try:
         with run.using(uses.rewrites(), run.budget), torch.enable_grad():
             loss = run.apply(_as_it_is, f([weight.own for weight in own]))

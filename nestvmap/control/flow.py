@@ -23,6 +23,7 @@ from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import Fact
+from nestvmap.batching.streams import one_step
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
 from nestvmap.control import carry as carried
 from nestvmap.control import rows
@@ -37,6 +38,7 @@ pytree = _torch.pytree
 _LEAF = pytree.tree_structure(0)
 
 
+@one_step
 def cond(
     pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()
 ) -> Any:
@@ -70,6 +72,7 @@ def cond(
     return _merged(run, sides[0] + sides[1])[0]
 
 
+@one_step
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: Any) -> Any:
     """`while cond_fn(*carry): carry = body_fn(*carry)`, where each example stops on its own.
 
@@ -114,6 +117,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: 
     return _merged(run, [done, *parts])[0]
 
 
+@one_step
 def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool = False) -> Any:
     """Run `carry, y = step(carry, x)` for each `x` along dim 0 of `xs`. Returns `(carry, ys)`.
 
@@ -297,6 +301,8 @@ def _truths(run: Run, pred: Any) -> list[bool] | None:
     run.check_context(True)
     if type(x) is BatchedNested and not same(x.numel(), 1):
         return None
+    if not isinstance(x, Number):
+        run.note_read()
     values = x.values if isinstance(x, Number) else to_fixed(x, x.axes).packed.detach()
     return _torch.unwrapped(values.reshape(-1) != 0).tolist()
 
@@ -335,7 +341,7 @@ def _merged(run: Run, parts: list[Part]) -> Any:
     known = len(run.batch.numbers)
     merged = run.apply(carried.merge, parts)
     if len(run.batch.numbers) != known:
-        run.note(Fact.READ_VALUES)
+        run.note_read()
     return merged
 
 

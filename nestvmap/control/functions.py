@@ -89,12 +89,12 @@ def _for_each(run: Run, name: str, stock: Any, call: Any) -> Any:
         return out
 
     on_copies.__name__ = name
-    out = fallback.unbind_compute_rebind(run, on_copies, call, draws=False, alone=True)
-    if not drawn.equal(torch.get_rng_state()):
+    out = fallback.unbind_compute_rebind(
+        run, on_copies, call, draws=run.randomness == "different", alone=True
+    )
+    if run.randomness != "different" and not drawn.equal(torch.get_rng_state()):
         run.note(Fact.DREW)
-        run.tape.unrepeatable = True
-        if run.randomness != "different":
-            run.abort(Rerun(LoopOnly.OWN_BACKWARD, name, may_fail=True))
+        run.abort(Rerun(LoopOnly.OWN_BACKWARD, name, may_fail=True))
     for y in operands((out,), []):
         for x in tensors:
             if id(x) in viewed and type(y) is BatchedNested:

@@ -24,13 +24,13 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun, Signal
 from nestvmap.batching.size import make_number
-from nestvmap.batching.state import Fact
+from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
 from nestvmap.interpreter.ladder import describe
 from nestvmap.interpreter.outcome import Again, Done, Loop, Seen, outcome
 from nestvmap.interpreter.run import Run
 from nestvmap.interpreter.schedule import Schedule, Task
-from nestvmap.interpreter.tape import Draw, Tape
+from nestvmap.kernels.noise import scramble
 from nestvmap.nested import Jagged
 from nestvmap.nested.partition import from_array
 from nestvmap.python.state import leftovers
@@ -67,7 +67,6 @@ class Inner(Run):
         outer: Run,
         owners: Tensor,
         indices: Sequence[int],
-        draws: Sequence[Draw],
         budget: int,
         maps: bool,
         around: Around,
@@ -77,12 +76,11 @@ class Inner(Run):
         With `maps`, its examples are the slices of a dense vmap.
         """
         batch = Batch(len(indices), outer.device, indices, owners)
-        super().__init__(batch, outer.guard, Tape(draws), lambda i: (), budget)
+        super().__init__(batch, outer.guard, lambda i: (), budget)
         self.outer, self.mode, self.maps = outer, outer.mode, maps
         self.ledger.shared, self.ledger.has_twins = outer.ledger.shared, outer.ledger.has_twins
         self.lifted: dict[int, tuple[BatchedNested, Any]] = {}  # by the id of the outer tensor
         self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
-        self.seen |= outer.seen & {Fact.READ_VALUES}
         self._around = around
         self.change: str | None = None  # the name of something around it that it has changed
 
@@ -96,6 +94,13 @@ class Inner(Run):
     @property
     def owners(self) -> Tensor:
         return self.batch.owners
+
+    def identities(self) -> Tensor:
+        owners = self.outer.identities()[self.owners]
+        if not self.maps:
+            return owners
+        slices = as_tensor(self.indices) - self.batch.first_of_owners()
+        return owners * scramble(len(self.lineage()) << 32) + slices + 1
 
     def lineage(self) -> list[Run]:
         """This pass and those around it."""
@@ -206,9 +211,11 @@ def run_inside(
     parts: list[Part] = []
     schedule = Schedule(bounded=False)
     schedule.add(Task(range(len(owners))))
+    streams = THREAD.streams
+    start = streams and streams.position
     while schedule:
         task, found = schedule.next(), list[Part]()
-        inner = Inner(outer, owners, task.indices, task.draws, budget, maps, around)
+        inner = Inner(outer, owners, task.indices, budget, maps, around)
         try:
             with inner.running(inner):
                 body(inner, found)
@@ -220,8 +227,9 @@ def run_inside(
             raise
         finally:
             outer.absorb(inner)
-            draws = inner.tape.draws
             inner.close()
+            if streams is not None:
+                streams.position = start
         if inner.change is not None:
             around.take_back()
             return None
@@ -232,7 +240,7 @@ def run_inside(
                 return None
             case Again():
                 gone = {i for dropped in inner.dropped for part in dropped.parts for i in part}
-                schedule.add(Task([i for i in task.indices if i not in gone], draws=draws))
+                schedule.add(Task([i for i in task.indices if i not in gone]))
             case Done():
                 parts += found
         schedule.review(task, inner)

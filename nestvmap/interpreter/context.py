@@ -17,7 +17,6 @@ class Context(NamedTuple):
     hook: Any  # on saved tensors
     dispatch_modes: int
     watches_functions: bool  # whether the forward of an `autograd.Function` can be noticed
-    own_leaves: bool = False  # it differentiates by leaves that no later pass will have
 
     @staticmethod
     def now() -> Context:

@@ -18,7 +18,7 @@ from nestvmap.batching.reasons import LoopOnly, NotCompiled
 from nestvmap.batching.registry import RULES, Op, Rule, name_of
 from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
 from nestvmap.batching.size import NUMBERS, Size
-from nestvmap.batching.state import OP, USER, Fact, Pass, outlived
+from nestvmap.batching.state import OP, THREAD, USER, Fact, Pass, outlived
 from nestvmap.batching.tensor import (
     BATCHED,
     BatchedNested,
@@ -31,7 +31,6 @@ from nestvmap.batching.traits import TRAITS, Traits, traits_of
 from nestvmap.interpreter import aten, ladder, plans
 from nestvmap.interpreter.context import Context
 from nestvmap.interpreter.inplace import write_op
-from nestvmap.interpreter.tape import Tape
 from nestvmap.report import Event, Recorder, user_line
 
 
@@ -81,7 +80,7 @@ class Dispatcher(Pass):
     ) -> None:
         super().__init__(batch, randomness, budget)
         self.recorder, self.rewind = recorder, rewind
-        self.mode, self.tape, self.context = Mode(self), Tape(), Context.now()
+        self.mode, self.context = Mode(self), Context.now()
         self.event: Event | None = None  # for `explain`: of the last op, if it fell back
         self.way = "rule"  # and how it ran
 
@@ -92,7 +91,7 @@ class Dispatcher(Pass):
 
     def close(self) -> None:
         super().close()
-        del self.mode, self.tape
+        del self.mode
 
     def fail(self, error: Exception) -> None:
         """The call ends with this error, once the function has finished."""
@@ -176,10 +175,17 @@ class Dispatcher(Pass):
         if any(type(t) is not BatchedNested and self.claim(t) for t in targets):
             return self.dispatch(op, *call)
         varies = (draws and self._allow_draw(op, call[1], found)) or varies
-        if targets:
-            out = write_op(self, op, traits, call, targets, varies, draws)
-        else:
-            out = self._pure(op, call, found, varies, draws)
+        streams = THREAD.streams if draws and not self.traced else None
+        position = streams and streams.position
+        try:
+            if targets:
+                out = write_op(self, op, traits, call, targets, varies, draws)
+            else:
+                out = self._pure(op, call, found, varies, draws)
+        except BaseException:
+            if streams is not None:  # the op is tried again, for fewer examples
+                streams.position = position
+            raise
         if draws and self.randomness == "same" and not self.rewind.repeats(op, out):
             self.fail(randomness.ragged_draw(op))
         return out
@@ -240,9 +246,6 @@ class Dispatcher(Pass):
         pure: Op | None = None,
     ) -> tuple[Any, Rule | None]:
         self.ops += not self.depth
-        taped = draws and self.randomness == "different" and not (self.depth or self.traced)
-        if taped and (before := self.tape.replay(self, op)) is not None:
-            return before, None
         rule = RULES.get(op)
         key = rule and rule.plans and not (draws or self.traced) and plans.key_of(op, args, kwargs)
         if key and not plans.CHECKING and (out := plans.reuse(self, key, args, kwargs)) is not None:
@@ -262,9 +265,6 @@ class Dispatcher(Pass):
             if not self.depth:
                 self.way = job.way
                 self.crashes.clear()
-        if taped:
-            outermost = self.context.outermost and _torch.saved_tensor_hook() is self.context.hook
-            self.tape.record(self, op, out, reusable=outermost and not self.context.own_leaves)
         if key and rule and not job.declined:
             self._learn(key, rule, job.call, out)
         return out, job.rule

@@ -11,12 +11,15 @@ from torch.overrides import TorchFunctionMode
 
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import randomness
+from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import policy
 from nestvmap.batching.registry import Op
+from nestvmap.batching.signals import Signal
 from nestvmap.batching.state import THREAD
-from nestvmap.batching.tensor import operands
+from nestvmap.batching.tensor import dense, is_batched, map_operands, operands, to_batch
 from nestvmap.batching.traits import TRAITS, Traits, traits_of
-from nestvmap.interpreter.tape import Tape
+from nestvmap.interpreter.context import Context
+from nestvmap.interpreter.dispatch import Dispatcher
 from nestvmap.report import Recorder, user_line
 
 
@@ -78,18 +81,16 @@ class Guard(TorchFunctionMode):
         """
         self.device, self.randomness, self.recorder = device, draws, recorder
         self.together, self.watch, self.vmap = together, watch, vmap
-        self.rewind = randomness.Rewind(draws)
+        self.rewind, self._context = randomness.Rewind(draws), Context.now()
         self.inputs: list[Earlier] = []  # the writes of the call to examples' own tensors
         self.shared: list[Earlier] = []  # those of this pass or example to other old tensors
         self.statistics: list[Earlier] = []  # those of a BatchNorm over the whole batch
         self.normalised = False  # there has been such a BatchNorm
         self.failure: tuple[int, Op, list[Any]] | None = None  # an exception's id, op and shapes
 
-    def begin(
-        self, index: int, inputs: Sequence[Tensor], tape: Tape | None, tokens: Sequence[object] = ()
-    ) -> None:
+    def begin(self, index: int, inputs: Sequence[Tensor], tokens: Sequence[object] = ()) -> None:
         """Start on example `index`. `tokens` mark what passes have already made for it."""
-        self._index, self._inputs, self._tape = index, inputs, tape
+        self._index, self._inputs = index, inputs
         self._tokens = object(), *tokens
         self._saved: dict[int, Any] = {}
         self.failure = None
@@ -128,12 +129,47 @@ class Guard(TorchFunctionMode):
             self._save_inputs(args[0])
         for target in targets:
             self._before_write(op, target, normalises)
-        if draws and self._tape and (out := self._tape.replay_plain(self._index)) is not None:
-            return next((t.copy_(out) for t in targets), out)
+        if draws and self.randomness == "different" and self._owes_draw(args, kwargs):
+            return self._as_in_a_pass(op, (args, kwargs), targets)
         out = op(*args, **kwargs)
         if draws and self.randomness == "same" and not self.rewind.repeats(op, out):
             self.recorder.fail(randomness.ragged_draw(op))
         return out
+
+    def _owes_draw(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Code that runs again in a backward pass, or under a transform, draws for itself."""
+        now, then = Context.now(), self._context
+        if (now.level, now.hook, now.watches_functions) != (
+            then.level,
+            then.hook,
+            then.watches_functions,
+        ):
+            return False
+        found = operands((args, kwargs), [])
+        device = found[0].device if found else kwargs.get("device") or torch.get_default_device()
+        ordinary = all(type(x) in _torch.ORDINARY and x.layout == torch.strided for x in found)
+        streams, generator = THREAD.streams, kwargs.get("generator")
+        return ordinary and streams.owe(self._index, torch.device(device), generator)
+
+    def _as_in_a_pass(self, op: Op, call: Any, targets: list[Tensor]) -> Any:
+        """Draw in a pass of this one example and this one op."""
+        batch = Batch(1, self.device, range(self._index, self._index + 1))
+        run = Dispatcher(batch, self.randomness, Recorder("allow", "allow"), self.rewind)
+        outer, THREAD.run, position = THREAD.run, run, THREAD.streams.position
+        try:
+            with _torch.no_torch_function():
+                own = {id(t): dense(run, t[None].clone()) for t in targets}
+                args, kwargs = map_operands(lambda x: own.get(id(x), x), call)
+            with run.mode:
+                out = op(*args, **kwargs)
+            out = map_operands(lambda y: to_batch(y)[0].clone() if is_batched(y) else y, out)
+        except Signal:  # it is a bad call, or one that no batch can stand in for
+            THREAD.streams.position = position
+            return op(*call[0], **call[1])
+        finally:
+            THREAD.run = outer
+            run.close()
+        return next((t.copy_(out) for t in targets), out)
 
     def _before_write(self, op: Op, target: Tensor, normalises: bool) -> None:
         if any(policy.is_new(token, target) for token in self._tokens) or self._save_inputs(target):

@@ -61,6 +61,10 @@ def by_torch_vmap(job: Job) -> Any:
     if job.declined and isinstance(job.declined[-1], Unmet) and not run.traced:
         return NotImplemented
     given, fixed = operands(job.call, []), map_operands(fallback.fix_uniform_dims, job.call)
+    if job.draws and run.randomness == "different" and not run.traced:
+        fallback.require_dense(fixed)  # torch's rule would draw by the order in this pass
+        job.rule, job.way = None, "separate"
+        return fallback.unbind_compute_rebind(run, job.pure, job.call, draws=True)
     try:
         dense = fallback.under_torch_vmap(run, job.pure, fixed)
         if rule is not None and not (job.draws or run.traced):

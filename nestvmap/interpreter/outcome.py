@@ -14,6 +14,7 @@ class Seen:
     tainted: bool = False  # its gradients will not do, but those of a pass of this width would
     change: str | None = None  # the name of something that it changed, which a later example sees
     changed_before: bool = False  # so has an earlier example of the call
+    meddled: bool = False  # with a generator of torch's, whose numbers only the loop then has
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def after_change(name: str, changed_before: bool) -> Rerun | None:
 
 
 def outcome(seen: Seen) -> Outcome:
+    if seen.meddled:
+        return Loop(Rerun(LoopOnly.GENERATOR), to_the_end=True)
     if seen.change is None:
         return Loop(seen.spoiled) if seen.spoiled else Again() if seen.tainted else Done()
     if not (seen.spoiled or seen.tainted):

@@ -23,7 +23,7 @@ from nestvmap.batching import narrowing
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory.unwrap import Doubts, unwrap_all
 from nestvmap.batching.number import Number
-from nestvmap.batching.reasons import Divergence, LoopOnly
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, name_of, resolve
 from nestvmap.batching.signals import Rerun, Shrink, Signal, Split
 from nestvmap.batching.size import Size
@@ -33,16 +33,9 @@ from nestvmap.batching.traits import TRAITS, traits_of
 from nestvmap.errors import NestvmapError
 from nestvmap.interpreter.dispatch import Dispatcher, Mode
 from nestvmap.interpreter.guard import Guard
-from nestvmap.interpreter.tape import Draw, Tape
 from nestvmap.kernels.thresholds import TALLY
 from nestvmap.report import Recorder, user_line
 
-BY_VALUE = (
-    Divergence.TENSOR_CONDITION,
-    Divergence.TENSOR_AS_NUMBER,
-    Divergence.TENSOR_AS_LIST,
-    Divergence.CARRY,
-)
 ACCUMULATES = frozenset(resolve("Tensor.backward autograd.backward"))
 # Ops that are first offered to `function(run, *args, **kwargs)`, which runs as user code does. It
 # may return NotImplemented.
@@ -57,7 +50,6 @@ class Dropped:
     kept: Sequence[int]  # the numbers of those that stayed
     parts: list[list[int]]  # and of those that go on together
     ops: int  # how far the pass had come
-    draws: Sequence[Draw]
 
 
 class Run(Dispatcher):
@@ -67,7 +59,6 @@ class Run(Dispatcher):
         self,
         batch: Batch,
         guard: Guard,
-        tape: Tape,
         inputs: Callable[[int], Any],
         budget: int,
         fewest: int = 0,
@@ -79,7 +70,7 @@ class Run(Dispatcher):
         whether its inputs were packed without theirs.
         """
         super().__init__(batch, guard.randomness, guard.recorder, guard.rewind, budget)
-        self.guard, self.tape, self.inputs = guard, tape, inputs
+        self.guard, self.inputs = guard, inputs
         self.rewrites = REWRITES
         self.dropped: list[Dropped] = []
         self.cause: Rerun | None = None  # why it went on as one example
@@ -101,15 +92,15 @@ class Run(Dispatcher):
             # Its values must stay usable for `woken`, and go when the graph does.
             self.phase = CLOSED
             self.batch.sleep()
-            del self.mode, self.tape
+            del self.mode
         else:
             super().close()
         del self.inputs, self._lacks_history
 
     @contextlib.contextmanager
-    def woken(self) -> Iterator[None]:
-        """Take ops again, on any thread, so that a checkpoint can repeat some of them."""
-        state, thread = dict(vars(self)), (THREAD.call, THREAD.run)
+    def woken(self, streams: Any) -> Iterator[None]:
+        """Take ops again, on any thread, so that a checkpoint can repeat some, with their draws."""
+        state, thread = dict(vars(self)), (THREAD.call, THREAD.run, THREAD.streams)
         if not self.alive:
             self.batch = copy.copy(self.batch)
             self.batch.cache = {}
@@ -118,15 +109,15 @@ class Run(Dispatcher):
                 if type(size) is Size and size.canonical is None:
                     self.cache.setdefault(("range", size.low, size.high), []).append(size)
         self.phase, self.repeating = USER, True
-        self.mode, self.tape, self.depth, self.budget = Mode(self), Tape(), 0, 0
+        self.mode, self.depth, self.budget = Mode(self), 0, 0
         self.recorder, hook = Recorder("allow", "allow"), _torch.saved_tensor_hook()
         self.context = self.context._replace(hook=hook, grad_mode=True, may_record=True)
-        THREAD.call, THREAD.run = self.woken, self
+        THREAD.call, THREAD.run, THREAD.streams = self.woken, self, streams
         try:
             with self.mode:
                 yield
         finally:
-            THREAD.call, THREAD.run = thread
+            THREAD.call, THREAD.run, THREAD.streams = thread
             self.__dict__ = state
 
     @contextlib.contextmanager
@@ -161,17 +152,15 @@ class Run(Dispatcher):
     def absorb(self, inner: Run) -> None:
         """Learn what a pass inside this one has seen."""
         self.ops += inner.ops
-        self.seen |= inner.seen & {Fact.DREW, Fact.READ_VALUES, Fact.PINNED}
-        self.tape.unrepeatable |= bool(inner.tape.draws)
+        self.seen |= inner.seen & {Fact.DREW, Fact.PINNED}
 
     def learn(self, facts: set[Fact], ops: int, weights: int) -> None:
-        """The same for a graph, whose draws are on no tape."""
+        """The same for a graph."""
         self.ops, self.weights, self.seen = (
             self.ops + ops,
             self.weights + weights,
             self.seen | facts,
         )
-        self.tape.unrepeatable |= Fact.DREW in facts
 
     def start_recording(self) -> None:
         with _torch.no_torch_function():
@@ -255,7 +244,7 @@ class Run(Dispatcher):
     def attempt(self, function: Op, *args: Any) -> Any:
         """Call `function`, and again after narrowing for as long as it ends in a signal."""
         while True:
-            before, self.phase, drawn = self.phase, OP, self.tape.place
+            before, self.phase = self.phase, OP
             try:
                 out = function(*args)
                 if self.signal is None:
@@ -265,7 +254,7 @@ class Run(Dispatcher):
                     raise
             finally:
                 self.phase = before
-            signal, self.signal, self.tape.place = self.signal, None, drawn
+            signal, self.signal = self.signal, None
             signal.__traceback__ = signal.__context__ = None  # frames hold buffers
             self.answer(signal)
 
@@ -302,14 +291,7 @@ class Run(Dispatcher):
             )
         try:
             with _torch.no_torch_function():
-                if (
-                    isinstance(signal, Split)
-                    and self.tape.unrepeatable
-                    and (
-                        signal.reason in BY_VALUE
-                        or (Fact.READ_VALUES in self.seen and not signal.once)
-                    )
-                ):
+                if isinstance(signal, Split) and not signal.once and _is_unfair():
                     # Dropped examples would draw again, and so get a second chance at this branch.
                     self._become_plain(Rerun(LoopOnly.RANDOM_BRANCH))
                 elif isinstance(signal, Split):
@@ -338,7 +320,7 @@ class Run(Dispatcher):
     def _drop(self, signal: Signal, kept: Sequence[int], others: Sequence[Sequence[int]]) -> None:
         parts = [[self.indices[i] for i in part] for part in others]
         stay = [self.indices[i] for i in kept]
-        self.dropped.append(Dropped(signal, stay, parts, self.ops, self.tape.draws[:]))
+        self.dropped.append(Dropped(signal, stay, parts, self.ops))
         if Fact.PINNED in self.seen or (not self.doomed and self._may_taint()):
             self.note(Fact.TAINTED)
         self.narrow_to(kept)
@@ -382,7 +364,7 @@ class Run(Dispatcher):
             self._drop(signal, range(1), [range(1, self.count)])
         with torch.set_grad_enabled(self.context.grad_mode):
             inputs = self.inputs(self.indices[0])
-        self.guard.begin(self.indices[0], inputs, self.tape, self.tokens())
+        self.guard.begin(self.indices[0], inputs, self.tokens())
         if self.seen & {Fact.TAINTED, Fact.PINNED}:
             self.spoil(signal)
         # A write that is taken back still leads gradients of zero into its value's history.
@@ -409,6 +391,10 @@ class Run(Dispatcher):
     def real(self, x: Any) -> Any:
         """A value of a pass that has become plain, as the loop has it."""
         return x.item() if isinstance(x, Number) else x
+
+
+def _is_unfair() -> bool:
+    return THREAD.streams is not None and THREAD.streams.unfair
 
 
 def running() -> Any:

@@ -18,7 +18,6 @@ from typing import Any
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Split
 from nestvmap.interpreter.run import Dropped, Run, classes
-from nestvmap.interpreter.tape import Draw
 
 # The budget for splitting, in ops so that a call always goes the same way.
 OP_COST = 8  # a batched op costs about as much as this many small plain ones
@@ -34,7 +33,6 @@ class Task:
     group: Any = None  # which has them, and perhaps others
     plain: bool = False  # they run in the loop
     cause: Rerun | None = None  # and this is why
-    draws: Sequence[Draw] = ()
     reached: int = 0  # how many ops they have been through in an earlier pass
 
 
@@ -98,17 +96,11 @@ class Schedule:
     def review(self, task: Task, run: Run) -> None:
         """A pass has ended. Decide how the examples that it has dropped will run."""
         self._loop_ops += max(run.ops - task.reached, 0) * run.count
-        # Only an example that a draw may have sent here has to keep its draws in the loop.
-        sorted_out = bool(task.draws) or any(type(x.signal) is Split for x in run.dropped)
         for dropped in run.dropped:
             signal = dropped.signal
-            later = Task(dropped.parts[0], task.group, draws=dropped.draws, reached=dropped.ops)
+            later = Task(dropped.parts[0], task.group, reached=dropped.ops)
             if isinstance(signal, Rerun):
-                self.add(
-                    replace(
-                        later, plain=True, cause=signal, draws=later.draws if sorted_out else ()
-                    )
-                )
+                self.add(replace(later, plain=True, cause=signal))
             elif isinstance(signal, Split) and not signal.once:
                 self._divide(dropped, later, task.reached)
             else:

@@ -32,6 +32,7 @@ def attention(
     bias: Tensor | None = None,
     pair_offsets: Tensor | None = None,
     dropout_p: float = 0.0,
+    noise: Tensor | None = None,
     max_q: int | None = None,
     max_k: int | None = None,
     first_order: bool = False,
@@ -42,6 +43,7 @@ def attention(
     (P, H or 1) that is added to the scores. `max_q` and `max_k` are upper bounds on the lengths,
     which allow torch's own kernel on CUDA. With `first_order`, the caller needs only the
     derivatives that torch's fused kernels have, so a device without Triton may use those.
+    `noise` is int32 (Tq, H), from which dropout's mask follows. By default it is drawn.
     """
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"`dropout_p` must be between 0 and 1, not {dropout_p}.")
@@ -55,7 +57,9 @@ def attention(
             out = fused.attention(q, k, v, bias, options[:3], scale, causal, dropout_p)
         if out is not NotImplemented:
             return out
-    return _forward(q, k, v, bias, dropout.draw(q) if dropout_p else None, *options)[0]
+    if dropout_p and noise is None:
+        noise = dropout.draw(q)
+    return _forward(q, k, v, bias, noise, *options)[0]
 
 
 def _is_left_to_torch(q: Tensor, *rest: Any) -> bool:

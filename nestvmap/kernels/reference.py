@@ -524,3 +524,17 @@ def attention_backward(
         weights.mix_queries(kept, grad).to(q.dtype),
         ds.to(bias.dtype) if bias is not None and bias_grad else q.new_empty(0, q.shape[1]),
     )
+
+
+ROUNDS = ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15))  # SplitMix64's shifts and factors
+
+
+def noise(out: Tensor, starts: Tensor, steps: Tensor, seed: int) -> Tensor:
+    x = starts[:, None] + (steps + seed)
+    for shift, factor in ROUNDS:
+        x = x.bitwise_xor_(x >> shift).mul_(factor)
+    if out.dtype == torch.int64:
+        return torch.bitwise_xor(x, x >> 32, out=out)
+    digits = 24 if out.dtype == torch.float32 else 53
+    top = x.bitwise_right_shift_(64 - digits).add_(2 ** (digits - 1))
+    return out.copy_(top).mul_(2.0**-digits)

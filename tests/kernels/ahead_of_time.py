@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from nestvmap import kernels
 from nestvmap.kernels import order, segment
+from nestvmap.kernels.noise import noise
 from nestvmap.kernels.on_triton import grid
 from tests.kernels import cases
 from tests.kernels.cases import SHAPED, Batch, with_gradients
@@ -39,11 +40,16 @@ def leaders(x, offsets):
     return order.segment_topk(x, offsets, offsets, len(x), True, False)
 
 
+def random_rows(x, offsets):
+    return noise(torch.arange(len(x)), torch.arange(256), len(x), torch.float32)
+
+
 CASES = (
     SHAPED
     | {op: forward_only(segment.segment_scan, op) for op in ("cumprod", "logcumsumexp")}
     | {"cummin": forward_only(segment.segment_arg_scan, False), "topk": forward_only(leaders)}
     | {"median": forward_only(order.segment_select, "median")}
+    | {"noise": forward_only(random_rows)}
     | {"argsort": forward_only(order.segment_argsort, True, True)}
     | cases.labelled(cases.segment_cases, 256)
     | cases.labelled(cases.copy_cases, 256)
@@ -65,6 +71,7 @@ USUAL = [
     ("matmul-1x256x1", torch.float16),
     ("distance-1x3", torch.float32),
     ("minkowski-0.5", torch.float32),
+    ("noise", torch.float32),
     ("topk", torch.float16),
     ("argsort", torch.bfloat16),
     ("product-1x128", torch.bfloat16),

@@ -32,9 +32,11 @@ def test_kernels_match_the_loop_in_the_interpreter():
         " or one_long and (sum-scalar or triton-max-scalar or triton-softmax-18 or outer-1x17)"
         " or infinities_and_nans and scalar or masked_rows or test_program"
         " or zeros_keeps or special and (argsort or test_topk or test_select or running)"
-        " or scans and dims0"
+        " or scans and dims0 or same_numbers"
     )
-    files = [f"tests/kernels/test_{name}.py" for name in ("values", "order", "through_vmap")]
+    files = [
+        f"tests/kernels/test_{name}.py" for name in ("values", "order", "noise", "through_vmap")
+    ]
     run("pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files, interpret=True)
 
 

@@ -1,6 +1,6 @@
 """When a write may go into a buffer itself, so that it costs only what it writes.
 
-A buffer can be shared with the caller, other wrappers, the tape of draws, results that were put
+A buffer can be shared with the caller, other wrappers, results that were put
 aside, or autograd. None of them has to say so: each holds a tensor, and torch counts the tensors
 over a storage. A buffer that anything else holds is copied first, and the copy is then owned.
 """

@@ -2,6 +2,7 @@
 
 from nestvmap.kernels.on_torch.attend import *  # noqa: F403
 from nestvmap.kernels.on_torch.matmul import *  # noqa: F403
+from nestvmap.kernels.on_torch.noise import *  # noqa: F403
 from nestvmap.kernels.on_torch.order import *  # noqa: F403
 from nestvmap.kernels.on_torch.pair import *  # noqa: F403
 from nestvmap.kernels.on_torch.segment import *  # noqa: F403

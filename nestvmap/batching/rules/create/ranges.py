@@ -12,7 +12,7 @@ from nestvmap.batching.layout import Frame, as_size, batched, positions, to_fixe
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, make_number
-from nestvmap.batching.state import Fact, current
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import decline_below, require_all
 from nestvmap.batching.toolkit.creation import frame_of, refuse_leaf, reserve
@@ -31,7 +31,7 @@ def as_number(x: Any) -> Any:
         raise Decline("a tensor is not a real number")
     if type(x) is not BatchedNested:
         return x.item()
-    x.run.note(Fact.READ_VALUES)
+    x.run.note_read()
     values = scalar_values(x).to(x.run.host)
     return make_number(x.run, values.double() if x.is_floating_point() else values.long())
 

@@ -15,7 +15,7 @@ from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, family, rule
 from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import same
-from nestvmap.batching.state import Fact, current
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, map_operands, to_batch
 from nestvmap.batching.toolkit.dtypes import is_inexact
 
@@ -47,7 +47,7 @@ def _number(name: str, convert: Callable[[Any], Any]) -> None:
             if name != "item":
                 lender.meet(run, values)
             elif _fits_a_number(values) and lender.lends(run):
-                run.note(Fact.READ_VALUES)
+                run.note_read()
                 return lender.lend(gather(run, values.tolist()))
         return convert(run.decide(values, Divergence.TENSOR_AS_NUMBER))
 

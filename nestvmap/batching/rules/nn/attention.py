@@ -13,19 +13,21 @@ from torch import Tensor
 from nestvmap import kernels
 from nestvmap._compat import _torch
 from nestvmap.batching.grid import grid_of
-from nestvmap.batching.layout import batched, positions, to_fixed, to_ragged
+from nestvmap.batching.layout import Frame, batched, positions, to_fixed, to_ragged
 from nestvmap.batching.number import Flag
 from nestvmap.batching.plan import Plan, planned
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.linalg.matmul import matmul, scaled_sum
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, constant_size, same
-from nestvmap.batching.tensor import BatchedNested, is_batched
+from nestvmap.batching.tensor import BatchedNested, is_batched, packed_of
 from nestvmap.batching.toolkit.checks import decline_below, with_matching_dim
 from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
+from nestvmap.batching.toolkit.noise import dropped, seeded, uniform
 from nestvmap.batching.toolkit.per_example import is_large, separately
 from nestvmap.batching.toolkit.stacks import Stack
 from nestvmap.kernels import backend
+from nestvmap.kernels import dropout as kernel_dropout
 from nestvmap.kernels.thresholds import CPU, CUDA_GRID
 
 # What one pair of a query and a key costs, in gathered numbers.
@@ -85,13 +87,20 @@ def attention(
     def each_example() -> Tensor:
         options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": call.scale}
         op = functools.partial(F.scaled_dot_product_attention, **options, enable_gqa=enable_gqa)
-        return separately(op, (q, k, v, mask), ragged_dims_in((*stack.dims, n, depth)))
+        ragged_dims = ragged_dims_in((*stack.dims, n, depth))
+        if by_place:
+            noise = _noise(Frame(stack.run, (*stack.dims, n, 1)), q.device)
+            return separately(call.of_one_example, (q, k, v, mask, noise), ragged_dims)
+        each = seeded(separately, q.device) if dropout_p else separately
+        return each(op, (q, k, v, mask), ragged_dims)
 
     # Batched, these ways hold a number for each query and key. Torch's own op seldom does.
     shared = not is_batched(k) and not is_batched(v)
     ragged = type(n) is Size or type(m) is Size
     wide = any(type(shape_of(x)[-1]) is Size for x in (q, k, v))
-    if singly or (wide and is_large((*stack.dims, n, m), q.device, WEIGHT_COST)):
+    # Torch's own op draws by the order in memory. On the CPU it is no faster for that.
+    by_place = bool(dropout_p) and q.device.type == "cpu" and not stack.run.traced
+    if singly or (wide and (by_place or is_large((*stack.dims, n, m), q.device, WEIGHT_COST))):
         return each_example()
     if wide:
         return call.by_definition(q, k, v)
@@ -101,6 +110,8 @@ def attention(
     if masked and ragged and is_large((*stack.sizes, n, m), q.device, 1 if shared else MASK_COST):
         return each_example()
     stack.reserve((n, depth), q.dtype)
+    if by_place:
+        return call.ragged(q, k, v, n, m, width, depth)
     if shared and (ragged or not (masked or stack.run.traced)):
         return call.shared_keys(q, k, v, n, m, width, depth)
     dense = not ragged and (q.device.type == "cpu" or _fits_cudas_grid(stack))
@@ -109,11 +120,23 @@ def attention(
 
 def _drops_singly(q: Any, k: Any) -> bool:
     """Whether torch's ops would hash each weight twice, which costs more than separate calls."""
-    if type(k) is not BatchedNested or not k.axes or min(q.ndim, k.ndim) < 2:
+    if min(q.ndim, k.ndim) < 2:
         return False
-    pairs = (*shape_of(q)[:-1], k.dims[-2])
-    slow = k.packed.is_cpu and not backend.is_compiled("attention", k.packed)
+    pairs = (*shape_of(q)[:-1], shape_of(k)[-2])
+    slow = packed_of(k).is_cpu and not backend.is_compiled("attention", packed_of(k))
     return slow and is_large(pairs, q.device, DROPOUT_COST)
+
+
+def _noise(frame: Frame, device: torch.device) -> BatchedNested:
+    """For (..., queries, 1): the number from which `kernels.dropout` works out a query's mask."""
+    return frame.wrap(uniform(frame, torch.int64, device).int())
+
+
+def _kernel(device: torch.device, dropout: float) -> Any:
+    """On a device that has none of ours, the kernel leaves dropout to torch."""
+    return (
+        seeded(kernels.attention, device) if dropout and device.type != "cpu" else kernels.attention
+    )
 
 
 def _fits_cudas_grid(stack: Stack) -> bool:
@@ -152,7 +175,8 @@ def _by_kernel(q: Any, k: Any, v: Any, causal: bool, scale: float | None, dropou
     dim, width = q.ndim - 2, q.dims[-1]
     x = q if q.axes or is_one(q.dims[dim]) else to_ragged(q, dim)
     options = causal, 1 / math.sqrt(width) if scale is None else scale, dropout, q.ndim == 4
-    args = x, k, v, x.dims[dim] if x.axes else None, k.dims[dim], *options
+    noise = _noise(Frame(q.run, (*x.dims[:-1], 1), x.axes), q.device) if dropout else None
+    args = x, k, v, noise, x.dims[dim] if x.axes else None, k.dims[dim], *options
     plan = Plan(_on_rows, args, (*x.dims[:-1], v.dims[-1]), x.axes)
     return plan if x is q else to_fixed(plan.run(), [dim])
 
@@ -161,6 +185,7 @@ def _on_rows(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
+    noise: Tensor | None,
     n: Size | None,
     m: Size,
     causal: bool,
@@ -171,17 +196,17 @@ def _on_rows(
     """Without `n`, each example has one query, as in decoding."""
     rows = constant_size(m.run, 1) if n is None else n
     first_order = four_dims or not torch.is_grad_enabled()
-    if first_order and (n is m or not causal) and _is_tiny(queries, keys, rows, m):
-        return _on_one_block(queries, keys, values, rows, m, causal, scale, dropout)
+    if first_order and not dropout and (n is m or not causal) and _is_tiny(queries, keys, rows, m):
+        return _on_one_block(queries, keys, values, rows, m, causal, scale)
     q, k, v = _by_head(queries), _by_head(keys), _by_head(values)
-    if q.is_cpu and q.shape[1] > k.shape[1] and rows.constant == 1 and not causal:
+    if q.is_cpu and not dropout and q.shape[1] > k.shape[1] and rows.constant == 1 and not causal:
         # The heads that share a key become its queries, so that the keys are read once.
         group = constant_size(m.run, q.shape[1] // k.shape[1])
         q = q.unflatten(1, (k.shape[1], -1)).transpose(1, 2).flatten(0, 1)
-        out = _on_rows(q, k, v, group, m, causal, scale, dropout, four_dims)
+        out = _on_rows(q, k, v, None, group, m, causal, scale, dropout, four_dims)
         out = out.unflatten(0, (m.run.count, -1)).transpose(1, 2).flatten(1, 2)
     else:
-        out = kernels.attention(
+        out = _kernel(q.device, dropout)(
             q,
             k,
             v,
@@ -190,6 +215,7 @@ def _on_rows(
             scale=scale,
             causal=causal,
             dropout_p=dropout,
+            noise=noise if noise is None else noise.view(q.shape[:2]),
             max_q=rows.guarded[1],
             max_k=m.guarded[1],
             first_order=first_order,
@@ -215,7 +241,7 @@ def _is_tiny(q: Tensor, k: Tensor, n: Size, m: Size) -> bool:
 
 
 def _on_one_block(
-    q: Tensor, k: Tensor, v: Tensor, n: Size, m: Size, causal: bool, scale: float, dropout: float
+    q: Tensor, k: Tensor, v: Tensor, n: Size, m: Size, causal: bool, scale: float
 ) -> Tensor:
     """Torch's own op, on examples that are padded with copies of their own last row."""
     columns, _, padding, mask = blocks = grid_of(m.run, (m,)).block(q.dtype)
@@ -228,14 +254,7 @@ def _on_one_block(
     c = c.masked_fill(padding, 0).transpose(1, 2)  # 0 * inf is NaN
     # Under a causal mask, only queries that are padding would see keys that are.
     out = F.scaled_dot_product_attention(
-        a,
-        b,
-        c,
-        None if causal else mask,
-        dropout,
-        causal,
-        scale=scale,
-        enable_gqa=heads > key_heads,
+        a, b, c, None if causal else mask, 0.0, causal, scale=scale, enable_gqa=heads > key_heads
     )
     return out.transpose(1, 2).reshape(count * n.high, *lead, depth).index_select(0, places)
 
@@ -311,7 +330,11 @@ class _Call:
             stack.reserve((rows, columns), q.dtype, heads=1)
             bias = stack.fold(_additive(self.mask, q.dtype), rows, columns)
             pair_offsets = stack.offsets(rows, columns)
-        out = kernels.attention(
+        noise = None
+        if self.dropout:
+            noise = _noise(Frame(stack.run, (*stack.dims, rows, 1)), q.device)
+            noise = stack.fold(noise, rows, 1)[..., 0]
+        out = _kernel(q.device, self.dropout)(
             stack.fold(q, rows, width),
             stack.fold(k, columns, width, heads=heads),
             stack.fold(v, columns, depth, heads=heads),
@@ -322,6 +345,7 @@ class _Call:
             bias=bias,
             pair_offsets=pair_offsets,
             dropout_p=self.dropout,
+            noise=noise,
             max_q=rows.guarded[1],
             max_k=columns.guarded[1],
             first_order=_is_first_order(q),
@@ -356,9 +380,30 @@ class _Call:
 
     def fused(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> Tensor:
         grouped = bool(q.shape[1] != k.shape[1])
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, self.dropout, causal, scale=self.scale, enable_gqa=grouped
+        op = F.scaled_dot_product_attention
+        op = seeded(op, q.device) if self.dropout else op
+        return op(q, k, v, mask, self.dropout, causal, scale=self.scale, enable_gqa=grouped)
+
+    def of_one_example(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, noise: Tensor) -> Tensor:
+        """On plain tensors, with the kernels' dropout."""
+        wide, heads = torch.promote_types(q.dtype, torch.float32), (1, *noise.shape)[-3]
+        k, v = (
+            x if (1, *x.shape)[-3] in (1, heads) else x.repeat_interleave(heads // x.shape[-3], -3)
+            for x in (k, v)
         )
+        scores = (q.to(wide) * self.scale) @ k.to(wide).mT
+        n, m = scores.shape[-2:]
+        factors = kernel_dropout.factors(noise.contiguous(), torch.arange(m), self.dropout, wide)
+        if self.causal:
+            scores = scores.add_(_additive(_triangle(n, m, q.device), wide))
+        if mask is not None:  # a query that sees no key gives zeros
+            bias = _additive(mask, wide).to(wide)
+            blind = (bias == -math.inf).all(-1, keepdim=True)
+            scores, factors = (
+                scores.add_(bias.masked_fill(blind, 0)),
+                factors.masked_fill_(blind, 0),
+            )
+        return ((scores.softmax(-1) * factors) @ v.to(wide)).to(q.dtype)
 
     def by_definition(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """With the weights as a tensor, for ragged widths."""
@@ -372,7 +417,7 @@ class _Call:
         blind = (scores == -math.inf).all(-1, keepdim=True)  # these queries give zeros
         weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
         if self.dropout:
-            weights = weights.like(F.dropout(weights.packed, self.dropout))
+            weights = dropped(weights, self.dropout)
         return matmul(weights, v).to(dtype)
 
     def repeated(self, x: Tensor) -> Tensor:

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nestvmap.batching.layout import batched
+from nestvmap.batching.layout import Frame, batched
 from nestvmap.batching.plan import itself, planned
 from nestvmap.batching.registry import Alias, Op, family
 from nestvmap.batching.tensor import BatchedNested
 from nestvmap.batching.toolkit.checks import require_all
-from nestvmap.batching.toolkit.creation import frame_of, packed_shape
+from nestvmap.batching.toolkit.noise import dropped, uniform
 
 Drop = Callable[[BatchedNested, float], Tensor]
 SELU_FLOOR = -1.7580993408473766  # what alpha dropout puts in place of a dropped value
@@ -52,33 +52,32 @@ def _register(names: str, drop: Drop, ranks: tuple[int, ...] | None = None) -> N
 def _kept(x: BatchedNested, p: float, lead: int) -> BatchedNested:
     """A random mask over the first `lead` dims: 1 keeps the whole slice there, and 0 drops it."""
     require_all(x.ndim >= lead, "there is no dim of channels")
-    frame = frame_of([*x.dims[:lead], *[1] * (x.ndim - lead)])
-    return frame.wrap(x.packed.new_empty(packed_shape(frame)).bernoulli_(1 - p))
+    require_all(x.dtype.is_floating_point, "the input is not of floats")
+    frame = Frame(x.run, [*x.dims[:lead], *[1] * (x.ndim - lead)], [a for a in x.axes if a < lead])
+    return frame.wrap(uniform(frame, torch.float32, x.device).ge_(p).to(x.dtype))
 
 
 def _channels(lead: Callable[[int], int]) -> Drop:
     return lambda x, p: x * (_kept(x, p, lead(x.ndim)) / (1 - p if p < 1 else 1))
 
 
-def _alpha_channels(x: BatchedNested, p: float) -> Tensor:
-    kept = _kept(x, p, 2)
-    if p == 1:
-        return x * kept
-    scale = ((SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5  # restores mean 0 and variance 1
-    return x * (kept * scale) + (1 - kept - p) * (SELU_FLOOR * scale)
+def _alpha(lead: Callable[[int], int]) -> Drop:
+    def drop(x: BatchedNested, p: float) -> Tensor:
+        kept = _kept(x, p, lead(x.ndim))
+        if p == 1:
+            return x * kept
+        scale = ((SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5  # restores mean 0 and variance 1
+        return x * (kept * scale) + (1 - kept - p) * (SELU_FLOOR * scale)
+
+    return drop
 
 
-_register(
-    "F.dropout torch.dropout torch.dropout_", lambda x, p: x.like(torch.dropout(x.packed, p, True))
-)
-_register(
-    "F.alpha_dropout torch.alpha_dropout torch.alpha_dropout_",
-    lambda x, p: x.like(torch.alpha_dropout(x.packed, p, True)),
-)
+_register("F.dropout torch.dropout torch.dropout_", dropped)
+_register("F.alpha_dropout torch.alpha_dropout torch.alpha_dropout_", _alpha(lambda rank: rank))
 _register("F.dropout2d torch.feature_dropout torch.feature_dropout_", _channels(lambda rank: 2))
 _register("F.dropout1d", _channels(lambda rank: rank - 1), ranks=(2, 3))
 _register("F.dropout3d", _channels(lambda rank: rank - 3), ranks=(4, 5))
 _register(
     "F.feature_alpha_dropout torch.feature_alpha_dropout torch.feature_alpha_dropout_",
-    _alpha_channels,
+    _alpha(lambda rank: 2),
 )

@@ -23,6 +23,7 @@ from nestvmap.batching.size import Size, require_same
 from nestvmap.batching.tensor import BatchedNested, is_batched
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import shape_of
+from nestvmap.batching.toolkit.noise import dropped, seeded
 from nestvmap.kernels.thresholds import note_calls
 from nestvmap.kernels.transfer import upload
 
@@ -199,7 +200,8 @@ def _in_stages(
             halves.append(out.index_select(0, schedule.mirror) if backwards else out)
             lasts.append(last)
         data = torch.cat(halves, 1) if bidirectional else out
-        data = F.dropout(data, dropout, train and layer + 1 < num_layers)
+        if dropout and train and layer + 1 < num_layers:
+            data = dropped(x.like(data[schedule.place]), dropout).packed[schedule.row]
     return [data, *map(torch.stack, zip(*lasts))]
 
 
@@ -228,10 +230,13 @@ def recurrent(op: Op) -> Op:
         state = [t.packed.transpose(0, 1) for t in starts]  # (layers, all sequences, width)
         options = (params, has_biases, num_layers, dropout, train, bidirectional)
         own_weights = any(map(is_batched, params))
+        drops = dropout and train and num_layers > 1 and not x.run.traced
+        # On an accelerator the layers stay fused, and draw for the whole pass at once.
+        fused = seeded(op, x.device) if drops else op
 
-        if type(steps) is not Size and not own_weights:
+        if type(steps) is not Size and not (own_weights or (drops and x.packed.is_cpu)):
             state = [t.contiguous() for t in state]
-            packed, *lasts = op(x.packed, state if kind == "lstm" else state[0], *options, True)
+            packed, *lasts = fused(x.packed, state if kind == "lstm" else state[0], *options, True)
             out = x.like(packed)
         else:
             if x.run.traced:
@@ -244,7 +249,7 @@ def recurrent(op: Op) -> Op:
                 results = _in_stages(op, x, schedule, state, stepwise, *options)
             else:
                 data, first = x.packed.index_select(0, schedule.row), state[0]
-                results = op(
+                results = fused(
                     data, schedule.batch_sizes, state if kind == "lstm" else first, *options
                 )
             out = x.like(results[0].index_select(0, schedule.place))

@@ -20,6 +20,15 @@ DRAWS = {
     "bernoulli": lambda x: torch.bernoulli(x / 7),
     "bernoulli_": lambda x: x.clone().bernoulli_(x[0] / 3),
     "bernoulli_ of a number": lambda x: x.clone().bernoulli_(1 / x.shape[0]),
+    "bernoulli of a number": lambda x: x.bernoulli(0.3),
+    "rand in half precision": lambda x: torch.rand(x.shape, dtype=torch.bfloat16),
+    "complex randn": lambda x: torch.view_as_real(torch.randn(x.shape, dtype=torch.complex64)),
+    "random_ of booleans": lambda x: x.bool().random_(),
+    "geometric_": lambda x: x.clone().geometric_(0.3),
+    "cauchy_": lambda x: x.clone().cauchy_(1, 2).atan(),
+    "log_normal_": lambda x: x.clone().log_normal_(0.5, 0.3),
+    "gamma": lambda x: torch.distributions.Gamma(x.sum(0), 2.0).sample(),
+    "binomial": lambda x: torch.binomial(x, x / 7),
     "poisson": torch.poisson,
     "normal": lambda x: torch.normal(x, std=torch.tensor([1.0, 3.0])),
     "normal of a size": lambda x: torch.normal(x.shape[0], 2.0, (3,)),
@@ -67,6 +76,28 @@ def test_different_has_the_loops_distribution(f, examples):
         a, b = (t[:, :, None] * t[:, None] for t in (a, b))
         error = ((a.var(0) + b.var(0)) / len(a)).sqrt()
         assert ((a.mean(0) - b.mean(0)).abs() <= 6 * error + 1e-5).all()
+
+
+@each(DRAWS)
+def test_numbers_do_not_depend_on_the_passes(f):
+    xs, results = [example(n) for n in (3, 6, 6, 4, 3)], []
+    for chunk_size in None, 1, 2:
+        torch.manual_seed(1)
+        out = nestvmap.vmap(f, randomness="different", chunk_size=chunk_size, fallback="error")(xs)
+        results.append((list(out), torch.rand(())))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+@each(
+    {
+        "normal": lambda x: torch.normal(x, x.exp()),
+        "bernoulli": lambda x: x.sigmoid().bernoulli(),
+        "uniform_": lambda x: (x * 1).uniform_(),
+    }
+)
+def test_a_draw_has_a_derivative_of_zero(f):
+    xs = [x.requires_grad_() for x in batch(LENGTHS, 2)]
+    assert not torch.cat(torch.autograd.grad(different(f)(xs).values().sum(), xs)).any()
 
 
 def test_randperm_permutes_each_example():
