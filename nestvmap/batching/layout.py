@@ -69,7 +69,7 @@ def spread(packed: Tensor, kept: tuple[int, ...], grid: Grid) -> Tensor:
         if depth == len(grid.sizes):
             return agree(packed, grid)
         segments = grid.segments(depth, device)
-        few = not grid.run.traced and packed.is_cpu and grid.total <= FEW_ROWS
+        few = grid.run.can_read(packed) and grid.total <= FEW_ROWS
         if few and packed.itemsize > 2:  # in half precision the gradient would add up badly
             return packed.index_select(0, segments.owners(device))
         packed = agree(packed, grid.outer(depth))
@@ -77,7 +77,7 @@ def spread(packed: Tensor, kept: tuple[int, ...], grid: Grid) -> Tensor:
     if kept == (1, 0) and len(grid.sizes) == 2:
         m, n = (size.partition.offsets(device) for size in grid.sizes)
         return kernels.pair_transpose(agree(packed, grid), n, m, grid.offsets(device))
-    if depth < len(grid.sizes) and kept[-1] == len(grid.sizes) - 1 and not grid.run.traced:
+    if depth < len(grid.sizes) and kept[-1] == len(grid.sizes) - 1:
         lines = grid.segments(kept[-1], device).offsets(device)  # whole lines move together
         return copy_runs(packed, grid.line_starts(kept, device), lines, grid.total)
     return packed.index_select(0, grid.project(kept, device))

@@ -111,7 +111,7 @@ def read_size(run: Pass, values: Tensor, bounds: algebra.Bounds = (0, None)) -> 
 def constant_size(run: Pass, k: int) -> Size:
     """A fixed size as a ragged one."""
     if ("constant", k) not in run.cache:
-        alike = [] if run.traced else run.cache.setdefault(("range", k, k), [])
+        alike = run.cache.setdefault(("range", k, k), [])
         if not alike:
             lengths = torch.full((run.count,), k, dtype=torch.int64, device=run.host)
             alike.append(Size(run, Partition(lengths, k * run.count), (k, k)))

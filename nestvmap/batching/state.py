@@ -168,6 +168,10 @@ class Pass:
         """Whether autograd has recorded anything in this pass."""
         raise NotImplementedError
 
+    def can_read(self, tensor: Tensor) -> bool:
+        """Whether the tensor has values, and no device has to be waited for."""
+        return tensor.is_cpu and not self.traced
+
     def require(self, condition: Tensor, reason: str) -> None:
         """The loop raises unless `condition` holds everywhere. Decline, so that it gets to.
 

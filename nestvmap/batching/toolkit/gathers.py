@@ -53,7 +53,7 @@ def in_range(index: Tensor, n: Any, negative: bool = True, reads: bool = False) 
     size = n
     if type(n) is Size:
         n = as_column(number_per_row(n, x.grid, x.device), values.ndim)  # type: ignore[attr-defined]
-    if run.traced or not values.is_cpu or not _within(values, n):
+    if not run.can_read(values) or not _within(values, n):
         if negative:
             values = torch.where(values < 0, values + n, values)
         check = run.require if reads else run.require_or_assert
@@ -89,7 +89,7 @@ def _remember(index: Any, about: Any, value: Any) -> None:
 
 def _key(index: BatchedNested, about: Any) -> tuple[int, ...] | None:
     packed = index.packed
-    if index.run.traced or not packed.is_cpu or _torch.unwrapped(packed) is not packed:
+    if not index.run.can_read(packed) or _torch.unwrapped(packed) is not packed:
         return None
     if not index.axes or packed.dtype != torch.int64 or packed.numel() != packed.shape[0]:
         return None
@@ -110,7 +110,7 @@ def rows_of(x: BatchedNested, index: BatchedNested) -> Tensor:
 
 def as_dense_stack(x: BatchedNested, dim: int) -> Tensor | None:
     """(batch, n, *fixed dims), if `dim` is the one ragged dim and is n in every example."""
-    if x.run.traced or x.axes != (dim,) or (n := x.dims[dim].constant) is None:
+    if x.axes != (dim,) or (n := x.dims[dim].constant) is None:
         return None
     return x.packed.unflatten(0, (x.run.count, n))
 
@@ -166,7 +166,7 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Any:
 def rows_at(x: BatchedNested, rows: Tensor) -> Tensor:
     """On the CPU `index_select` calls a copy for each row that is not contiguous, as in (2, E*)."""
     packed = x.packed
-    if not x.run.traced and packed.is_cpu and packed.ndim == 2 and packed.stride(1) > 1:
+    if x.run.can_read(packed) and packed.ndim == 2 and packed.stride(1) > 1:
         width = packed.shape[1]
         if width <= NARROW:
             return packed.T.gather(1, rows.expand(width, -1)).T

@@ -66,7 +66,7 @@ def _over_rows(f: Op, operands: Sequence[Tensor], ranks: Sequence[int]) -> Any:
     leads = [shape_of(x)[: x.ndim - rank] for x, rank in zip(operands, ranks)]
     frame = _batch_frame(operands, leads)
     # Torch copies a shared operand for each row, and an operand that broadcasts likewise.
-    if not frame.run.traced:
+    if frame.run.budget:
         stacked = math.prod(d for d in frame.dims if type(d) is not Size)
         cores = sum(math.prod(shape_of(x)[len(lead) :]) for x, lead in zip(operands, leads))
         frame.grid.reserve(stacked * cores * operands[0].dtype.itemsize // len(operands))

@@ -209,7 +209,7 @@ def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
         for have, want in zip(shape_of(index), dims[dim:]):
             common_size(have, want)
         whole = index.ndim == x.ndim > 1 and (index.dtype, index.device) == (torch.bool, x.device)
-        if whole and type(index) is BatchedNested and not index.run.traced:
+        if whole and type(index) is BatchedNested:
             return masked_select(x, index)
         if type(index) is BatchedNested or current().traced:
             found: Any = coordinates(batched(index))

@@ -104,7 +104,7 @@ def _to_shared(x: BatchedNested, points: Tensor, p: float, mode: str) -> Batched
 
 def _may_give_nan(x: BatchedNested) -> bool:
     """On the CPU, the largest difference is NaN in `pdist`, where `cdist` passes over a NaN."""
-    return x.packed.is_cpu and not x.run.traced and not bool(x.packed.isfinite().all())
+    return x.run.can_read(x.packed) and not bool(x.packed.isfinite().all())
 
 
 @rule("torch.pdist")

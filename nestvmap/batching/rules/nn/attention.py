@@ -166,7 +166,7 @@ def _hides_no_key(mask: Tensor, k: BatchedNested) -> bool:
     if type(mask) is not BatchedNested or mask.dtype != torch.bool or mask.ndim > k.ndim:
         return False
     fits = mask.dims[-1] is k.dims[-2] and all(map(is_one, mask.dims[:-1]))
-    readable = mask.packed.is_cpu and not (mask.run.traced or _torch.functorch_active())
+    readable = mask.run.can_read(mask.packed) and not _torch.functorch_active()
     return fits and readable and bool(mask.packed.all())
 
 
@@ -231,8 +231,7 @@ def _by_head(packed: Tensor) -> Tensor:
 def _is_tiny(q: Tensor, k: Tensor, n: Size, m: Size) -> bool:
     """Whether starting a kernel takes longer than padding does."""
     return (
-        q.is_cpu
-        and not n.run.traced
+        n.run.can_read(q)
         and 0 < min(q.numel(), k.numel()) <= max(q.numel(), k.numel()) < backend.NUMBA_MIN_ELEMENTS
         and n.run.count * n.high * m.high * q.shape[1:-1].numel() <= CPU.padding_elements
         and n.low > 0 < m.low

@@ -59,7 +59,7 @@ def _input_step(axis: Axis, factor: float | None, corners: bool, dtype: torch.dt
 def _nearest(axis: Axis, factor: float | None, exact: bool, dtype: torch.dtype) -> Tensor:
     source = (axis.place.float() + 0.5 * exact) * _input_step(axis, factor, False, torch.float32)
     taps, run = source.long().minimum(axis.n_in - 1), current()
-    if taps.is_cpu and not run.traced and (exact or dtype == torch.float64):
+    if run.can_read(taps) and (exact or dtype == torch.float64):
         # One CPU kernel works in the input's dtype, and takes half a pixel off before it rounds.
         other = (axis.place.double() + 0.5 * exact) * _input_step(axis, factor, False, dtype)
         other = (other - 0.5).to(dtype) + 0.5 if exact else other
@@ -99,7 +99,7 @@ def _antialiased(
         reach = width * (MODES[mode][0] / 2)
         firsts.append((centre - reach + 0.5).long().clamp(min=0))
         counts.append((centre + reach + 0.5).long().minimum(axis.n_in) - firsts[-1])
-        if centre.is_cpu and not windows.run.traced:  # only rounding can bring this about
+        if windows.run.can_read(centre):  # only rounding can bring this about
             windows.run.decline_unless(counts[-1] > 0, "an output lies beyond the input")
     spans, parts = windows.spans(firsts, counts), []
     for entry, at, centre, width in zip(spans.entries, spans.coordinates, centres, widths):

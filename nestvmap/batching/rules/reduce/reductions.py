@@ -54,7 +54,7 @@ def over_lines(
 ) -> Any:
     """Reduce dims of which some are ragged, with a segment kernel. If it `picks`, none is empty."""
     sizes = [x.dims[d] for d in dims] if picks else []
-    if len(dims) == 1 and x.axes == tuple(dims) and not x.run.traced:
+    if len(dims) == 1 and x.axes == tuple(dims):
         args = x, x.dims[dims[0]], kernel, dims[0] + 1 if keepdim else None
         return Plan(_by_example, args, _left(x, dims, keepdim), (), nonempty=sizes)
     require_nonempty(sizes)

@@ -60,7 +60,7 @@ def variance_rule(op: Op) -> Op:
             spare = (count.values == 0) | (count.values > correction)
             input.run.decline_unless(spare, "the correction reaches a length")
         out, mean = segment_variance(lines.packed, lines.offsets, correction, name[:3] == "std")
-        if name.endswith("mean") and mean.is_cpu and not input.run.traced:
+        if name.endswith("mean") and input.run.can_read(mean):
             # Torch's running mean turns it into NaN or not, depending on where it stands.
             input.run.decline_unless(~mean.isinf(), "a value is infinite")
         if name.endswith("mean"):

@@ -131,7 +131,7 @@ def eye(n: Any, m: Any = None, **options: Any) -> BatchedNested:
     refuse_leaf(options)
     frame, sample = frame_of([n, n if m is None else m]), torch.empty((), **options)
     shape = packed_shape(frame, sample.dtype)
-    if len(frame.axes) == 2 and not frame.run.traced:  # index the ones only
+    if len(frame.axes) == 2:  # index the ones only
         line = positions(smaller(*frame.dims), sample.device)
         rows = frame.grid.locate(line.grid.owners(sample.device), [line.packed] * 2)
         return frame.wrap(sample.new_zeros(shape).index_fill_(0, rows, 1))

@@ -48,7 +48,7 @@ def flip(input: BatchedNested, *which: Any, dims: Any = None) -> BatchedNested:
     named = [dim_from_left(input, d) for d in as_sequence(which, dims)]
     if len(set(named)) < len(named):
         raise Decline("a dim is repeated")
-    innermost = input.axes and named == [input.axes[-1]] and not input.run.traced
+    innermost = input.axes and named == [input.axes[-1]]
     if innermost and not is_large(input.dims, input.device):
         return _flip_lines(input)
     if not all_fixed(input, named) and has_many_rows(input.dims, input.device):

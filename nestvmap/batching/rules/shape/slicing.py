@@ -72,7 +72,7 @@ def _rows(x: BatchedNested, dim: int, start: Any, length: Size, step: Any) -> Te
             first, count, stride = known
             packed = whole[:, first : first + count * stride : stride].flatten(0, 1)
             return wrap(x.run, packed, dims, x.axes)
-    if x.run.traced or type(step) is Size:
+    if type(step) is Size:
         return take_along(x, dim, ramp(start, length, step, device))
     if has_many_rows((length,), device):
         return cropped(x, {dim: (start, length, step)})
@@ -169,7 +169,8 @@ def select(input: Tensor, dim: int, index: Any) -> Any:
     dims = with_dim_replaced(x.dims, dim)
     if type(n) is not Size:
         return view(x, dims, axes_without(x.axes, [dim]), torch.select, x.physical(dim), index)
-    if len(x.axes) > 1 or x.run.traced:
+    # A compiler may read before it asserts, which the general way allows for.
+    if len(x.axes) > 1 or (x.run.traced and not n.guard_at_least(max(index + 1, -index))):
         return take_along(x, dim, _place(index, n, x.device))
     return view(x, dims, (), _row_of_each, n, index)
 
