@@ -215,6 +215,8 @@ class Frame:
         if type(x) is not BatchedNested:
             inside = [a - shift for a in self.axes if a >= shift]
             if all(x.shape[a] == 1 for a in inside):
+                if len(inside) == x.ndim > 0:  # a scalar would promote otherwise
+                    return x.reshape(1)
                 return x.squeeze(inside) if inside else x
             x = batched(x)
         for i, (have, want) in enumerate(zip(x.dims, self.dims[shift:])):

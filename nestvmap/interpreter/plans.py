@@ -34,6 +34,7 @@ RECENT: dict[Any, tuple[Shortcut, ...]] = {}  # by the op, and the form of its f
 MISSES: dict[Any, int] = {}  # by `key_of`
 
 _VALUES = SINGLETONS | {int, float, str, torch.device}
+_COMPARED = frozenset(("packed", "dims", "form", "link"))  # in other ways than by `==`
 _SHARED = frozenset((Tensor, torch.nn.Parameter))
 
 
@@ -124,7 +125,9 @@ def _facts(x: BatchedNested, found: list[Any] | None) -> dict[str, Any]:
         return facts
     link = x.link and (id(x.link.parent), x.link.grad_mode, x.link.detaches, x.link.opaque)
     return facts | {
-        "flags": (x.row_major, x.may_be_operand),
+        "flags": {
+            name: value for name, value in vars(x).items() if name not in _COMPARED and value
+        },
         "identity": [(x is y, x.packed is getattr(y, "packed", y)) for y in found],
         "aliasing": (x.memory, link),
     }

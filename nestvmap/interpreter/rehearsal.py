@@ -61,6 +61,8 @@ def rehearse(
 
     args, kwargs = map_operands(stand_in, _with_tuples((args, kwargs)))
     found = operands((args, kwargs), [])
+    if not torch.overrides.has_torch_function(found):  # a stand-in would answer as a tensor does
+        return None
     run, THREAD.run = THREAD.run, blank
     try:
         plan = _decide(op, rule, *rule.read(args, kwargs))

@@ -60,7 +60,6 @@ _SCOPE = {
     "blank": blank,
     "copysign": math.copysign,
     "form_of": form_of,
-    "has_twin": alias.has_twin,
     "is_control_flow": _torch.is_control_flow,
     "is_grad_enabled": torch.is_grad_enabled,
     "new_tuple": tuple.__new__,
@@ -216,10 +215,10 @@ class _Writer:
         own = all(x.row_major for _, x in self.tensors if type(x) is BatchedNested)
         for v, x in self.tensors:
             if type(x) is not BatchedNested:
-                tests.append(f"not (run.ledger.has_twins and has_twin(run, {v}))")
+                tests.append("not run.ledger.has_twins")
                 if own and self.rule.keeps_order:
                     tests.append(f"{v}.is_contiguous() is {x.is_contiguous()}")
-        return tests
+        return list(dict.fromkeys(tests))
 
     def may_be_operand(self, ndim: int) -> bool:
         return results.may_be_operand(self.op, self.kind, [x for _, x in self.tensors], ndim)

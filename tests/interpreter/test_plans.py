@@ -116,6 +116,28 @@ def test_a_view_from_a_plan_writes_through():
         check(f, batch(lengths, 4))
 
 
+def test_a_shared_tensor_that_has_since_been_written_to():
+    def f(x):
+        y = torch.ones(2)
+        before = [x * y for _ in range(4)]
+        y += x.sum(0)
+        scaled = lambda x: (x + 0) * y
+        return before[-1], x * y, nestvmap.cond(x[0, 0] > 0, scaled, torch.neg, (x,))
+
+    xs = [torch.full((n, 2), k) for n, k in zip(B, (1.0, -2.0, 3.0, 4.0))]
+    check(f, xs, gradients=False)
+
+
+def test_a_shared_vector_of_one_element_promotes_as_a_vector():
+    wide = torch.ones(1, dtype=torch.float64)
+    check(lambda x, y: torch.addcmul(x[:, None], y, wide), batch(A), batch((4, 1, 2)))
+    check(
+        lambda x, y: (x + wide, x[:, None] * y + wide[None], torch.outer(x, y) + wide),
+        batch(A),
+        batch(A),
+    )
+
+
 def test_another_rule_takes_over(monkeypatch):
     check(torch.sin, batch(A))
     monkeypatch.setitem(RULES, torch.sin, dataclasses.replace(RULES[torch.cos]))

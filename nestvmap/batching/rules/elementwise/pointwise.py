@@ -119,7 +119,7 @@ def _fit_and_call(
     values = list(given)
     for place, shape, axes in steps:
         t = values[place]
-        t = t.reshape(shape) if axes is None else t.reshape(t.shape[0], *shape)
+        t = t.reshape(1 if axes is None else t.shape[0], *shape)  # a scalar would promote otherwise
         values[place] = spread(t, (), grid_of(n.run, (n,))) if axes == () and n is not None else t
     count = len(values) - len(names)
     try:

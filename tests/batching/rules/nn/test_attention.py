@@ -220,3 +220,16 @@ def test_causal_attention_with_a_scale_that_is_not_positive(scale, backend):
         grads = [torch.autograd.grad(y.square().sum(), xs) for y in results]
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("lengths", [(3, 1, 4), (3, 1, 4, 300)], ids=["one block", "kernel"])
+def test_one_query_for_grouped_heads(lengths):
+    qs, ks = batch(1, 6, (1,) * len(lengths), 16), batch(1, 2, lengths, 16)
+    check(lambda q, k: attend(q, k, k.cos(), enable_gqa=True), qs, ks)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_padding_turns_no_infinity_into_nan(causal):
+    qs, vs = batch(1, 2, (3, 1, 4), 4), batch(1, 2, (3, 1, 4), 4)
+    vs[1][0, 0, 0, 0], vs[2][0, 1, 0, 1] = torch.inf, torch.nan
+    check(lambda q, v: attend(q, q, v, is_causal=causal), qs, vs, gradients=False)
