@@ -433,6 +433,19 @@ with warnings.catch_warnings(action="ignore"):
     _libraries[0].impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
 
 
+@contextlib.contextmanager
+def pinning() -> Iterator[None]:
+    """Allow `to("cpu", non_blocking=True)`, for which torch wants pinned memory."""
+
+    def to_copy(x: Tensor, dtype=None, device=None, non_blocking=False, **options: Any) -> Tensor:
+        out = torch.empty_like(x, dtype=dtype, device=device or x.device)
+        return out.copy_(x, non_blocking)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_to_copy", to_copy, "PrivateUse1")
+        yield
+
+
 # nestvmap on it.
 
 _as_mps = False

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import kernels
+from nestvmap.batching import budget
 from nestvmap.kernels import backend
 from nestvmap.kernels.thresholds import ACCELERATOR
 
@@ -120,6 +121,86 @@ def test_padded_attention_without_triton(lengths, hidden, monkeypatch):
 def test_dense_attention_stays_within_cudas_grid():
     xs = batch((30_000, 36_000), 1, 2, 2)
     check(lambda x: F.scaled_dot_product_attention(x, x, x), xs, gradients=False)
+
+
+def wide(x):
+    """Keeps many buffers that are each within the budget."""
+    try:
+        return sum([(x * k).sin() for k in range(40)]).sum(0)
+    except torch.OutOfMemoryError:
+        return x.new_zeros(64)
+
+
+def test_the_budget_follows_the_free_memory():
+    with device.card(64 << 20):
+        empty = budget.bytes_for(device.DEVICE)
+        held = torch.empty(57 << 20, dtype=torch.uint8)
+        assert (empty, budget.bytes_for(held.device)) == (2 << 20, 1 << 18)
+        # A recomputation has to take the same passes.
+        inside = lambda x: x * budget.bytes_for(x.device)
+        for reentrant in (False, True):
+            x = torch.ones((), requires_grad=True)
+            (y := checkpoint(inside, x, use_reentrant=reentrant)).backward()
+            assert y == x.grad == 1 << 20
+
+
+@pytest.mark.parametrize(
+    "f", [wide, lambda x: nestvmap.cond(x[0, 0] > -2, wide, lambda x: x.sum(0), (x,))]
+)
+def test_a_pass_that_runs_out_of_memory_goes_on_with_fewer_examples(f):
+    xs = batch((30, 31, 32, 33) * 4, 64)
+    with torch.no_grad(), device.card(4 << 20):
+        report = nestvmap.explain(f, fallback="error")(xs)
+        check(f, xs, split="warn", gradients=False)
+    assert "ran out of memory" in str(report)
+
+
+def test_an_example_that_does_not_fit_alone_fails_as_in_the_loop():
+    xs = batch((3, 4000, 5), 64)
+    with torch.no_grad(), device.card(24 << 20):
+        check(wide, xs, split="warn", gradients=False)
+        with pytest.raises(torch.OutOfMemoryError):
+            nestvmap.vmap(lambda x: x.repeat(1, 100).sum())(xs)
+
+
+def test_the_graph_of_a_pass_does_not_keep_the_examples_that_it_dropped():
+    def f(x):
+        return x.sin().sin().sin().sin().repeat(1, 16).sum()
+
+    xs = [x.requires_grad_() for x in batch((400, 401) * 10, 64)]
+    used = []
+    for call in (lambda: [f(x) for x in xs], lambda: nestvmap.vmap(f)(xs)):
+        with device.card(128 << 20) as card:
+            out = call()
+            used.append(card.used)
+        del out
+    assert used[1] < 1.5 * used[0]
+
+
+@pytest.mark.parametrize("options", [{"chunk_size": 2}, {}])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, s: x.sum().to("cpu", non_blocking=True),
+        lambda x, s: (x.to("cpu", None, True), x * 2 if x.shape[0] > 2 else x)[0],
+        lambda x, s: s.to("cpu", non_blocking=True),
+        lambda x, s: torch.as_tensor(x.cpu().numpy()).sum().to(s.device).to("cpu", None, True),
+        lambda x, s: torch.empty((), device="cpu").copy_(x.sum(), non_blocking=True),
+    ],
+)
+def test_a_download_that_does_not_block(f, options):
+    xs, shared = batch(NON_EMPTY, 2), torch.randn(2)
+    with device.pinning():
+        got = nestvmap.vmap(f, (0, None), fallback="allow", split="allow", **options)(xs, shared)
+        want = [f(x, shared) for x in xs]
+    torch.sim.synchronize()
+    torch.testing.assert_close(list(got), want)
+
+
+def test_the_device_notices_an_op_that_mps_lacks():
+    scope = {"__name__": "nestvmap.kernels.new"}
+    with pytest.raises(AssertionError, match=r"no kernel for .*mode"), device.as_mps():
+        eval(compile("x.mode()", "new.py", "eval"), scope | {"x": torch.ones(2)})
 
 
 def test_autocast_of_an_unknown_device_leaves_other_ops_batched():

@@ -20,19 +20,21 @@ from nestvmap.kernels import backend
 ROOT = Path(__file__).parent.parent
 
 
-def simulated(*arguments):
+def simulated(device, *arguments):
     """The simulated device claims torch's one spare back end, so it gets a process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--device=sim"]
-    done = subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(
+        [*command, f"--device={device}"], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_what_programs_cost_on_the_simulated_device():
-    simulated("tests/on_device.py")
+    simulated("sim", "tests/on_device.py")
 
 
 def test_a_sample_of_the_rule_tests_on_the_simulated_device():
-    simulated("--every=40", "tests/batching/rules")
+    simulated("sim-mps", "--every=40", "tests/batching/rules")
 
 
 def test_the_tests_that_a_device_leaves_out_exist():

@@ -29,5 +29,6 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: scripts/run -m pytest -n 2 --device=sim-mps tests/batching/rules
+      - run: scripts/run -m pytest -n 2 --device=sim tests/batching/rules
+      - run: scripts/run -m pytest -n 2 --device=sim-mps --every=8 tests/batching/rules
       - run: scripts/run benchmarks/gpu.py --tiny

@@ -230,8 +230,12 @@ def vmap_level(count: Any, randomness: str) -> Iterator[int]:
 
 def is_control_flow(error: BaseException) -> bool:
     """Whether an exception says nothing about the op that it interrupted, so a retry is wrong."""
-    checkpointing = type(error).__module__ == "torch.utils.checkpoint"  # it stops early by raising
-    return checkpointing or is_out_of_memory(error)
+    return stops_checkpoint(error) or is_out_of_memory(error)
+
+
+def stops_checkpoint(error: BaseException) -> bool:
+    """A checkpoint ends its recomputation early by raising."""
+    return type(error).__module__ == "torch.utils.checkpoint"
 
 
 # Only the caching allocators of CUDA and XPU raise a type of their own.
@@ -315,6 +319,15 @@ def outside_checkpoints() -> contextlib.AbstractContextManager[Any]:
     if not name.startswith(("_checkpoint_hook.", "_recomputation_hook.")):
         return _NOTHING
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+
+
+_graph_task = private("torch._C._current_graph_task_id", Feature.NONE, int)
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be within a checkpoint of either kind, or within its recomputation."""
+    in_function = not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or is_checkpoint_hook(saved_tensor_hook()) or _graph_task() != -1
 
 
 def end_checkpoints(error: BaseException) -> None:

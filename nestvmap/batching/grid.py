@@ -53,7 +53,7 @@ class Grid:
         run = self.run
         if not run.budget or run.count == 1 or self.total * row_bytes <= run.budget * budget.SLACK:
             return
-        allowed = max(budget.allowance(run.budget, run.ops, run.records()), shared)
+        allowed = max(budget.allowance(run.budget, run.device, run.ops, run.records()), shared)
         if (excess := self.total * row_bytes / allowed) > budget.SLACK:
             with _torch.lasting():
                 fit = int((self.offsets(run.host)[1:] <= int(allowed // row_bytes)).sum())

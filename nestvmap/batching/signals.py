@@ -64,6 +64,13 @@ class Rerun(Signal):
         self.spoils = spoils
 
 
+class Exhausted(Rerun):
+    """An allocation has failed. Narrowing frees little, so fewer examples start afresh."""
+
+    def __init__(self) -> None:
+        super().__init__(LoopOnly.EXCEPTION, "it ran out of memory", may_fail=True)
+
+
 class Stop(Signal):
     """Under torch.compile: the call would end with this error."""
 

@@ -19,7 +19,7 @@ from nestvmap.batching import budget
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import policy
 from nestvmap.batching.reasons import LoopOnly
-from nestvmap.batching.signals import Rerun, Shrink, Split
+from nestvmap.batching.signals import Exhausted, Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.streams import Streams
 from nestvmap.call import loop, outputs, writeback
@@ -147,6 +147,8 @@ class Call:
         heap.keep_freed_memory()
         unlimited = recorder.split == "error" or together
         self._sizer = None if unlimited else Sizer(budget.bytes_for(device))
+        # A checkpoint would recompute in other passes, with other draws.
+        self._guard.retries = not unlimited and not _torch.may_be_recomputed()
         if not _torch.ORDINARY.issuperset(map(type, samples)):
             self._restart(0, Rerun(LoopOnly.SUBCLASS, "vmap"))
         elif too_large := self._watch.snapshot.route.too_large:
@@ -340,6 +342,12 @@ class Call:
                 watch.take_back(run)
                 self._run_first(Task(task.indices), guarded=finished is None)
                 return self._after_change(task.indices[0], change)
+            case Loop(Exhausted(), to_the_end=False):
+                watch.take_back(run)
+                assert self._sizer is not None
+                self._sizer.halve(task.group, run.indices)
+                self._recorder.postponed("they ran out of memory together", run.spoiled.line)  # type: ignore[union-attr]
+                return self._schedule.add(replace(task, plain=len(task.indices) == 1))
             case Loop(reason, to_the_end=False):
                 watch.take_back(run)
                 self._schedule.add(Task(run.indices, task.group, True, reason))

@@ -21,7 +21,7 @@ from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.call.inputs import Mapped, nested_under_transform
 from nestvmap.errors import RaggedShapeError
-from nestvmap.kernels.transfer import upload
+from nestvmap.kernels.transfer import await_downloads, upload
 from nestvmap.nested import Jagged, Partition, pack
 from nestvmap.nested.packing import differing_axes
 from nestvmap.nested.partition import from_array
@@ -226,6 +226,8 @@ class Singles:
 
     def stack(self, device: torch.device, packed: bool) -> Results:
         """As one group's. Unless `packed`, large ones stay apart, for `merge` to copy only once."""
+        leaves = (x.leaves if type(x) is Results else [Leaf(x, None, "")] for x in self._outs)
+        await_downloads((leaf.value for each in leaves for leaf in each), device)
         outs = [
             x.leaves[0].value if type(x) is Results and x.forms == _ONE_TENSOR else x
             for x in self._outs

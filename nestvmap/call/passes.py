@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +15,7 @@ from nestvmap.batching.memory import alias
 from nestvmap.batching.narrowing import as_index
 from nestvmap.batching.number import exact
 from nestvmap.batching.reasons import LoopOnly
-from nestvmap.batching.signals import Rerun, Signal
+from nestvmap.batching.signals import Exhausted, Rerun, Signal
 from nestvmap.batching.size import make_number
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
@@ -25,6 +26,7 @@ from nestvmap.call.watch import Watch
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter.ladder import describe
 from nestvmap.interpreter.run import Run
+from nestvmap.kernels.transfer import await_downloads
 from nestvmap.nested import Jagged
 from nestvmap.python.numbers import items
 from nestvmap.python.numbers.lender import Lender
@@ -81,9 +83,11 @@ def run_pass(
             out = call(arguments)
     except (Exception, Signal) as error:
         _torch.end_checkpoints(error)
-        if _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
+        if run.guard.retries and _torch.is_out_of_memory(error):
+            run.spoil(Exhausted())
+        elif _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
             raise
-        if isinstance(error, Exception):
+        elif isinstance(error, Exception):
             signal = Rerun(LoopOnly.EXCEPTION, describe(error), may_fail=True)
             signal.line = user_line(error.__traceback__)
             signal.__cause__ = error if run.recorder.fallback == "error" else None
@@ -97,7 +101,7 @@ def run_pass(
             run.spoil(Rerun(LoopOnly.GENERATOR))
     if run.spoiled is None:
         # If the function has turned gradients on, its results keep their history.
-        with torch.set_grad_enabled(run.context.may_record):
+        with torch.set_grad_enabled(run.context.may_record), contextlib.suppress(Exhausted):
             finished = run.apply(_leave, group, given, out, out_dims, watch)
     plain, change = run.plain, watch.after_pass(run, given)
     if finished is not None and run.plain and not plain:  # which has made the first one's writes
@@ -131,6 +135,7 @@ def _leave(
     run: Run, group: Group, given: edits.Given, out: Any, out_dims: Any, watch: Watch
 ) -> Finished:
     results = outputs.flatten(out, out_dims, run.indices)
+    await_downloads((leaf.value for leaf in results.leaves), run.device)
     for leaf in results.leaves:
         if run.plain:
             leaf.value = run.real(leaf.value)

@@ -78,6 +78,11 @@ class Sizer:
         if signal.ragged_dims > 1:
             self.grids.add(power)
 
+    def halve(self, group: Group, indices: Sequence[int]) -> None:
+        """These examples have run out of memory together."""
+        room = sum(map(group.example_bytes.__getitem__, indices)) / 2
+        self.room[1] = min(room, self.room.get(1, room))
+
     def review(self, group: Group, run: Pass, calls: int) -> None:
         """A pass has ended, whose rules made this many calls for single examples or groups."""
         if run.weights * WEIGHTS_SHARE > self.base:

@@ -85,6 +85,7 @@ class Guard(TorchFunctionMode):
         self.inputs: list[Earlier] = []  # the writes of the call to examples' own tensors
         self.shared: list[Earlier] = []  # those of this pass or example to other old tensors
         self.statistics: list[Earlier] = []  # those of a BatchNorm over the whole batch
+        self.retries = False  # a pass that runs out of memory starts again with fewer examples
         self.normalised = False  # there has been such a BatchNorm
         self.failure: tuple[int, Op, list[Any]] | None = None  # an exception's id, op and shapes
 

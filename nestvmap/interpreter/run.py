@@ -25,7 +25,7 @@ from nestvmap.batching.memory.unwrap import Doubts, unwrap_all
 from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, name_of, resolve
-from nestvmap.batching.signals import Rerun, Shrink, Signal, Split
+from nestvmap.batching.signals import Exhausted, Rerun, Shrink, Signal, Split
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import CLOSED, OP, PAUSED, THREAD, USER, Fact, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, map_operands, operands
@@ -249,14 +249,21 @@ class Run(Dispatcher):
                 out = function(*args)
                 if self.signal is None:
                     return out
-            except (Signal, Exception):  # C++ may have turned the signal into anything
+            except (Signal, Exception) as error:  # C++ may have turned the signal into anything
                 if self.signal is None:
+                    self.survive(error)
                     raise
             finally:
                 self.phase = before
             signal, self.signal = self.signal, None
             signal.__traceback__ = signal.__context__ = None  # frames hold buffers
             self.answer(signal)
+
+    def survive(self, error: BaseException) -> None:
+        """End the pass if it has run out of memory, before the function's handlers can see that."""
+        if self.guard.retries and _torch.is_out_of_memory(error):
+            error.__traceback__ = None  # frames hold buffers
+            self.give_up(Exhausted())
 
     def abort(self, signal: Signal) -> NoReturn:
         signal.line = user_line()
@@ -309,11 +316,14 @@ class Run(Dispatcher):
                 elif isinstance(signal, Shrink):
                     self.recorder.postponed(str(signal), signal.line)
                     keep = 1 if signal.keep < self._fewest else signal.keep
+                    if self._holds_the_dropped():
+                        self.note(Fact.TAINTED)
                     self._drop(signal, range(keep), [range(keep, self.count)])
                 else:
                     assert isinstance(signal, Rerun) and not self.plain
                     self._become_plain(signal)
         except Exception as error:  # only some values have been narrowed, so no handler may go on
+            self.survive(error)
             failure = Rerun(LoopOnly.EXCEPTION, f"{error!r} while it dropped examples")
             self.give_up(failure)
 
@@ -325,6 +335,11 @@ class Run(Dispatcher):
             self.note(Fact.TAINTED)
         self.narrow_to(kept)
         self._tried = _autograd.next_node_number()
+
+    def _holds_the_dropped(self) -> bool:
+        """Whether its graph would keep a device's memory for examples that run again."""
+        wasted = self.device.type != "cpu" and self.records() and not self.tape.draws
+        return wasted and self.guard.watch.reversible
 
     def _may_taint(self) -> bool:
         if self._tried >= _autograd.next_node_number():

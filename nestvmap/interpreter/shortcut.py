@@ -60,8 +60,8 @@ _SCOPE = {
     "blank": blank,
     "copysign": math.copysign,
     "form_of": form_of,
-    "is_control_flow": _torch.is_control_flow,
     "is_grad_enabled": torch.is_grad_enabled,
+    "stops_checkpoint": _torch.stops_checkpoint,
     "new_tuple": tuple.__new__,
     "ref": weakref.ref,
 }
@@ -79,7 +79,7 @@ def write(op: Op, rule: Rule, call: Any, plan: Plan, stand_ins: list[Any], out: 
         "  try:",
         *(f"    {line}" for line in tried),
         "  except Exception as error:",  # the ladder will say what is wrong
-        "    if is_control_flow(error): raise",
+        "    if stops_checkpoint(error): raise",
         "    return None",
         *(f"  {line}" for line in writer.wrapping(out)),
     ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +43,28 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     if device.type != _MPS:
         return values.to(device, non_blocking=values.is_cpu)
     return (values.float() if values.dtype == torch.float64 else values).to(device)
+
+
+def await_downloads(values: Iterable[Any], device: torch.device) -> None:
+    """Call before copying results, since `to("cpu", non_blocking=True)` may still be filling some.
+
+    If the call's `device` is the CPU, the function may have used the accelerator all the same.
+    """
+    if own := device.type == "cpu":
+        if (accelerator := _accelerator()) is None or not _is_in_use(accelerator):
+            return
+        device = accelerator
+    on_host = (x for x in values if type(x) is Tensor and x.is_cpu)
+    if any(not own or device.type == _MPS or x.is_pinned() for x in on_host):
+        torch.empty(1, device=device).to("cpu")  # this copy blocks, and comes after the others
+
+
+_accelerator = functools.cache(torch.accelerator.current_accelerator)
+
+
+def _is_in_use(device: torch.device) -> bool:
+    module = torch.get_device_module(device)
+    return module.current_allocated_memory() > 0 if device.type == _MPS else module.is_initialized()
 
 
 def remember_lengths(offsets: Tensor, lengths: Callable[[], Tensor]) -> None:

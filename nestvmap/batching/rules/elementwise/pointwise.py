@@ -21,7 +21,7 @@ from nestvmap.batching.toolkit.dims import is_one, shape_of
 from nestvmap.batching.toolkit.dtypes import HALF, is_inexact
 from nestvmap.batching.toolkit.literals import require_fits
 from nestvmap.batching.toolkit.per_example import is_large, moved
-from nestvmap.kernels.transfer import upload
+from nestvmap.kernels.transfer import await_downloads, upload
 
 CPU = torch.device("cpu")
 # In half precision, torch rounds a scalar operand first. The exceptions are the second operand of
@@ -322,11 +322,15 @@ def conversion(op: Op) -> Op:
     def apply(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("memory_format", None)
         named = any(isinstance(a, Tensor) for a in kwargs.values())
-        if type(input) is BatchedNested and op is not Tensor.type and not named:
+        # Narrowing would read a download that has not finished.
+        waits = input.device.type != "cpu" and any(a is True for a in (*args, *kwargs.values()))
+        if type(input) is BatchedNested and op is not Tensor.type and not (named or waits):
             call = partial(op, **kwargs) if kwargs else op
             return view(input, input.dims, input.axes, call, *args)
         args, kwargs = map_operands(packed_of, (args, kwargs))  # only their dtype and device count
         out = op(packed_of(input), *args, **kwargs)
+        if waits:
+            await_downloads([out], input.device)
         if type(input) is not BatchedNested or not isinstance(out, Tensor):
             return out
         return input if out is input.packed else input.like(out)
