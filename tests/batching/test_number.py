@@ -12,7 +12,6 @@ import logging
 import statistics
 import struct
 import warnings
-import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -26,6 +25,7 @@ from torch.testing import assert_close
 
 import nestvmap
 from nestvmap import explain, vmap
+from nestvmap.batching.tensor import is_batched
 
 LOG = logging.getLogger("test_number")
 USES = {
@@ -198,21 +198,16 @@ def test_a_failed_assertion_has_the_examples_own_text():
 
 @pytest.mark.parametrize("maxsize", [None, 2])
 def test_a_size_is_the_key_of_an_lru_cache(maxsize):
-    buffers = []
-
     @functools.lru_cache(maxsize)
     def table(shape, scale=1):
-        made = torch.arange(shape[0]).sin() * scale
-        buffers.append(weakref.ref(getattr(made, "packed", made)))
-        return made
+        return torch.arange(shape[0]).sin() * scale
 
     f = lambda x: x * table(x.shape) + table(x.shape) + table((3,), scale=x.shape[0]).sum()
     own = table((9,))
     for xs in (batch(NON_EMPTY), batch(NON_EMPTY[::-1])):
-        del buffers[:]
         report = explain(f, fallback="error", split="error")(xs)
-        gc.collect()
-        assert report.passes == 1 and [ref() for ref in buffers] == [None, None]
+        held = torch.utils._pytree.tree_leaves(gc.get_referents(table))
+        assert report.passes == 1 and not any(is_batched(x) and vars(x) for x in held)
         assert_close(list(report.result), [f(x) for x in xs])
     assert maxsize or table((9,)) is own
 
@@ -231,16 +226,10 @@ def test_torchs_helpers_for_symbols_stay_batched(f):
 
 
 def test_torch_gets_the_real_size_where_it_bypasses_the_mode():
-    ends = []
-
-    def f(x):
-        y = torch.ones_like(torch.FloatTensor(x.shape[0], 3)) + torch.LongTensor([x.shape[0]])
-        ends.append(None)
-        return y
-
+    f = lambda x: torch.ones_like(torch.FloatTensor(x.shape[0], 3)) + torch.LongTensor([x.shape[0]])
     xs = batch((2, 3, 2))
-    report = explain(f)(xs)
-    assert len(ends) == report.passes == 2
+    report = explain(f, fallback="error")(xs)
+    assert report.passes == 2
     assert_close(list(report.result), [f(x) for x in xs])
 
 
