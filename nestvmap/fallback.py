@@ -13,7 +13,7 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.layout import to_fixed, to_ragged
 from nestvmap.batching.memory import alias
-from nestvmap.batching.number import Number
+from nestvmap.batching.number import PYTHON, Number
 from nestvmap.batching.randomness import Rewind
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import Op, name_of
@@ -119,6 +119,8 @@ def unbind_compute_rebind(run: Pass, op: Op, call: Call, draws: bool, alone: boo
                     aliased[id(x)] = x
     if errors:
         everywhere = not results and len(set(map(type, errors))) == 1
+        if everywhere and len(set(map(str, errors))) > 1 and PYTHON.lender is not None:
+            everywhere = not PYTHON.lender.may_read_error()
         del errors[everywhere:]  # their tracebacks hold this frame
         if everywhere:
             raise errors.pop()  # every example raises here, so the user's handlers may see it

@@ -131,6 +131,7 @@ class BatchedNested(Tensor):
         return iter(self.unbind(0))
 
 
+BatchedNested.__name__ = "Tensor"  # for the messages of Python's own errors
 OWN_ATTRIBUTES = frozenset((*vars(BatchedNested), *BatchedNested.__annotations__))
 
 

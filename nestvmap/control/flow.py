@@ -18,7 +18,7 @@ from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import narrowing
 from nestvmap.batching.layout import batched, to_fixed
 from nestvmap.batching.memory import alias
-from nestvmap.batching.number import Number
+from nestvmap.batching.number import PYTHON, Flag, Number
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
@@ -342,6 +342,9 @@ def _merged(run: Run, parts: list[Part]) -> Any:
     merged = run.apply(carried.merge, parts)
     if len(run.batch.numbers) != known:
         run.note_read()
+        has_flag = Flag in map(type, run.batch.numbers[known:])
+        if has_flag and PYTHON.lender is not None and PYTHON.lender.survey.compares_bools:
+            run.spoil(Rerun(LoopOnly.BYPASS, "bool"))
     return merged
 
 

@@ -109,7 +109,7 @@ def _vars(x: Any) -> Any:
 def _without_ours(x: Any, name: str) -> Any:
     """`x`, or if the attribute is one that only its stand-in could have, a thing that lacks it."""
     if type(x) in NUMBERS:
-        return x if hasattr(x.kind, name) else x.kind()
+        return x if hasattr(x.kind(), name) else x.kind()
     return object() if type(x) is BatchedNested and name in sites.OUR_ATTRIBUTES else x
 
 

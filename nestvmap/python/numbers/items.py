@@ -49,10 +49,10 @@ def introduce(x: BatchedNested, items: Sequence[Tensor], mentioned: frozenset[st
             needs_loop(x.run, "class")
         vars(x)["__class__"] = kinds[0]
     for name in set().union(*filter(None, map(vars, items))):
-        if name in OWN_ATTRIBUTES or hasattr(Tensor, name):
-            if name in mentioned:
-                needs_loop(x.run, f"attribute `{name}`")
-        elif name not in vars(BatchedNested):
+        taken = name in OWN_ATTRIBUTES or hasattr(Tensor, name)
+        if (taken and name in mentioned) or ("__dict__" in mentioned and name[:1] != "_"):
+            needs_loop(x.run, f"attribute `{name}`")
+        elif not (taken or name in vars(BatchedNested)):
             setattr(BatchedNested, name, _Attribute(name))
 
 

@@ -137,6 +137,10 @@ class Lender:
         kept = not self.survey.compares or self.run.repeating or sites.keeps_disguise(frame)
         return flag if kept else flag.item(Divergence.SIZE_CONDITION)
 
+    def may_read_error(self) -> bool:
+        """Whether the user's code could see the message of an error that an op raises now."""
+        return sites.may_read_error(sites.caller())
+
     def in_op(self, run: Pass) -> bool:
         return run.busy
 

@@ -11,6 +11,7 @@ import itertools
 import logging
 import sys
 import types
+import typing
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -48,6 +49,7 @@ _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescript
 _OF_NUMBERS = {*dir(Size), *dir(Real), *Size.__annotations__, *Number.__annotations__} - {*dir(int)}
 OUR_ATTRIBUTES = OWN_ATTRIBUTES - {*dir(Tensor)}
 _MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
+_READERS = frozenset(("exc_info", "exception", "format_exc"))
 _CACHE = type(functools.cache(id))
 
 
@@ -135,6 +137,19 @@ def _may_be_read(frame: FrameType | None) -> bool:
             flow = flow_of(frame.f_code)
             starts = (i for i, step in enumerate(flow.steps) if step.name == "PUSH_EXC_INFO")
             if not flow.known or not all(_only_cleans_up(flow, i) for i in starts):
+                return True
+        frame = frame.f_back
+    return False
+
+
+def may_read_error(frame: FrameType | None) -> bool:
+    """The same, but a plain `except E:` with no `as` counts only if its code calls a reader."""
+    while frame is not None and not is_entry(frame):
+        code = frame.f_code
+        if code.co_exceptiontable and package(frame) not in ("torch", "nestvmap"):
+            names = [step.name for step in flow_of(code).steps if step.name != "NOT_TAKEN"]
+            binds = any(a in _MATCHES and b != "POP_TOP" for a, b in zip(names, names[2:]))
+            if binds or _READERS.intersection(code.co_names) or not is_listed(code):
                 return True
         frame = frame.f_back
     return False
@@ -230,7 +245,22 @@ def _identity_tests(code: CodeType) -> list[list[Slot]]:
 
 
 def may_compare(code: CodeType) -> bool:
-    return "IS_OP" in names_in(code) or not is_listed(code)
+    return "IS_OP" in names_in(code) or "is_" in code.co_names or not is_listed(code)
+
+
+def compares_bools(code: CodeType) -> bool:
+    """Whether code may have `is True` or `is False`."""
+    operands = (i for test in _identity_tests(code) for slot in test for i in slot)
+    return not is_listed(code) or any(type(flow_of(code).steps[i].value) is bool for i in operands)
+
+
+def passes_on(flow: Flow, i: int, frame: FrameType) -> bool:
+    """Whether the class that step `i` loads may go to code that calls it."""
+    for user in flow.ends(i):
+        tests = among(flow.called(user, frame), (isinstance, issubclass, typing.cast))
+        if flow.steps[user].name in CALLS and not (tests or flow.callee(user) == Path(i)):
+            return True
+    return False
 
 
 def compares_objects(code: CodeType, scope: dict[str, Any]) -> bool:
@@ -270,7 +300,8 @@ def _is_size(flow: Flow, slot: Slot, seen: set[int]) -> bool:
     for i in slot - seen:
         seen.add(i)
         name, value = flow.steps[i][:2]
-        sources = flow.inputs[i][:1] if name.startswith(("BINARY_", "UNPACK_")) else []
+        picks = name.startswith("UNPACK_") or _is_subscript(flow.steps[i])
+        sources = flow.inputs[i][:1] if picks else []
         if name.startswith("LOAD_FAST"):
             stores = (j for j, step in enumerate(flow.steps) if step[:2] == ("STORE_FAST", value))
             sources = [flow.inputs[j][0] for j in stores]
@@ -314,8 +345,14 @@ def has_bare_except(code: CodeType) -> bool:
 
 def probes_a_number(code: CodeType) -> bool:
     """Whether code may try an attribute that a per-example number has and an int lacks."""
-    tried = _OF_NUMBERS.intersection(code.co_names) - {"item"}  # which gives the number itself
-    return "AttributeError" in code.co_names and bool(tried)
+    tried = _OF_NUMBERS.intersection(code.co_names)
+    if "AttributeError" in code.co_names and tried - {"item"}:  # which gives the number itself
+        return True
+    if not tried or _SIZES.isdisjoint(code.co_names):
+        return False
+    flow = flow_of(code)
+    asked = (i for i, x in enumerate(flow.steps) if x.name in ATTRIBUTES and x.value in tried)
+    return any(_is_size(flow, flow.inputs[i][0], set()) for i in asked)
 
 
 def asks_in_vain(code: CodeType, name: str) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import itertools
 import sys
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from types import CodeType, FrameType
 from typing import Any
 
@@ -46,7 +47,7 @@ class Load(enum.Enum):
     CALL = "it will call a function that has a twin"
     HANDLER = "it may be about to swallow an error"
     BLIND = "it could tell a stand-in from a real number unseen"
-    UNKNOWN = "it could tell any stand-in, as its bytecode is not known"
+    UNKNOWN = "it could tell any stand-in, in a way that cannot be followed"
 
 
 class Callee:
@@ -165,13 +166,18 @@ class Survey:
 
     @functools.cached_property
     def compares_objects(self) -> bool:
-        """Whether it may use `is` on an item and some other object. No large library has both."""
-        return any(
-            sites.compares_objects(each, scope)
-            for code, scope in self._functions
-            if id(scope) == self._home or package(scope.get("__name__")) not in self._large
-            for each in codes_in(code)
-        )
+        """Whether it may use `is` on an item and some other object."""
+        return any(itertools.starmap(sites.compares_objects, self._own_code()))
+
+    @functools.cached_property
+    def compares_bools(self) -> bool:
+        return any(sites.compares_bools(code) for code, _ in self._own_code())
+
+    def _own_code(self) -> Iterator[tuple[CodeType, Scope]]:
+        """That of no large library, as those use `is` on their options and their own objects."""
+        for code, scope in self._functions:
+            if id(scope) == self._home or package(scope.get("__name__")) not in self._large:
+                yield from ((each, scope) for each in codes_in(code))
 
 
 def _load(frame: FrameType, name: str) -> tuple[Load, Any]:
@@ -189,6 +195,8 @@ def _load(frame: FrameType, name: str) -> tuple[Load, Any]:
         return Load.OTHER, None
     if gets_twin(flow, i, frame):
         return Load.CALL, name
+    if look_up(scope, name) is type and sites.passes_on(flow, i, frame):
+        return Load.UNKNOWN, name
     return Load.HANDLER if name in handled else Load.OTHER, name
 
 

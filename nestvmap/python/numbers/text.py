@@ -145,14 +145,20 @@ def _tensor_repr(x: BatchedNested) -> str:
     return _describe(x) if type(x) is BatchedNested else repr(x)
 
 
-@rule("Tensor.__format__")
-def _tensor_format(input: BatchedNested, spec: str) -> str:
-    shown = not input.run.traced and sites.only_shows(sites.caller("torch"))
-    if not input.ndim:
-        return format(Shown(scalars(input)) if shown else input.item(), spec)
-    if spec or not (shown or input.run.traced):
+@rule("Tensor.__repr__")
+def _twin_repr(input: BatchedNested, tensor_contents: None = None) -> str:
+    """For a plain tensor that a per-example value has been written to."""
+    if not (input.run.traced or sites.only_shows(sites.caller("torch"))):
         input.run.abort(_needs_loop(input))
     return _describe(input)
+
+
+@rule("Tensor.__format__")
+def _tensor_format(input: BatchedNested, spec: str) -> str:
+    if input.ndim:
+        return format(_twin_repr(input), spec)
+    shown = not input.run.traced and sites.only_shows(sites.caller("torch"))
+    return format(Shown(scalars(input)) if shown else input.item(), spec)
 
 
 for _kind, _methods in {

@@ -5,8 +5,10 @@ import collections
 import contextlib
 import cProfile
 import dis
+import functools
 import json
 import math
+import operator
 import sys
 import threading
 from decimal import Decimal
@@ -58,6 +60,19 @@ def matches(x):
     return "short"
 
 
+def written_to(x):
+    pair = torch.zeros(2)
+    pair[0] = x.sum()
+    return str(pair)
+
+
+def message(action):
+    try:
+        action()
+    except Exception as error:
+        return str(error)
+
+
 def same_length(x):
     n = len(x)
     return n is x[:3].shape[0]
@@ -71,6 +86,11 @@ def same_length(x):
         lambda x: (lambda: (x.shape[0] > 2) & True)() is True,
         lambda x: [x.sum().item() > 9][0] is True,
         matches,
+        written_to,
+        lambda x: nestvmap.cond(len(x) > 2, lambda: True, lambda: False) is True,
+        lambda x: operator.is_(len(x) > 2, True),
+        lambda x: (functools.partial(type)(len(x)), getattr(len(x), "__dict__", None)),
+        lambda x: [message(lambda: x.view(7)), message(lambda: x.nothing), message(x)],
         same_length,
         lambda x: (str(x), f"{x[:1]}", repr([x.sum()]), str(x * torch.ones(1, requires_grad=True))),
         lambda x: int(sum([1e16, x.sum().item() + 1, -1e16])),
@@ -167,6 +187,12 @@ def test_an_attribute_that_is_tried():
             return "none"
 
     same_text(f)
+
+
+def test_a_size_has_no_method_that_an_int_lacks():
+    with pytest.raises(AttributeError, match="'int' object has no attribute 'item'"):
+        vmap(lambda x: x.shape[0].item(), **ALLOW)(XS)
+    assert explain(lambda x: (x.shape[0] * x.sum()).item(), **STRICT)(XS).passes == 1
 
 
 def test_a_library_costs_one_extra_pass_once_and_only_its_modules_that_run_are_touched():
