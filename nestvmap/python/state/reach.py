@@ -42,12 +42,12 @@ _NEVER = frozenset(
     gauss_next __repr__ __dir__ __reduce__ __reduce_ex__ __getstate__ __setstate__""".split()  # noqa: SIM905
 )
 # Of a module's own entries, a forward can be affected only by its tables, hooks and mode.
-_USED = (
+USED = (
     *_torch.MODULE_TABLES,
     "training",
     *(f"_{a}ward{b}_hooks" for a in ("for", "back") for b in ("", "_pre")),
 )
-_NEVER |= frozenset(vars(nn.Module())).difference(_USED)
+_NEVER |= frozenset(vars(nn.Module())).difference(USED)
 _EFFECTS = frozenset(
     """open save savez savez_compressed savetxt imwrite imsave to_csv write_text write_bytes touch
     mkdir makedirs unlink urandom uuid4 secrets subprocess tempfile shutil""".split()  # noqa: SIM905
@@ -203,21 +203,22 @@ class Walk:
         code, scope = f.__code__, f.__globals__
         module = str(scope.get("__name__"))
         home, name = package(module), code.co_qualname
+        self.known.append(self._read(readers.CODE, place)[0])
+        # What is defined at the top of a module lives as long as that, so a route may hold it.
         is_fixed = "<locals>" not in f.__qualname__ and f.__name__ != "<lambda>"
+        held: Iterable[int]
         if is_fixed:
             self.known.append(place)
-            place = self._fix(f)
-            self.labels[place] = name
-        self.known.append(self._read(readers.CODE, place)[0])
+            held = [self._fix(x) if _holds_state(x) else 0 for x in readers.CLOSURE.read(f)]
+        else:
+            held = self._read(readers.CLOSURE, place)
+        for at, label in zip(held, ("", "", *code.co_freevars)):
+            if at:
+                self._meet(at, label or name, way, within=not label)
         if home not in LIBRARIES:
             way = Way(way.calls + 1, way.packages | {home})
             self._functions[home] += code not in self.codes
             self.functions.append((code, scope))
-        if f.__closure__ or not (is_fixed and home in LIBRARIES):
-            for held, label in zip(self._read(readers.CLOSURE, place), ("", "", *code.co_freevars)):
-                self._meet(
-                    held, label or name, way._replace(calls=max(way.calls - 1, 0)), not label
-                )
         if home == "nestvmap":
             return
         found = mentions.mentions(code)
@@ -226,10 +227,11 @@ class Walk:
             self.codes.setdefault(code, None)
             return
         self.codes[code] = self.codes.get(code) or way
-        self._follow(self._table(self._read(readers.TABLE, place)[0], name, way), "")
-        (at,) = self._read(readers.GLOBALS, place)
-        self.known.append(at)
-        table = self._table(self._fix(scope), "", way)
+        own = self._fix(vars(f)) if is_fixed else self._read(readers.TABLE, place)[0]
+        self._follow(self._table(own, name, way), "")
+        if not is_fixed:
+            self.known.append(self._read(readers.GLOBALS, place)[0])
+        table = self._fixed_table(scope, "", way)
         keys = found.variables.intersection(scope)
         if not found.variables.isdisjoint(("globals", "eval", "exec")):  # then any of its data
             code_kinds = type, types.ModuleType, types.FunctionType
@@ -255,7 +257,7 @@ class Walk:
             if ours or readers.is_native(base) or package(module) in readers.INERT_PACKAGES:
                 continue
             own = readers.class_table(base)
-            table = self.tables.get(id(own)) or self._table(self._fix(own), base.__name__, way)
+            table = self._fixed_table(own, base.__name__, way)
             table.kind = base
             self._follow(table, f"{module}:")
             for name in table.keys:  # Python calls these unasked
@@ -266,15 +268,18 @@ class Walk:
     def _module(self, module: Any, way: Way) -> None:
         scope = object.__getattribute__(module, "__dict__")
         if package(scope.get("__name__")) not in LIBRARIES and self._whole(way):
-            self._follow(self._table(self._fix(scope), "", way), "")
+            self._follow(self._fixed_table(scope, "", way), "")
 
     def _table(self, place: int, owner: str, way: Way) -> Table:
         own = self.found[place]
         if id(own) not in self.tables:
             self.tables[id(own)] = Table(place, list(dict.keys(own)), owner, way)
-        elif place != self.fixed[-1] if self.fixed else True:
+        else:
             self.twice.append((self.tables[id(own)].place, place))
         return self.tables[id(own)]
+
+    def _fixed_table(self, own: dict[str, Any], owner: str, way: Way) -> Table:
+        return self.tables.get(id(own)) or self._table(self._fix(own), owner, way)
 
     def _follow(self, table: Table, family: str) -> None:
         """Follow the entries that any code mentions."""
@@ -347,6 +352,11 @@ class Walk:
                 if within or is_array or not _are_constants(gc.get_referents(x)):
                     return False
         return True
+
+
+def _holds_state(x: Any) -> bool:
+    parts = x.values() if type(x) is dict else x if type(x) is tuple else (x,)
+    return not readers.ATOMS.issuperset(map(type, parts))
 
 
 def _are_constants(held: list[Any]) -> bool:

@@ -10,11 +10,13 @@ import collections
 import contextlib
 import contextvars
 import ctypes
+import dataclasses
 import enum
 import functools
 import gc
 import io
 import os
+import pickle
 import random
 import sys
 import types
@@ -231,6 +233,8 @@ _TARGET = Reader(lambda ref: (weakref.ref.__call__(ref),), lambda ref, held: Non
 _VALUE = Reader(lambda x: (x.get(MISSING),), lambda x, held: held[0] is MISSING or x.set(held[0]))
 _ITEMS = {(base, exact): Items(base, exact) for base in _CONTAINERS for exact in (False, True)}
 ITEMS = _ITEMS[dict, False]
+# What these read, the garbage collector shows too, and far faster.
+SHOWN = frozenset((LOOK_UP, TABLE, CODE, GLOBALS, CLOSURE, REFERENTS, CELL, SLOTS))
 
 
 class Stamp(NamedTuple):
@@ -274,27 +278,16 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return random.Random.getstate(generator)
     get = getattr(generator, "get_state", None)
-    return _Comparable(generator.state if get is None else get(legacy=False))
-
-
-class _Comparable(dict[str, Any]):
-    def __eq__(self, other: object) -> bool:
-        flat = lambda x: [
-            getattr(y, "tobytes", lambda y=y: y)() for y in _torch.pytree.tree_leaves(x)
-        ]
-        return isinstance(other, dict) and flat(dict(self)) == flat(dict(other))
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+    return pickle.dumps(generator.state if get is None else get(legacy=False))  # so that == works
 
 
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         random.Random.setstate(generator, state)
     elif hasattr(generator, "set_state"):
-        generator.set_state(dict(state))
+        generator.set_state(pickle.loads(state))
     else:
-        generator.state = dict(state)
+        generator.state = pickle.loads(state)
 
 
 def _settings(_: Any) -> Any:
@@ -330,7 +323,10 @@ INERT = Layout()
 
 def _find_layout(kind: Any) -> Layout:
     module = module_of(kind)
-    if kind in (*ATOMS, types.UnionType, types.GenericAlias) or package(module) in INERT_PACKAGES:
+    if (
+        kind in (*ATOMS, dataclasses.Field, types.UnionType, types.GenericAlias)
+        or package(module) in INERT_PACKAGES
+    ):
         return INERT
     bases = bases_of(kind)
     native = next(filter(is_native, bases))

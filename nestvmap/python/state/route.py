@@ -13,7 +13,7 @@ from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 from nestvmap.python.state import readers
-from nestvmap.python.state.reach import Read, Walk
+from nestvmap.python.state.reach import USED, Read, Walk
 from nestvmap.python.state.readers import Reader
 
 Pick = Callable[[list[Any]], Sequence[Any]]
@@ -42,9 +42,11 @@ class Route:
         self._root_kinds = list(map(type, walk.found[:roots]))
         self._fixed = [walk.found[place] for place in walk.fixed]
         self.steps: list[Step] = []
+        self.unshown: list[Step] = []  # those that the referents of `pick_shown` do not cover
         at = {place: i for i, place in enumerate(self._order)}
-        for reads in _waves(walk.reads, self._order):
+        for reads in _waves(walk, self._order):
             self._add_step(walk, reads, at)
+            self.unshown += self.steps[-1:] * (not _is_shown(walk, reads[0]))
         self._known = _picker([at[i] for i in walk.known]), [walk.found[i] for i in walk.known]
         self._twice = [_picker([at[pair[side]] for pair in walk.twice]) for side in (0, 1)]
         self._large = [
@@ -60,6 +62,8 @@ class Route:
         self.stamped = {stamp: [at[i] for i in places] for stamp, places in walk.stamped.items()}
         self.picks = {stamp: _picker(places) for stamp, places in self.stamped.items()}
         self.labels = {at[place]: label for place, label in walk.labels.items()}
+        shown = {at[read.holder] for read in walk.reads if _is_shown(walk, read)}
+        self.pick_shown = _picker(sorted(shown.union(self.tables)))
         self.opaque = [at[place] for place in walk.opaque]
         self.codes = list(walk.codes)
         self.own_codes = [code for code, way in walk.codes.items() if way]  # with their globals
@@ -110,11 +114,20 @@ class Route:
         return found if same else None
 
 
-def _waves(reads: list[Read], given: list[int]) -> list[list[Read]]:
+def _is_shown(walk: Walk, read: Read) -> bool:
+    """Whether one list of the referents of many holders would show a change to this.
+
+    It hides a new key for a value, and a move to the next container. Neither befalls a module.
+    """
+    is_items = type(read.reader) is readers.Items
+    return read.reader in readers.SHOWN or (is_items and walk.labels[read.holder] in USED)
+
+
+def _waves(walk: Walk, given: list[int]) -> list[list[Read]]:
     """The reads by their distance from what is given, and then by reader."""
     depths = dict.fromkeys(given, 0)
-    waves: dict[tuple[int, Reader], list[Read]] = defaultdict(list)
-    for read in reads:
-        waves[depths[read.holder], read.reader].append(read)
+    waves: dict[tuple[int, Reader, bool], list[Read]] = defaultdict(list)
+    for read in walk.reads:
+        waves[depths[read.holder], read.reader, _is_shown(walk, read)].append(read)
         depths.update(dict.fromkeys(read.held, depths[read.holder] + 1))
     return [waves[key] for key in sorted(waves, key=itemgetter(0))]

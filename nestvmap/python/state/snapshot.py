@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
+import gc
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +49,7 @@ class Snapshot:
         with _torch.no_torch_function():
             self.route, self._found = _follow(self._roots, self._names)
             self._stamps = self._take_stamps()
+            self._shown = gc.get_referents(*self.route.pick_shown(self._found))
 
     def _take_stamps(self) -> list[list[Any]]:
         found = self._found
@@ -84,13 +87,14 @@ class Snapshot:
 
     def _changes(self) -> Iterator[Change]:
         route, found = self.route, self._found
-        for step in route.steps:
+        same = _addresses(gc.get_referents(*route.pick_shown(found))) == _addresses(self._shown)
+        for step in route.unshown if same else route.steps:
             reader, _, pick, names, _, lengths, kinds, start = step
             old, (now, new) = found[start : start + len(kinds)], reader(pick(found), names)
             if now != lengths or not all(map(is_, old, new)):
                 yield from self._differences(step, old, new)
-        tables = route.pick_tables(found)
-        if list(map(dict.__len__, tables)) != route.table_lengths:
+        tables = () if same else route.pick_tables(found)
+        if tables and list(map(dict.__len__, tables)) != route.table_lengths:
             for table, own in zip(route.tables.values(), tables):
                 for key in (
                     dict.keys(own) - table.keys if len(table.keys) != dict.__len__(own) else ()
@@ -155,6 +159,12 @@ class Snapshot:
         if any("setattr" in code.co_names for route in routes for code in route.own_codes):
             return True
         return any(change.key in mentions.assigned(c) for route in routes for c in route.codes)
+
+
+def _addresses(objects: list[Any]) -> bytes:
+    """Equal for lists of the very same objects. `==` on those could run the user's code."""
+    packed = tuple(objects)
+    return ctypes.string_at(id(packed) + tuple.__basicsize__, len(packed) * tuple.__itemsize__)
 
 
 def _attribute(table: Table, own: dict[str, Any], key: str, old: Any) -> Change:
