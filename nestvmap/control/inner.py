@@ -57,8 +57,9 @@ class Around:
     def changes(self) -> list[Change]:
         return leftovers.visible(self._differences(), history=False)
 
-    def take_back(self) -> None:
-        self.snapshot.undo(self._differences())
+    def take_back(self) -> bool:
+        """Returns whether all changes could be."""
+        return not self.snapshot.undo(self._differences())
 
 
 class Inner(Run):
@@ -230,11 +231,13 @@ def run_inside(
             inner.close()
             if streams is not None:
                 streams.position = start
-        if inner.change is not None:
-            around.take_back()
-            return None
+        if inner.change is not None and inner.spoiled is None:
+            if around.take_back():
+                return None
+            inner.spoil(Rerun(LoopOnly.CHANGE, inner.change))
         match outcome(Seen(inner.spoiled, Fact.TAINTED in inner.seen)):
             case Loop(reason):
+                around.take_back()
                 outer.spoil(reason)
                 outer.leave_batch(reason)
                 return None

@@ -69,8 +69,7 @@ def assert_same_as_loop(
         batches, rows = [_indexable(value) for value in leaves], []
         copies = [[_map(torch.clone, batch[i]) for i in range(count)] for batch in batches]
         for i in range(count):
-            # Each example gets containers of its own: under vmap, changes to those stay inside.
-            example = build([_map(lambda t: t, copy[i]) for copy in copies])
+            example = build([copy[i] for copy in copies])
             with _noting(f"The plain loop raised this, for example {i}.", gradients):
                 rows.append(outputs.flatten(f(*example), 0, (i,)))
         constants.update(x.name for x in rows[0].leaves if type(x.value) is outputs.Objects)

@@ -6,6 +6,7 @@ import contextlib
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -129,11 +130,12 @@ def replace(changes: Sequence[Change], real: Callable[[Any], Any], old: Sequence
     with _torch.no_torch_function():
         for change in changes:
             if change.put is not None and change.stamp is None:
+                before = list(change.new) if change.key is None else None  # of a whole container
                 key, new = visit(change.key), visit(change.new)
                 if key is not change.key:
                     readers.refill(
                         change.holder, list(map(visit, readers.ITEMS.read(change.holder)))
                     )
-                elif new is not change.new or change.key is None:
+                elif new is not change.new or (before and not all(map(is_, before, new))):
                     change.put(new)
     done.clear()  # `visit` holds itself

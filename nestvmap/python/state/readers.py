@@ -215,6 +215,24 @@ def _set_objects(array: Any, values: Sequence[Any]) -> None:
         array.flat[place] = value
 
 
+def _order(x: Any) -> Sequence[Any]:
+    """An `OrderedDict`'s keys. Iterating over it would hash them."""
+    keys = set(map(id, dict.keys(x)))
+    return [key for key in gc.get_referents(x) if id(key) in keys][: len(keys)]
+
+
+def _set_order(x: Any, keys: Sequence[Any]) -> None:
+    for key in filter(functools.partial(dict.__contains__, x), keys):
+        collections.OrderedDict.move_to_end(x, key)
+
+
+def _value(variable: Any) -> Sequence[Any]:
+    try:
+        return (variable.get(),)
+    except LookupError:
+        return ()
+
+
 def _gradient(t: Tensor) -> Sequence[Any]:
     return (t.grad if t.is_leaf else None,)
 
@@ -223,14 +241,14 @@ LOOK_UP, TABLE = One(dict.get), One(object.__getattribute__, "__dict__")
 CODE, GLOBALS = One(getattr, "__code__"), One(getattr, "__globals__")
 CLOSURE = Reader(_closure)
 REFERENTS = Reader(gc.get_referents)
-ORDER = Reader(gc.get_referents, lambda x, held: None)  # moving a key twice does no harm
+ORDER = Reader(_order, _set_order)
 CELL = Reader(gc.get_referents, _set_cell)
 SLOTS = Reader(_slots, _set_slots)
 CACHE = Reader(_cached, lambda x, held: x.cache_clear())
 GRADIENT = Reader(_gradient, lambda t, held: setattr(t, "grad", held[0]))
 _OBJECTS = Reader(_objects_in, _set_objects)
 _TARGET = Reader(lambda ref: (weakref.ref.__call__(ref),), lambda ref, held: None)
-_VALUE = Reader(lambda x: (x.get(MISSING),), lambda x, held: held[0] is MISSING or x.set(held[0]))
+_VALUE = Reader(_value, lambda variable, held: held and variable.set(held[0]))
 _ITEMS = {(base, exact): Items(base, exact) for base in _CONTAINERS for exact in (False, True)}
 ITEMS = _ITEMS[dict, False]
 # What these read, the garbage collector shows too, and far faster.

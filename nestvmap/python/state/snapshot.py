@@ -139,7 +139,7 @@ class Snapshot:
         """Take back what this thread may have done. Returns those that cannot be."""
         alone, lasting = threading.active_count() == 1, []
         with _torch.no_torch_function():
-            for change in reversed(changes):
+            for change in sorted(reversed(changes), key=lambda c: c.key is None):  # then the order
                 if not (alone or self._may_be_ours(change)):
                     continue
                 if change.put is None:

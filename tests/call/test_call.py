@@ -53,7 +53,7 @@ def test_divergence_splits(name):
     xs = batch(NON_EMPTY)
     xs[0].abs_()
     check(DIVERGENT[name], xs, split="allow")
-    with pytest.raises(nestvmap.SplitError, match=r"test_scheduler\.py"):
+    with pytest.raises(nestvmap.SplitError, match=r"test_call\.py"):
         vmap(DIVERGENT[name], split="error")(xs)
 
 
