@@ -153,7 +153,7 @@ class Batched:
             self.out_dims, self.randomness, self.chunk_size, self.batch_norm, self.progress
         )
         call = lambda own: f(*build(own), **kwargs)
-        work = Call(call, roots | kwargs, mapped, chosen, recorder).run
+        work = lambda: Call(call, roots | kwargs, mapped, chosen, recorder).run()
         out = parallel.Wrappers(recorder.fail).around(work) if parallel.has_ranks() else work()
         recorder.warn(self.warned)
         return out

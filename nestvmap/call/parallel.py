@@ -77,7 +77,7 @@ class Wrappers:
                     f"at every call, and they may run the function more or less often. {remedy}"
                 ))  # fmt: skip
         elif (key := id(module if state is None else state)) not in self._open:
-            with THREAD.watch.overlooking(), _torch.no_torch_function():
+            with THREAD.watch.snapshot.overlooking(), _torch.no_torch_function():
                 self._open[key] = self._start(module, state)
                 self._gradients += [(p, p.grad) for p in module.parameters() if p.is_leaf]
         return state

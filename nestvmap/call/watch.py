@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -83,16 +82,6 @@ class Watch:
     def forget(self) -> None:
         """Examples run unwatched."""
         self._stale = True
-
-    @contextlib.contextmanager
-    def overlooking(self) -> Iterator[None]:
-        """What is set up meanwhile counts as having been there, unless the function has made a
-        change before.
-        """
-        untouched = not self.snapshot.changes()
-        yield
-        if untouched:
-            self.snapshot.retake()
 
     def add(self, name: str, x: Any) -> None:
         self.snapshot.watch(name, x)

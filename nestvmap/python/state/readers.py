@@ -354,7 +354,9 @@ def _find_layout(kind: Any) -> Layout:
         ours = package(module) == "nestvmap"
         lazy = issubclass(kind, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer))
         return INERT if ours else Layout((), (VERSION, TRAINED), True, lasting=lazy)
-    if module.startswith("torch._") and not issubclass(kind, torch.nn.Module):
+    if module.startswith(("torch._", "torch.distributed.")) and not issubclass(
+        kind, torch.nn.Module
+    ):
         return INERT
     own = [x for base in bases if not is_native(base) for x in class_table(base).values()]
     slots = tuple(x for x in own if type(x) is types.MemberDescriptorType)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
 import gc
@@ -46,6 +47,7 @@ class Snapshot:
         self.retake()
 
     def retake(self) -> None:
+        self._overlooked: set[tuple[int, str]] = set()
         with _torch.no_torch_function():
             self.route, self._found = _follow(self._roots, self._names)
             self._stamps = self._take_stamps()
@@ -80,10 +82,18 @@ class Snapshot:
         generators = self.at(self.route.stamped.get(readers.DRAWS, ()))
         return [functools.partial(restore, x, take(x)) for x in generators if restore]
 
+    @contextlib.contextmanager
+    def overlooking(self) -> Iterator[None]:
+        """What is set up meanwhile is no change, until the snapshot is taken again."""
+        before = {(id(change.holder), change.name) for change in self.changes()}
+        yield
+        self._overlooked |= {(id(c.holder), c.name) for c in self.changes()} - before
+
     def changes(self) -> list[Change]:
         """Every place that has another object or state, even an equal one."""
         with _torch.no_torch_function():
-            return [change for each in (self, *self.added) for change in each._changes()]
+            found = [change for each in (self, *self.added) for change in each._changes()]
+        return [c for c in found if (id(c.holder), c.name) not in self._overlooked]
 
     def _changes(self) -> Iterator[Change]:
         route, found = self.route, self._found

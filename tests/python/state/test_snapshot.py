@@ -162,32 +162,56 @@ STATE = {
     "counter": holder(collections.Counter, lambda x: x.update("a"), lambda x: x["a"]),
     "deep": holder(lambda: deep(20), lambda x: bottom(x).append(0), lambda x: len(bottom(x))),
     "large list": holder(lambda: [0] * 5000, bump, lambda x: x[0]),
-    "large rows": holder(lambda: [[0] for _ in range(300)], lambda x: bump(x[7]), lambda x: x[7][0]),
-    "large array": holder(lambda: np.zeros((300, 300)), lambda x: bump(x[7]), lambda x: x[7, 0].item()),
-    "renamed key": holder(lambda: {"": 0}, lambda x: x.update({min(x) + "a": x.pop(min(x))}), lambda x: len(min(x))),
-    "moved item": holder(lambda: ([0] * 99, []), lambda x: x[1].insert(0, x[0].pop()), lambda x: len(x[1])),
-    "order": holder(lambda: collections.OrderedDict.fromkeys(range(9)), lambda x: x.move_to_end(next(iter(x))), lambda x: next(iter(x))),
+    "large rows": holder(
+        lambda: [[0] for _ in range(300)], lambda x: bump(x[7]), lambda x: x[7][0]
+    ),
+    "large array": holder(
+        lambda: np.zeros((300, 300)), lambda x: bump(x[7]), lambda x: x[7, 0].item()
+    ),
+    "renamed key": holder(
+        lambda: {"": 0}, lambda x: x.update({min(x) + "a": x.pop(min(x))}), lambda x: len(min(x))
+    ),
+    "moved item": holder(
+        lambda: ([0] * 99, []), lambda x: x[1].insert(0, x[0].pop()), lambda x: len(x[1])
+    ),
+    "order": holder(
+        lambda: collections.OrderedDict.fromkeys(range(9)),
+        lambda x: x.move_to_end(next(iter(x))),
+        lambda x: next(iter(x)),
+    ),
     "array": holder(lambda: np.zeros(2, int), bump, lambda x: int(x[0])),
     "objects": holder(lambda: np.array([0, None]), bump, lambda x: x[0]),
     "bytes": holder(lambda: bytearray(2), bump, lambda x: x[0]),
     "array.array": holder(lambda: array.array("i", [0]), bump, lambda x: x[0]),
     "tensor": holder(lambda: torch.zeros(2), bump, lambda x: int(x[0])),
     "data": holder(lambda: torch.zeros(()), lambda x: setattr(x, "data", x + 1), int),
-    "requires_grad": holder(lambda: torch.ones(1), lambda x: x.requires_grad_(not x.requires_grad), lambda x: int(x.requires_grad)),
-    "context": holder(lambda: contextvars.ContextVar("n", default=0), lambda x: x.set(x.get() + 1), lambda x: x.get()),
-    "local": holder(threading.local, lambda x: setattr(x, "n", getattr(x, "n", 0) + 1), lambda x: x.n),
+    "requires_grad": holder(
+        lambda: torch.ones(1),
+        lambda x: x.requires_grad_(not x.requires_grad),
+        lambda x: int(x.requires_grad),
+    ),
+    "context": holder(
+        lambda: contextvars.ContextVar("n", default=0),
+        lambda x: x.set(x.get() + 1),
+        lambda x: x.get(),
+    ),
+    "local": holder(
+        threading.local, lambda x: setattr(x, "n", getattr(x, "n", 0) + 1), lambda x: x.n
+    ),
     "queue": holder(queue.Queue, lambda x: x.put(0), lambda x: x.qsize()),
     "simple queue": holder(queue.SimpleQueue, lambda x: x.put(0), lambda x: x.qsize()),
     "count": lambda: itertools.count().__next__,
     "cycle": lambda: functools.partial(next, itertools.cycle([1, 2, 3, 4])),
     "file": holder(io.StringIO, lambda x: csv.writer(x).writerow("ab"), lambda x: x.tell()),
     "hash": holder(hashlib.sha256, lambda x: x.update(b"a"), lambda x: x.digest()[0]),
-    "database": holder(database, lambda x: x.execute("insert into t values (0)"), lambda x: x.total_changes),
+    "database": holder(
+        database, lambda x: x.execute("insert into t values (0)"), lambda x: x.total_changes
+    ),
     "random": lambda: lambda: random.randrange(99),
     "numpy.random": lambda: lambda: np.random.randint(99),
     "Random": lambda: functools.partial(random.Random(0).randrange, 99),
     "Generator": holder(lambda: np.random.default_rng(0), id, lambda x: int(x.integers(99))),
-}  # fmt: skip
+}
 
 
 PLACES = {
@@ -197,9 +221,11 @@ PLACES = {
     "in the loop": lambda step, x: x.sum() + (x.stride(0) * step() if x.shape[0] % 2 else 0),
     "branch": lambda step, x: cond(x.shape[0] > 2, lambda: x.sum() + step(), x.sum),
     "scan": lambda step, x: scan(lambda c, row: (c + row * step(), None), x[0], x)[0],
-    "while": lambda step, x: while_loop(lambda n, s: n > 3, lambda n, s: (n - 1, s + step()), (x.shape[0], x.sum()))[1],
+    "while": lambda step, x: while_loop(
+        lambda n, s: n > 3, lambda n, s: (n - 1, s + step()), (x.shape[0], x.sum())
+    )[1],
     "checkpoint": lambda step, x: checkpoint(torch.sin, x, use_reentrant=False).sum() + step(),
-}  # fmt: skip
+}
 
 
 @each(STATE, "make")
