@@ -26,7 +26,7 @@ class SplitError(NestvmapError):
 
 
 class MultiLevelError(NestvmapError):
-    """A ragged vmap was called inside another vmap."""
+    """A ragged vmap was called inside a dense vmap of torch's."""
 
 
 class MutationError(NestvmapError):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import linecache
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
@@ -75,6 +77,21 @@ class Recorder:
         self._warnings: dict[tuple[Any, ...], tuple[str, Line]] = {}
         self._failure: Exception | None = None
         self._last_failure: Exception | None = None  # any error of the loop's is worth more
+
+    def inside(self, fallback: str, split: str) -> tuple[str, str]:
+        """The policies for an inner vmap that has these of its own. "warn" yields to any other."""
+        both = lambda *chosen: max(chosen, key=("warn", "allow", "error").index)
+        return both(self.fallback, fallback), both(self.split, split)
+
+    @contextlib.contextmanager
+    def applying(self, fallback: str, split: str) -> Iterator[None]:
+        """Record the events of an inner vmap."""
+        before = self.fallback, self.split
+        try:
+            self.fallback, self.split = self.inside(fallback, split)
+            yield
+        finally:
+            self.fallback, self.split = before
 
     def record(self, kind: str, what: str, line: Line, reason: str = "", remedy: str = "") -> Event:
         key = (kind, what, line.file, line.number, reason)

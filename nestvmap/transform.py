@@ -13,11 +13,13 @@ import torch
 from nestvmap._compat import _torch
 from nestvmap.batching import randomness as draws
 from nestvmap.batching.state import THREAD
-from nestvmap.call import methods, parallel
+from nestvmap.call import methods, parallel, within
 from nestvmap.call.call import Call, Options
-from nestvmap.call.inputs import Mapped, batch_size, find_mapped, is_method_of, parameter_names
+from nestvmap.call.inputs import batch_size, find_mapped, is_method_of, parameter_names
 from nestvmap.control import hooks
+from nestvmap.control.levels import InnerMap
 from nestvmap.errors import MultiLevelError
+from nestvmap.interpreter.run import running
 from nestvmap.python.state import trees
 from nestvmap.report import POLICIES, Recorder, Report
 
@@ -137,24 +139,41 @@ class Batched:
         in_dims = self.dims_for(args, is_method_of)
         roots = {"the function": self.f}
         mapped, build = find_mapped(parameter_names(self.f), in_dims, args, self.lists, roots)
-        levels = [level for kind, level in _torch.open_transforms() if kind == "Vmap"]
-        if THREAD.call is not None or levels:
-            self.refuse_nesting(mapped, THREAD.call, levels)
-            options = in_dims, self.out_dims, self.randomness
-            return torch.func.vmap(self.f, *options, chunk_size=self.chunk_size)(*args, **kwargs)
-        count = batch_size(mapped)
+        run, ragged = running(), [argument.name for argument in mapped if argument.ragged]
+        in_dense = any(kind == "Vmap" for kind, _ in _torch.open_transforms())
+        if in_dense and ragged:
+            raise MultiLevelError(
+                f"A ragged vmap of {_name(self.f)} over `{ragged[0]}` was called inside a dense "
+                "vmap of torch's. Make the outer level a nestvmap.vmap over list(batch), or a "
+                "Python loop. jacfwd and hessian are such vmaps."
+            )
+        if in_dense or (not ragged and THREAD.run is not None and not THREAD.run.plain):
+            dense = in_dims, self.out_dims, self.randomness
+            return torch.func.vmap(self.f, *dense, chunk_size=self.chunk_size)(*args, **kwargs)
         if torch.compiler.is_exporting() and _torch.is_traced(torch.empty(0)):
             from nestvmap.compiler import export  # it imports Dynamo
 
-            return export.trace(self, mapped, build, kwargs, count)
-        recorder = recorder or Recorder(self.fallback, self.split)
+            return export.trace(self, mapped, build, kwargs, batch_size(mapped))
         f = hooks.refusing_batches(self.f) if hooks.SHARED.loop_only else self.f
-        chosen = Options(
+        call, roots = lambda own: f(*build(own), **kwargs), roots | kwargs
+        options = Options(
             self.out_dims, self.randomness, self.chunk_size, self.batch_norm, self.progress
         )
-        call = lambda own: f(*build(own), **kwargs)
-        work = lambda: Call(call, roots | kwargs, mapped, chosen, recorder).run()
-        out = parallel.Wrappers(recorder.fail).around(work) if parallel.has_ranks() else work()
+        if run is not None and recorder is None:
+            with run.recorder.applying(self.fallback, self.split):
+                out = InnerMap(run, call, roots, mapped, options).result()
+            if out is not NotImplemented:
+                return out
+        if THREAD.guard is not None:
+            recorder = recorder or Recorder(
+                *THREAD.guard.recorder.inside(self.fallback, self.split)
+            )
+            out = within.call(call, roots, mapped, options, recorder)
+        else:
+            batch_size(mapped)
+            recorder = recorder or Recorder(self.fallback, self.split)
+            work = lambda: Call(call, roots, mapped, options, recorder).run()
+            out = parallel.Wrappers(recorder.fail).around(work) if parallel.has_ranks() else work()
         recorder.warn(self.warned)
         return out
 
@@ -169,18 +188,6 @@ class Batched:
         if not is_method_of(self.f, args[0] if isinstance(args[0], type) else type(args[0])):
             return dims
         return None, *(dims if listed else [dims] * (len(args) - 1))
-
-    def refuse_nesting(self, mapped: list[Mapped], outer: Any, levels: list[int]) -> None:
-        for argument in mapped:
-            if argument.ragged:
-                around = f"a dense vmap (torch.func level {levels[0]})" if levels else ""
-                raise MultiLevelError(
-                    f"Multi-level vmap is not supported: the inner level, a ragged vmap of "
-                    f"{_name(self.f)} over `{argument.name}`, was called inside the outer level, "
-                    f"{around if outer is None else f'a ragged vmap of {_name(outer)}'}. Flatten "
-                    "the two levels into one batch and regroup the results, or make one level a "
-                    "Python loop. See docs/recipes.md#two-ragged-levels."
-                )
 
     def trace(self, args: Any, kwargs: dict[str, Any]) -> Any:
         from nestvmap.compiler import tracer  # it imports Dynamo, which is slow to load

@@ -90,10 +90,9 @@ def test_ragged_inside_ragged():
         return x.sum()
 
     nested = [batch((1, 2)), batch((3, 4))]
-    with pytest.raises(MultiLevelError, match=r"`inner`.*a ragged vmap of.*Flatten"):
-        nestvmap.vmap(nestvmap.vmap(inner))(nested)
-    with nestvmap.install(lists=True), pytest.raises(MultiLevelError):
-        torch.vmap(torch.vmap(inner))(nested)
+    want = torch.stack([torch.stack([x.sum() for x in xs]) for xs in nested])
+    with nestvmap.install(lists=True):
+        assert_close(torch.vmap(torch.vmap(inner))(nested), want)
 
 
 def test_ragged_inside_dense():

@@ -71,11 +71,11 @@ def concatenate(batches: Sequence[Tensor | Jagged]) -> Any:
         if not ragged:
             return torch.cat(list(batches))  # type: ignore[arg-type]
         return Jagged.cat(
-            [b if isinstance(b, Jagged) else _as_jagged(b, ragged[0]) for b in batches]
+            [b if isinstance(b, Jagged) else as_jagged(b, ragged[0]) for b in batches]
         )
 
 
-def _as_jagged(batch: Tensor, dim: int) -> Jagged:
+def as_jagged(batch: Tensor, dim: int) -> Jagged:
     rows = Partition(torch.full((len(batch),), batch.shape[dim], device="cpu"))
     dims = (*batch.shape[1:dim], rows, *batch.shape[dim + 1 :])
     return Jagged(batch.movedim(dim, 1).flatten(0, 1), dims, (dim - 1,), rows)

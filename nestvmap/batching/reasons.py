@@ -67,7 +67,8 @@ class Divergence(Reason):
     )
     STRUCTURE = (
         "the structure of `{}`",
-        "Give all items the same keys and types, with empty tensors for gaps.",
+        "Give all items the same keys and types, with empty tensors for gaps. For a loop over an "
+        "example's list, write nestvmap.vmap(fn)(items) inside the function.",
     )
     VALUE = (
         "the value of `{}`",
@@ -115,7 +116,8 @@ class LoopOnly(Reason):
     )
     SAVED_TENSOR_HOOK = (
         "a saved-tensor hook, or a checkpoint that is nested or selective, runs after the call",
-        "Use one plain checkpoint, outside cond, while_loop and scan, or put it around the call.",
+        "Use one plain checkpoint, apart from cond, while_loop, scan and an inner vmap, or put it "
+        "around the call.",
     )
     GRADIENTS_ON = (
         "the function turns gradients on, in inference mode or with inputs that require them",
@@ -190,6 +192,22 @@ class LoopOnly(Reason):
     TENSOR_AS_TEXT = (
         "it turns a tensor into text that it may read",
         "Return the tensor, and format it outside the function.",
+    )
+    OWN_LIST = (
+        "an inner example's list is used for more than len() and vmap",
+        "For a loop over it, write nestvmap.vmap(fn)(items).",
+    )
+    INNER_RESULTS = (
+        "the ragged results of an inner vmap are used for more than len() and vmap",
+        "Map over them again, or return them.",
+    )
+    INNER_WRITE = (
+        "an inner vmap changes its items, or a tensor of the outer function",
+        "Return the new value instead.",
+    )
+    INNER_DRAW = (
+        'an inner vmap draws random numbers, with randomness="same" at one level',
+        'Pass randomness="different" to both, or draw outside the inner vmap.',
     )
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (

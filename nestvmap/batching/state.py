@@ -25,6 +25,7 @@ class _Thread(threading.local):
     run: Pass | None = None  # its current pass, unless it is in the loop
     watch: Any = None  # what looks for the changes that the call makes
     streams: Any = None  # the call's draws, with randomness="different"
+    guard: Any = None  # what keeps the call's promises on plain tensors
     lazy = False  # a lazy module was making its parameters at the last write
 
 

@@ -89,10 +89,11 @@ class Call:
         self._bar: Any = None
         self._guard: Any = None
         self._streams: Streams | None = None
+        self._is_inner = THREAD.call is not None
 
     def run(self) -> Any:
         restore, pending = _thread.settings(), list[Any]()
-        outer = THREAD.call, THREAD.run, THREAD.watch, THREAD.streams
+        outer = THREAD.call, THREAD.run, THREAD.watch, THREAD.streams, THREAD.guard
         try:
             try:
                 THREAD.call, THREAD.run, THREAD.watch = self._f, None, self._watch
@@ -118,7 +119,7 @@ class Call:
             raise
 
     def _end(self, outer: tuple[Any, ...]) -> None:
-        THREAD.call, THREAD.run, THREAD.watch, THREAD.streams = outer
+        THREAD.call, THREAD.run, THREAD.watch, THREAD.streams, THREAD.guard = outer
         self._watch.close()
         if self._bar is not None:
             self._bar.close()
@@ -140,6 +141,7 @@ class Call:
         self._guard = Guard(
             device, options.randomness, recorder, together, self._watch, call_within
         )
+        THREAD.guard = self._guard
         self._guard.rewind.include(self._watch.rewinds)
         THREAD.streams = self._streams = (
             Streams(device) if options.randomness == "different" else None
@@ -167,15 +169,21 @@ class Call:
         recorder.raise_failure(last=True)
         self._turn = self._count
 
-    def _add_groups(self, indices: list[int] | None, mutable: bool = False) -> list[torch.Tensor]:
-        """Schedule these examples, or all, by their structure. Returns a sample of each column."""
+    def _add_groups(
+        self, indices: list[int] | None, mutable: bool = False, lists: bool = True
+    ) -> list[torch.Tensor]:
+        """Schedule these examples, or all, by their structure. Returns a sample of each column.
+
+        With `lists`, those of different lengths are one structure if the function may map them.
+        """
         try:
-            group = make_group(self._mapped, indices)
+            group = make_group(self._mapped, indices, self._watch.may_map if lists else None)
         except Unlike as unlike:
             name, forms, reason = unlike.name, unlike.forms, unlike.reason
         else:  # what the function does to a mutable object cannot be taken back or repeated
             self._schedule.add(Task(group.indices, group, mutable and len(group.indices) == 1))
-            return [column.sample for column in group.columns if not column.numbers]
+            listed = [t for own in group.lists for t in trees.tensors(max(own, key=len)[0])]
+            return [column.sample for column in group.columns if not column.numbers] + listed
         if reason is LoopOnly.LINK:
             self._schedule.add(Task(indices or range(self._count), None, True, Rerun(reason, name)))
             return []
@@ -183,7 +191,7 @@ class Call:
         self._recorder.divided(Split(reason, forms, name), len(parts))
         for part in parts:
             chosen = part if indices is None else [indices[i] for i in part]
-            samples += self._add_groups(chosen, mutable or type(forms[part[0]]) is int)
+            samples += self._add_groups(chosen, mutable or type(forms[part[0]]) is int, lists)
         return samples
 
     def _restart(self, index: int, loop_because: Rerun | None) -> None:
@@ -348,6 +356,10 @@ class Call:
                 self._sizer.halve(task.group, run.indices)
                 self._recorder.postponed("they ran out of memory together", run.spoiled.line)  # type: ignore[union-attr]
                 return self._schedule.add(replace(task, plain=len(task.indices) == 1))
+            case Loop(Rerun(reason=LoopOnly.OWN_LIST), False) if group.lists:
+                watch.take_back(run)
+                self._add_groups(list(run.indices), lists=False)
+                return self._schedule.review(task, run)
             case Loop(reason, to_the_end=False):
                 watch.take_back(run)
                 self._schedule.add(Task(run.indices, task.group, True, reason))
@@ -428,7 +440,7 @@ class Call:
         merged = outputs.merge(parts)
         if self._examples.indices:
             outputs.infer_ragged_results(merged, self._mapped)
-        return outputs.finish(merged, self._mapped)
+        return outputs.finish(merged, self._mapped, self._is_inner)
 
 
 def _open_bar(total: int) -> Any:

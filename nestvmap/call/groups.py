@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.arithmetic import LIMIT
+from nestvmap.batching.lists import BatchedList, Batches
 from nestvmap.batching.narrowing import as_index, places_in
 from nestvmap.batching.reasons import Divergence, LoopOnly, Reason
 from nestvmap.batching.state import outlived
@@ -97,6 +98,7 @@ class Group:
     chosen: Sequence[int] | None  # None: the whole batch, whose size a graph must not depend on
     columns: list[Column]
     build: trees.Build
+    lists: Sequence[Sequence[Any]] = ()  # for each `BatchedList`, the examples' own
 
     @property
     def indices(self) -> Sequence[int]:
@@ -108,7 +110,7 @@ class Group:
             return self
         index = as_index(places_in(self.indices, indices))
         columns = [Column(c.batch[index], c.items, c.numbers) for c in self.columns]
-        return Group(self.count, indices, columns, self.build)
+        return Group(self.count, indices, columns, self.build, self.lists)
 
     @functools.cached_property
     def sizes(self) -> dict[int, tuple[Any, ...]]:
@@ -143,15 +145,24 @@ class Unlike(Exception):
         self.name, self.forms, self.reason = name, forms, reason
 
 
-def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Group:
-    """The examples at `indices`, or all of them. Raises `Unlike` if they do not form a group."""
+def make_group(
+    mapped: Sequence[Mapped],
+    indices: list[int] | None = None,
+    maps_lists: Callable[[], bool] | None = None,
+    packs: bool = True,
+) -> Group:
+    """The examples at `indices`, or all of them. Raises `Unlike` if they do not form a group.
+
+    If `maps_lists()`, lists of different lengths do. Unless `packs`, all tensors stay `Unpacked`.
+    """
     columns: list[Column] = []
+    lists: list[Sequence[Any]] = []
     parts = []
     for argument in mapped:
         value = argument.value
         if isinstance(value, list):
             items = value if indices is None else [value[i] for i in indices]
-            into = _Into(columns, indices, argument.ids, {})
+            into = _Into(columns, indices, argument.ids, {}, lists, maps_lists, packs)
             parts.append(_transpose(items, argument.name, into))
         else:
             if type(value) is BatchedNested:
@@ -159,7 +170,8 @@ def make_group(mapped: Sequence[Mapped], indices: list[int] | None = None) -> Gr
             batch = argument.batch
             batch = batch if indices is None else batch[torch.tensor(indices, device="cpu")]
             parts.append(trees.take(columns, Column(batch, argument)))
-    return Group(mapped[0].count, indices, columns, lambda values: [part(values) for part in parts])
+    build = lambda values: [part(values) for part in parts]
+    return Group(mapped[0].count, indices, columns, build, lists)
 
 
 class _Into(NamedTuple):
@@ -169,6 +181,9 @@ class _Into(NamedTuple):
     indices: Sequence[int] | None
     items: Callable[[], set[int]]  # the ids of all the list's items
     opened: dict[int, Any]  # by id: the containers within them
+    lists: list[Sequence[Any]]
+    maps_lists: Callable[[], bool] | None
+    packs: bool
 
 
 def _transpose(
@@ -185,8 +200,11 @@ def _transpose(
         raise outlived("tensor")
     if kinds <= PACKABLE and _form(first) is Tensor:
         large = not torch.compiler.is_compiling() and first.numel() * len(items) > 2**19
-        batch = Unpacked(list(items), name) if large else pack(items, name)
+        batch = Unpacked(list(items), name) if large or not into.packs else pack(items, name)
         return trees.take(columns, Column(batch, originals))
+    if into.maps_lists is not None and _are_batches(items, kinds) and into.maps_lists():
+        into.lists.append(items)
+        return functools.partial(_own_list, originals)
     if around and (back := trees.refer_back(items, around)) is not None:
         return back
     may_hold = not (compiling or kinds <= trees.ATOMS)
@@ -230,6 +248,19 @@ def _transpose(
     watched = lazy or (opened and fields.is_known_by_identity(type(first)))
     build = trees.join(fields.watch(node, type(first)) if watched else node, parts, here)
     return build if compiling else edits.standing_in(build, name, originals)
+
+
+def _are_batches(items: Sequence[Any], kinds: set[type]) -> bool:
+    """Whether only a `BatchedList` can stand for these."""
+    if kinds == {Jagged}:
+        return any(x is not items[0] for x in items) and any(map(len, items))
+    return kinds <= {list, Batches} and (Batches in kinds or len(set(map(len, items))) > 1)
+
+
+def _own_list(originals: Any, given: Any) -> BatchedList:
+    made = BatchedList(given.run, [originals[i] for i in given.run.indices], is_input=True)
+    given.originals[id(made)] = made, originals
+    return made
 
 
 def _is_known(x: Any, into: _Into) -> bool:

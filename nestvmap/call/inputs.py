@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _autograd, _torch
+from nestvmap.batching.lists import BatchedList
 from nestvmap.errors import NestvmapError, RaggedValueError
 from nestvmap.nested import Jagged, from_nested
 from nestvmap.python.state import objects, trees
@@ -26,10 +27,12 @@ class Mapped:
         self.nested = isinstance(value, Tensor) and _torch.is_nested(value)
         self._jagged: Jagged | None = None
         self._ids: set[int] | None = None
-        if isinstance(value, Jagged):
-            value._check()
         self.ragged = self.nested or not isinstance(value, Tensor)
-        self.count = len(value) if isinstance(value, list) else value.size(0)
+        self.count: Any = None  # of a `BatchedList`, which has one for each outer example
+        if type(value) is not BatchedList:
+            if isinstance(value, Jagged):
+                value._check()
+            self.count = len(value) if isinstance(value, list) else value.size(0)
 
     def ids(self) -> set[int]:
         """Of a list's items."""

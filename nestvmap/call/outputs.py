@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _autograd, _torch
+from nestvmap.batching import lists
+from nestvmap.batching.lists import BatchedList, Batches
 from nestvmap.batching.memory import alias
-from nestvmap.batching.narrowing import concatenate, take
+from nestvmap.batching.narrowing import as_jagged, concatenate, take
 from nestvmap.batching.number import Number, Real
 from nestvmap.batching.state import Pass, outlived
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
@@ -28,6 +30,7 @@ from nestvmap.nested.partition import from_array
 from nestvmap.python.state import fields, objects, trees
 
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+_BATCHES = Jagged, Batches, BatchedList
 _NUMERIC = (Tensor, int, float, complex, *_SYMBOLS)
 
 
@@ -105,6 +108,20 @@ def _visit(
     if value is None:
         forms[name] = "None"
         return lambda values: None
+    if type(value) is BatchedList and (dim is None or not lists.is_result(value)):
+        lists.refuse(value)
+    if (
+        type(value) in _BATCHES
+        and isinstance(dim, int)
+        and not torch.compiler.is_dynamo_compiling()
+    ):
+        if dim:
+            raise ValueError(
+                f"vmap: out_dim is {dim} for `{name}`, a list of batches. It must be 0."
+            )
+        forms[name] = "a tensor"  # which it is where an inner vmap's results have one shape
+        value = value if type(value) is BatchedList else Objects([value], private)
+        return trees.take(into.leaves, Leaf(value, dim, name))
     if around and (back := trees.refer_back([value], around)) is not None:
         return back
     node = None if isinstance(value, _NUMERIC) else _open(value, dim, name, private)
@@ -161,6 +178,8 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
     """One leaf of a pass's result as a dense batch or a `Jagged`."""
     if type(value) is Objects:
         return Objects(value.items * run.count, value.static)
+    if type(value) is BatchedList:
+        return Objects(lists.rows_in(run, value), False)
     value = alias.latest(run, value)
     if type(value) is BatchedNested and value.run is not run:
         raise outlived("tensor")
@@ -185,6 +204,10 @@ def leave_pass(run: Pass, value: Any, dim: int | None, name: str) -> Any:
 def _as_tensor(value: Any, device: torch.device) -> Tensor:
     value = value.items[0] if type(value) is Objects else value
     return value if isinstance(value, Tensor) else torch.tensor(value, device=device)
+
+
+def _are_batches(x: Any) -> bool:
+    return type(x) is Objects and any(type(item) in _BATCHES for item in x.items)
 
 
 def _is_subclass(x: Any) -> bool:
@@ -263,8 +286,11 @@ def _stack(examples: Sequence[Results], device: torch.device, packed: bool) -> R
         kinds = set(map(type, values))
         if kinds == {Objects}:
             whole = Objects([x.items[0] for x in values], values[0].static)
-        elif kinds != {Tensor} and any(map(_is_subclass, values)):
-            whole = Objects([_as_tensor(x, device) for x in values], False)
+        elif kinds != {Tensor} and (
+            any(map(_is_subclass, values)) or any(map(_are_batches, values))
+        ):
+            items = [x.items[0] if _are_batches(x) else _as_tensor(x, device) for x in values]
+            whole = Objects(items, False)
         else:
             if kinds != {Tensor}:
                 tensors = [_as_tensor(x, device) for x in values]
@@ -303,7 +329,7 @@ def merge(groups: list[Results]) -> Results:
         if first.dim is None:
             leaves.append(_agreed(column))
             continue
-        if any(type(batch) is Objects and isinstance(batch.items[0], Tensor) for batch in batches):
+        if any(type(b) is Objects and isinstance(b.items[0], (Tensor, *_BATCHES)) for b in batches):
             batches = [b if type(b) is Objects else Objects(b.unbind(), False) for b in batches]
         known = next((batch for batch in batches if type(batch) is not Objects), None)
         if known is None:
@@ -420,13 +446,13 @@ def _agreed(column: list[Leaf]) -> Leaf:
     return column[0]
 
 
-def finish(results: Results, mapped: Sequence[Mapped]) -> Any:
+def finish(results: Results, mapped: Sequence[Mapped], inner: bool = False) -> Any:
     """The results as the caller gets them: nested tensors if the ragged inputs were."""
     nested = [argument for argument in mapped if argument.nested]
-    return results.build([_placed(leaf, nested) for leaf in results.leaves])
+    return results.build([placed(leaf, nested, inner) for leaf in results.leaves])
 
 
-def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
+def placed(leaf: Leaf, nested: Sequence[Mapped], inner: bool) -> Any:
     value, dim = leaf.value, leaf.dim
     if dim is None:
         return value
@@ -435,6 +461,8 @@ def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
         equal = type(first) in (*trees.ATOMS, torch.device)
         if value.static and all(x is first or (equal and x == first) for x in items):
             return first
+        if not torch.compiler.is_dynamo_compiling() and _are_batches(value):
+            return (Batches if inner else _as_lists)(_of_one_kind(items))
         if not isinstance(first, _NUMERIC):
             return items
         if not isinstance(first, Tensor):
@@ -462,6 +490,29 @@ def _placed(leaf: Leaf, nested: list[Mapped]) -> Any:
         return value.movedim(0, dim)
 
 
+def _of_one_kind(batches: list[Any]) -> list[Any]:
+    """An inner vmap gives a plain tensor where one example's results happen to have one shape."""
+    if (like := next((x for x in batches if type(x) is Jagged), None)) is not None:
+        dim, plain = like.ragged_dims[0], lambda x: type(x) is Tensor and x.ndim == like.ndim
+        with _recording([x for x in batches if plain(x)]):
+            batches = [as_jagged(x, dim) if plain(x) else x for x in batches]
+    return batches
+
+
+def _as_lists(batches: list[Any]) -> list[Any]:
+    return [_as_lists(x) if type(x) is Batches else x for x in batches]
+
+
+def cut(batch: Any, edges: Sequence[int]) -> list[Any]:
+    """A list or a `Jagged` in parts of its own kind."""
+    parts = [batch[start:stop] for start, stop in itertools.pairwise(edges)]
+    if type(batch) is not Jagged:
+        return list(map(type(batch), parts))
+    # The backward of a slice would be as large as the whole buffer.
+    buffers = batch.values().split([len(part.values()) for part in parts])
+    return list(map(Jagged._with, parts, _autograd.writable(buffers)))
+
+
 def _keeping_class(items: list[Tensor], leaf: Leaf) -> Any:
     """Tensors of a subclass as one batch, or as they are if that would lose something."""
     if len({(type(x), x.ndim, x.dtype) for x in items}) == 1 and not any(map(vars, items)):
@@ -477,7 +528,7 @@ def _keeping_class(items: list[Tensor], leaf: Leaf) -> Any:
     return items
 
 
-def _as_nested(batch: Jagged, inputs: list[Mapped], name: str) -> Tensor:
+def _as_nested(batch: Jagged, inputs: Sequence[Mapped], name: str) -> Tensor:
     packed, dims, axes, rows = batch._parts
     layout = inputs[0].value.layout if len(axes) == 1 else torch.strided
     if torch.compiler.is_dynamo_compiling():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.lists import BatchedList, rows_in
 from nestvmap.batching.memory import alias
 from nestvmap.batching.narrowing import as_index
 from nestvmap.batching.number import exact
@@ -32,6 +33,7 @@ from nestvmap.python.numbers import items
 from nestvmap.python.numbers.lender import Lender
 from nestvmap.python.numbers.survey import survey_of
 from nestvmap.python.state import edits
+from nestvmap.python.state.snapshot import Snapshot
 from nestvmap.report import user_line
 
 
@@ -66,21 +68,11 @@ def run_pass(
     of something that it has changed for later examples.
     """
     given = edits.Given([_enter(run, c, group.indices) for c in group.columns], run, watch.add)
-    for column, x in zip(group.columns, given):
-        if not (column.numbers or isinstance(column.items, Mapped)):
-            given.originals[id(x)] = x, column.items
+    note_originals(given, group)
     out, finished = None, None
     try:
-        survey = survey_of(watch.snapshot.route)
-        if survey.exact:
-            given[:] = map(exact, given)
-        with run.mode:
-            arguments = group.build(given)
-        survey.expect({type(x) for x, _ in given.originals.values()})
-        if items.may_be_told(given, watch.snapshot, survey.compares_objects):
-            run.give_up(Rerun(LoopOnly.OWN_OBJECT, "identity"))
-        with run.mode, watch.outside, Lender(run, survey, given.originals):
-            out = call(arguments)
+        with run.mode, watch.outside:
+            out = call_on(given, group, call, watch.snapshot)
     except (Exception, Signal) as error:
         _torch.end_checkpoints(error)
         if run.guard.retries and _torch.is_out_of_memory(error):
@@ -107,6 +99,33 @@ def run_pass(
     if finished is not None and run.plain and not plain:  # which has made the first one's writes
         finished = Finished(finished.results, [], finished.edited).first(1)
     return finished, change
+
+
+def note_originals(given: edits.Given, group: Group) -> None:
+    for column, x in zip(group.columns, given):
+        if not (column.numbers or isinstance(column.items, Mapped)):
+            given.originals[id(x)] = x, column.items
+
+
+def call_on(
+    given: edits.Given, group: Group, call: Callable[[list[Any]], Any], snapshot: Snapshot
+) -> Any:
+    """The function's result, for arguments that are built around these leaves."""
+    run, survey = given.run, survey_of(snapshot.route)
+    if survey.exact:
+        given[:] = map(exact, given)
+    arguments = group.build(given)
+    survey.expect({type(x) for x, _ in given.originals.values()})
+    if items.may_be_told(given, snapshot, survey.compares_objects):
+        run.give_up(Rerun(LoopOnly.OWN_OBJECT, "identity"))
+    with Lender(run, survey, given.originals):
+        return call(arguments)
+
+
+def check_attributes(run: Run, given: edits.Given) -> None:
+    for x, own in given.originals.values():
+        if isinstance(x, Tensor) and items.has_new_attribute(x, own[run.indices[0]]):
+            run.spoil(Rerun(LoopOnly.OWN_OBJECT, "attributes"))
 
 
 def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
@@ -137,7 +156,9 @@ def _leave(
     results = outputs.flatten(out, out_dims, run.indices)
     await_downloads((leaf.value for leaf in results.leaves), run.device)
     for leaf in results.leaves:
-        if run.plain:
+        if run.plain and type(leaf.value) is BatchedList:
+            leaf.value = outputs.Objects(rows_in(run, leaf.value), False)
+        elif run.plain:
             leaf.value = run.real(leaf.value)
         else:
             leaf.value = outputs.leave_pass(run, leaf.value, leaf.dim, leaf.name)
@@ -151,9 +172,7 @@ def _leave(
         finished.edited = edits.collect(given, watch.objects)
     except edits.Unbatchable as item:
         run.spoil(Rerun(LoopOnly.CHANGED_ITEM, str(item)))
-    for x, own in given.originals.values():
-        if isinstance(x, Tensor) and items.has_new_attribute(x, own[run.indices[0]]):
-            run.spoil(Rerun(LoopOnly.OWN_OBJECT, "attributes"))
+    check_attributes(run, given)
     if run.plain and items.may_be_told(given, watch.snapshot, compares=False):
         run.spoil(Rerun(LoopOnly.OWN_OBJECT, "identity"))
     writes = finished.writes()

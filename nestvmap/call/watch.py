@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,6 +93,14 @@ class Watch:
     @property
     def reversible(self) -> bool:
         return not self.snapshot.route.lasting
+
+    def may_map(self) -> bool:
+        """Whether the function may call vmap, and its pass could be repeated if it does not."""
+        ours = lambda x: readers.module_of(type(x)) == "nestvmap.transform" or (
+            type(x) is types.FunctionType and x.__name__ == "vmap"
+        )  # fmt: skip
+        named = "vmap" in self.snapshot.route.names
+        return self.reversible and (named or any(map(ours, self.objects())))
 
     def tensors(self) -> Storages:
         return self.snapshot.tensors()

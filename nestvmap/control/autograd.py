@@ -128,7 +128,7 @@ def _meets_inputs_earlier(run: Run, x: BatchedNested, ys: Sequence[BatchedNested
     They do if another argument, or a shared tensor, is one of them or was computed from them.
     """
     given = x
-    while isinstance(run, Inner):
+    while isinstance(run, Inner) and given.source is None:
         given, run = (
             next((old for old, new in run.lifted.values() if new is given), given),
             run.outer,

@@ -23,6 +23,7 @@ from torch import Tensor
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import narrowing
 from nestvmap.batching.arithmetic import LIMIT
+from nestvmap.batching.lists import BatchedList, is_made_outside
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
@@ -35,7 +36,8 @@ from nestvmap.interpreter.run import Run
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _CONTAINERS = tuple, list, dict, set, collections.deque
 _OBJECTS = object, types.SimpleNamespace
-_CLOSED = (Tensor, Number, torch.nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType)
+_STAND_INS = Tensor, Number, BatchedList
+_CLOSED = (*_STAND_INS, torch.nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType)
 
 
 @dataclass(eq=False)
@@ -171,6 +173,9 @@ def put_aside(inner: Inner, tree: Any, places: Sequence[int]) -> Part:
             x = alias.latest(inner, x)
             if type(x) is not BatchedNested and policy.is_new(inner.ledger.token, x):
                 policy.adopt(inner.outer.ledger.token, x)
+        elif type(x) is BatchedList:
+            if not is_made_outside(x, inner):
+                inner.spoil(Rerun(LoopOnly.INNER_RESULTS))
         elif _may_change(x):
             inner.spoil(Rerun(LoopOnly.CARRY, type(x).__name__))
         if type(x) is not BatchedNested or x.run is not inner:
@@ -227,7 +232,7 @@ def form(x: Any, ordered: bool = True, seen: dict[int, int] | None = None) -> Ha
         return x.ndim, x.dtype, x.device
     if isinstance(x, Number) or (type(x) in _DTYPES and abs(x) < LIMIT):
         return x.__class__
-    return (type(x), x) if isinstance(x, Hashable) else id(x)
+    return (type(x), x) if isinstance(x, Hashable) and type(x) is not BatchedList else id(x)
 
 
 def sketch(x: Any, depth: int = 3) -> str:

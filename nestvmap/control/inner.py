@@ -201,21 +201,26 @@ def run_inside(
     around: Around,
     budget: int = 0,
     maps: bool = False,
+    schedule: Schedule | None = None,
 ) -> list[Part] | None:
     """Run `body` in as many inner passes as it takes. It adds a part for the examples that finish.
 
     Returns None, with nothing changed, if it cannot run that way. If something needs the loop, the
-    outer pass has then become plain.
+    outer pass has then become plain. A `schedule` that is given has all the examples.
     """
     if around.snapshot.route.lasting or around.snapshot.route.too_large:
         return None
     parts: list[Part] = []
-    schedule = Schedule(bounded=False)
-    schedule.add(Task(range(len(owners))))
+    if schedule is None:
+        (schedule := Schedule(bounded=False)).add(Task(range(len(owners))))
     streams = THREAD.streams
     start = streams and streams.position
     while schedule:
         task, found = schedule.next(), list[Part]()
+        if task.cause is not None:
+            outer.spoil(task.cause)
+            outer.leave_batch(task.cause)
+            return None
         inner = Inner(outer, owners, task.indices, budget, maps, around)
         try:
             with inner.running(inner):
@@ -243,7 +248,7 @@ def run_inside(
                 return None
             case Again():
                 gone = {i for dropped in inner.dropped for part in dropped.parts for i in part}
-                schedule.add(Task([i for i in task.indices if i not in gone]))
+                schedule.add(Task([i for i in task.indices if i not in gone], task.group))
             case Done():
                 parts += found
         schedule.review(task, inner)

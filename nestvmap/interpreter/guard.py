@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +88,7 @@ class Guard(TorchFunctionMode):
         self.statistics: list[Earlier] = []  # those of a BatchNorm over the whole batch
         self.retries = False  # a pass that runs out of memory starts again with fewer examples
         self.normalised = False  # there has been such a BatchNorm
+        self.paused = False  # an inner vmap is running as a call of its own
         self.failure: tuple[int, Op, list[Any]] | None = None  # an exception's id, op and shapes
 
     def begin(self, index: int, inputs: Sequence[Tensor], tokens: Sequence[object] = ()) -> None:
@@ -97,6 +99,8 @@ class Guard(TorchFunctionMode):
         self.failure = None
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.paused:
+            return op(*args, **kwargs or {})
         traits, kwargs = TRAITS.get(op) or traits_of(op), kwargs or {}
         try:
             if traits.simple and "out" not in kwargs and "inplace" not in kwargs:
@@ -193,6 +197,19 @@ class Guard(TorchFunctionMode):
             self._saved[id(key)] = key
             self.inputs += map(Earlier.of, own)
         return bool(own)
+
+    @contextlib.contextmanager
+    def pause(self, watching: bool) -> Iterator[None]:
+        """Let the ops of an inner call through, which may draw, and write to the inputs."""
+        if self.randomness == "same":
+            self.rewind.note(self.device, {})
+        before = list(map(Earlier.of, self._inputs)) if watching else []
+        try:
+            self.paused = True
+            yield
+        finally:
+            self.paused = False
+            self.inputs += filter(Earlier.differs, before)
 
     def overwrite(self, target: Tensor, value: Tensor) -> bool:
         """Write to an input in a way that can be taken back, unless autograd may object."""

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from nestvmap.batching.arithmetic import each
+from nestvmap.batching.lists import BatchedList
 from nestvmap.batching.number import PYTHON, Real
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.tensor import BATCHED, BatchedNested
@@ -25,7 +26,7 @@ from nestvmap.python.numbers import items, sites
 STRICT_MODULES = frozenset(("json", "decimal", "datetime", "statistics", "fractions", "marshal"))
 # What a refused stand-in raises.
 REFUSALS = TypeError, ValueError, RuntimeError
-_OUR_TYPES = re.compile(r"(?<![\w.])(Size|Real|Flag|Number)\b")
+_OUR_TYPES = re.compile(r"(?<![\w.])(Size|Real|Flag|Number|BatchedList)\b")
 _OTHER_CAUSES = re.compile(r"'[\w.]+' object|type:? '[\w.]+'|(keyword|positional) argument")
 _SUMMED = NUMBERS | {int, float, bool}
 
@@ -84,14 +85,17 @@ def _real(x: Any, around: tuple[int, ...] = ()) -> Any:
 
 
 def _type(x: Any) -> type:
-    return x.__class__ if type(x) in BATCHED or _is_input(x) else type(x)
+    return x.__class__ if type(x) in BATCHED or type(x) is BatchedList or _is_input(x) else type(x)
 
 
 def _is_input(x: Any) -> bool:
     """Whether this stands for an item of a mapped list, or a part of one."""
     lender = PYTHON.lender
-    known = None if lender is None else lender.inputs.get(id(x))
-    return known is not None and any(known[1][i] is not x for i in lender.run.indices)
+    while lender is not None and id(x) not in lender.inputs:
+        lender = lender.outer
+    return lender is not None and any(
+        lender.inputs[id(x)][1][i] is not x for i in lender.run.indices
+    )
 
 
 def _id(x: Any) -> int:

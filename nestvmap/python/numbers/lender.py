@@ -40,6 +40,7 @@ class Lender:
     def __init__(self, run: Any, survey: Survey, inputs: dict[int, tuple[Any, Any]]) -> None:
         """`inputs` has, by id, each stand-in for an item with the examples' own objects."""
         self.run, self.survey, self.inputs = run, survey, inputs
+        self.outer = PYTHON.lender  # of the vmap around this one
         _symbols.patch_broadcast_shapes(broadcast_shapes)
         self.lent = False
         self.steps = 0

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nestvmap.batching.arithmetic import each
+from nestvmap.batching.lists import BatchedList, length_of
 from nestvmap.batching.number import PYTHON, exact
 from nestvmap.batching.size import NUMBERS, Size, same
 from nestvmap.batching.state import THREAD
@@ -29,6 +30,8 @@ MATH = {
 
 
 def _length(function: Function, x: Any) -> Any:
+    if type(x) is BatchedList:
+        return n if (n := length_of(x)).constant is None else n.constant
     if type(x) is not BatchedNested or not x.ndim:
         return len(x)
     n = x.shape[0]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _autograd
+from nestvmap.batching.lists import BatchedList, rows_in
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import Number
 from nestvmap.batching.state import Pass
@@ -154,6 +155,8 @@ class _Unbinder:
         run, kind = self.run, type(x)
         if id(x) in self.given.originals:
             return [self.given.own(x, i) for i in run.indices]
+        if kind is BatchedList:
+            return rows_in(run, x)
         if kind is fields.Field:
             return [x.values[i] for i in run.indices]
         if issubclass(kind, Number):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _autograd, _torch
+from nestvmap.batching.lists import BatchedList, first_row
 from nestvmap.batching.memory import alias
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.number import Exact, Number
@@ -92,6 +93,8 @@ def of_last_example(run: Pass, x: Any) -> Any:
 
 
 def real_number(x: Any) -> Any:
+    if type(x) is BatchedList:
+        return first_row(x)
     return x.value if type(x) is Exact else x.values[0].item() if issubclass(type(x), Number) else x
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.lists import BatchedList
 from nestvmap.batching.number import Number
 from nestvmap.nested import Jagged
 from nestvmap.python.state import objects
@@ -55,7 +56,7 @@ class _Form:
 def open_node(x: Any) -> Node | None:
     """One level of a container, or None for a leaf. A `Jagged` is a leaf."""
     kind = type(x)
-    if kind is Tensor or kind in ATOMS:
+    if kind is Tensor or kind in ATOMS or kind is BatchedList:
         return None
     if (shown := objects.class_of(x)) is not kind and shown in (dict, tuple):  # see `fields`
         kind, x = shown, shown(x)
@@ -141,7 +142,9 @@ def likeness(x: Any, seen: dict[int, Any] | None = None) -> Hashable:
 
 def holds_values(x: Any) -> bool:
     """Whether there is a tensor or a per-example number anywhere in an object."""
-    return any(isinstance(leaf, (Tensor, Number)) for leaf in leaves_of(x, objects.can_open))
+    return any(
+        isinstance(leaf, (Tensor, Number, BatchedList)) for leaf in leaves_of(x, objects.can_open)
+    )
 
 
 def join(node: Node, parts: list[Build], around: Around | None = None) -> Build:
