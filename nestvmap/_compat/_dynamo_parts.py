@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import types
 from collections.abc import Callable
@@ -18,11 +19,18 @@ _optimize = dynamo("optimize")
 _code_context = dynamo("eval_frame.code_context")
 _aot_options = private("torch._functorch.config", Feature.COMPILE)
 _TracingContext = private("torch._guards.TracingContext", Feature.COMPILE)
+_options = dynamo("config")
+Before = Callable[[Any, list[Tensor]], None]
 
 
 class _Thread(threading.local):
-    inputs: tuple[Any, ...] | None = None  # of the graph that has run last
+    before: Before | None = None  # None while a graph is only to be made
+    note: Any = None
     refused: frozenset[type] = frozenset()
+
+
+class _Made(Exception):
+    """Ends the call that has made a graph."""
 
 
 _THIS = _Thread()
@@ -39,13 +47,16 @@ def _adapted(backend: Any) -> Any:
     """A backend whose graphs show their inputs, and whose backward can be run more than once."""
 
     def adapted(graph: Any, examples: Any) -> Callable[..., Any]:
+        note = _THIS.note
         with _aot_options.patch(donated_buffer=False):
             compiled = backend(graph, examples)
         if (metadata := _TracingContext.get().fw_metadata) is not None:
             metadata.bw_donated_idxs = []  # the backward takes None for "some"
 
         def run(*inputs: Any) -> Any:
-            _THIS.inputs = inputs
+            if _THIS.before is None:
+                raise _Made
+            _THIS.before(note, [x for x in inputs if isinstance(x, Tensor)])
             return compiled(*inputs)
 
         return run
@@ -69,31 +80,30 @@ class Graphs:
         """A dict that `torch.compiler.reset` forgets along with the graphs."""
         return _code_context.get_context(self.entry.__code__).setdefault(__name__, {})
 
-    def run(self, *args: Any) -> Any:
-        """Call a graph that is there already."""
-        before = _torch.set_eval_frame(False)
+    def run(self, before: Before, *args: Any) -> Any:
+        """Call the graph for these arguments, if there is one, after `before(its note, inputs)`."""
+        _THIS.before, dynamo = before, _torch.set_eval_frame(False)
         try:
             return self.entry(*args)
         finally:
-            _torch.set_eval_frame(before)
+            _torch.set_eval_frame(dynamo)
+            _THIS.before = None
 
-    def compile(self, refused: frozenset[type], *args: Any) -> Any:
-        """Make a graph and call it. The trace fails if it reaches an object of a `refused` type."""
+    def make(self, refused: frozenset[type], *args: Any) -> None:
+        """Add a graph. The trace fails if it reaches an object of a `refused` type."""
         _THIS.refused = refused
+        # Other modules share the graph, and may have hooks. DDP's cuts would fall inside it.
+        options = _options.patch(skip_nnmodule_hook_guards=False, optimize_ddp=False)
         try:
-            return self._compiling(*args)
+            with options, contextlib.suppress(_Made):
+                self._compiling(*args)
         finally:
             _THIS.refused = frozenset()
 
 
-def has_run() -> bool:
-    return _THIS.inputs is not None
-
-
-def take_inputs() -> list[Tensor] | None:
-    """The tensors that a graph has been called with since the last time, if one has."""
-    inputs, _THIS.inputs = _THIS.inputs, None
-    return None if inputs is None else [x for x in inputs if isinstance(x, Tensor)]
+def attach(note: Any) -> None:
+    """Give the graph that is being traced a note."""
+    _THIS.note = note
 
 
 def why(error: Exception) -> str:

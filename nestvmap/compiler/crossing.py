@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _dynamo_parts, _torch
+from nestvmap.batching.grid import grid_of
 from nestvmap.batching.memory import alias
 from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import NotCompiled
@@ -25,6 +27,7 @@ from nestvmap.batching.tensor import BatchedNested, wrap
 from nestvmap.compiler import steps
 from nestvmap.kernels.transfer import upload
 
+Needs = dict[tuple[int, ...], int]  # the widest row, in bytes, by the places of the ragged sizes
 read = functools.lru_cache(1024)(ast.literal_eval)
 
 
@@ -74,6 +77,15 @@ class Arguments(Table):
         partition, device = x.partition, x.run.device
         self.tensors += partition.on(device), partition.offsets(device), *partition.bounds_as_sizes
         return "size", ()
+
+    def reserve(self, run: Pass, needs: Needs, inputs: list[Tensor]) -> None:
+        """Narrow the pass if the results of the graph's ops would not fit the budget."""
+        for places, row_bytes in needs.items() if run.budget else ():
+            grid = grid_of(run, [self.values[place] for place in places])
+            if grid.total * row_bytes > run.budget:
+                ours = set(map(id, self.tensors))
+                weights = [x.numel() * x.itemsize for x in inputs if id(x) not in ours]
+                grid.reserve(row_bytes, max(weights, default=0))
 
 
 def _uniform(packed: Tensor) -> Tensor:
@@ -130,12 +142,25 @@ def _overlaps(x: Any) -> bool:
     return type(x) is BatchedNested and x.link is not None
 
 
+def _needs(arguments: list[Any]) -> Needs:
+    """A size that the part has computed counts as the first of those that it was given."""
+    places = {id(x): place for place, x in enumerate(arguments) if type(x) is Size}
+    first, needs = next(iter(places.values()), 0), Needs()
+    for x in steps.session().slots:
+        if type(x) is BatchedNested and x.link is None and not (x.memory and x.memory.is_input):
+            key = tuple([places.get(id(x.dims[a]), first) for a in x.axes if places])
+            row_bytes = math.prod(d for d in x.dims if type(d) is not Size) * x.dtype.itemsize
+            needs[key] = max(needs.get(key, 0), row_bytes)
+    return needs
+
+
 def leave(run: Pass, arguments: list[Any], results: list[Any]) -> tuple[str, list[Tensor]]:
     """In the traced pass: the results, and what it has seen."""
     if any(type(x) is BatchedNested and x.memory.version for x in arguments):
         run.abort(Rerun(NotCompiled.PART, "writes to an argument"))
     if run.randomness == "same" and Fact.DREW in run.seen:  # other passes could not repeat it
         run.abort(Rerun(NotCompiled.PART, 'draws with randomness="same"'))
+    _dynamo_parts.attach(_needs(arguments))
     table = _Results(arguments)
     places = [table.place(x) for x in results]
     seen = [fact.name for fact in run.seen], run.ops, int(run.weights)

@@ -24,8 +24,8 @@ from nestvmap._compat._registry import Feature, why_lost
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import PYTHON
 from nestvmap.batching.size import Size
-from nestvmap.batching.state import THREAD, Fact
-from nestvmap.batching.tensor import BATCHED, BatchedNested
+from nestvmap.batching.state import THREAD, Fact, current
+from nestvmap.batching.tensor import BATCHED
 from nestvmap.batching.toolkit.noise import own_seeds
 from nestvmap.compiler import crossing, steps
 from nestvmap.compiler.nodes import CONSTANTS
@@ -53,9 +53,6 @@ def call(run: Run, function: Any, callback: Any, args: Any, kwargs: dict[str, An
             if not innermost:
                 raise _Eager("another TorchFunctionMode is on")
             hollow, values = run.attempt(_run, run, function, target, callback, (args, kwargs))
-            for y in values:
-                if type(y) is BatchedNested and 0 < run.budget < y.packed.nbytes:
-                    y.grid.reserve(y.packed.nbytes // len(y.packed))
     except _Eager as eager:
         if run.recorder.timed:
             run.recorder.record("eager", _name(target), user_line(), str(eager))
@@ -135,17 +132,14 @@ def _run(run: Run, function: Any, target: Any, callback: Any, given: Any) -> Any
     form = repr(table.entries)
     # A checkpoint must save the same tensors when it repeats the call.
     key: Any = "eager part", id(target), form
-    in_checkpoint = Fact.CHECKPOINTS in run.seen and _torch.saved_tensor_hook() is not None
     try:
-        if reason := run.notes.get(key) or _obstacle(run, in_checkpoint):
+        if reason := run.notes.get(key) or _obstacle(run):
             raise _Eager(reason)
         call = function, given, (form, str(places), run.randomness), _examples(run), table.tensors
         with own_seeds(run, run.device, pooled=True):
             (hollow, plain, form, tensors), inputs = _compiled(target, callback, table, call)
-        if run.ledger.has_twins and any(map(_has_twin, inputs)):
-            raise _Eager("it uses a per-example value that is not an argument")
     except _Eager as eager:
-        if in_checkpoint:
+        if Fact.CHECKPOINTS in run.seen and _torch.saved_tensor_hook() is not None:
             run.notes[key] = str(eager)
         raise
     ours, note_shared = set(map(id, table.tensors)), run.ledger.shared.add
@@ -161,15 +155,13 @@ def _own(run: Run, x: Any) -> Any:
     return torch.Size(map(run.own, x)) if type(x) is torch.Size else run.own(x)
 
 
-def _obstacle(run: Run, in_checkpoint: bool) -> str | None:
+def _obstacle(run: Run) -> str | None:
     if _torch.functorch_active() or _torch.forward_mode_active() or run.rewrites is not REWRITES:
         return "it is inside a torch.func transform or the like"
     if _torch.dispatch_modes():
         return "a TorchDispatchMode is on"
     if run.guard.together:
         return 'batch_norm is "batch"'
-    if in_checkpoint and run.ledger.has_twins:
-        return "it is inside a checkpoint, after per-example writes to a plain tensor"
     return why_lost(Feature.COMPILE)
 
 
@@ -183,14 +175,23 @@ def _examples(run: Run) -> Tensor:
 
 def _compiled(target: Any, callback: Any, table: crossing.Arguments, call: Any) -> Any:
     """What the graph for this call gives, and the tensors that it has read."""
-    graphs = _graphs_for(target, _dynamo_parts.backend_of(callback))
+    graphs, run = _graphs_for(target, _dynamo_parts.backend_of(callback)), current()
+    started: list[list[Tensor]] = []
+
+    def before(needs: Any, inputs: list[Tensor]) -> None:
+        if run.ledger.has_twins and any(map(_has_twin, inputs)):
+            raise _Eager("it uses a per-example value that is not an argument")
+        table.reserve(run, needs, inputs)
+        started.append(inputs)
+
     try:
-        out = graphs.run(*call) or _compile(graphs, target, table, call)
+        if (out := graphs.run(before, *call)) is None:
+            out = _compile(graphs, target, table, call, before)
     except Exception as error:
-        if _dynamo_parts.take_inputs() is None or _torch.is_control_flow(error):
+        if not started or _torch.is_control_flow(error):
             raise
         raise _Eager(f"its graph raised {_dynamo_parts.why(error)}") from None
-    return out, _dynamo_parts.take_inputs() or []
+    return out, started[0]
 
 
 def _graphs_for(target: Any, backend: Any) -> Graphs:
@@ -203,7 +204,7 @@ def _graphs_for(target: Any, backend: Any) -> Graphs:
     return known[-1]
 
 
-def _compile(graphs: Graphs, target: Any, table: crossing.Arguments, call: Any) -> Any:
+def _compile(graphs: Graphs, target: Any, table: crossing.Arguments, call: Any, before: Any) -> Any:
     short = [x.low < 2 for x in table.values if type(x) is Size]  # models often branch on that
     module = id(target) if isinstance(target, torch.nn.Module) else None
     failures = graphs.notes.setdefault((module, call[2], torch.is_grad_enabled(), *short), [])
@@ -212,16 +213,16 @@ def _compile(graphs: Graphs, target: Any, table: crossing.Arguments, call: Any) 
         raise _Eager((failures or all_failures)[-1])
     try:
         with _outside_call(), _torch.marked_dynamic([call[3], *call[4]]):
-            reason, out = "Dynamo is turned off", graphs.compile(BATCHED, *call)
+            graphs.make(BATCHED, *call)
     except Exception as error:
-        if _dynamo_parts.has_run() or _torch.is_control_flow(error):
-            raise
-        reason, out = _dynamo_parts.why(error), None
-    if out is None:
-        failures.append(reason)
-        all_failures.append(reason)
-        raise _Eager(reason)
-    return out
+        reason = _dynamo_parts.why(error)
+    else:
+        if (out := graphs.run(before, *call)) is not None:
+            return out
+        reason = "Dynamo has made no graph that fits the call"
+    failures.append(reason)
+    all_failures.append(reason)
+    raise _Eager(reason)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import nestvmap
+from nestvmap.batching import budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::nestvmap.PerformanceWarning")
 
@@ -114,6 +115,21 @@ def test_a_checkpoint_repeats_a_part():
     assert [event.kind for event in report.events if event.what == "Layer"] == ["compiled"]
     losses = report.result.values().sin().sum(), sum(layer(x).sin().sum() for x in xs)
     assert_close(*(torch.autograd.grad(loss, layer.weight) for loss in losses))
+
+
+def test_a_layer_with_a_hook_does_not_share_the_graph_of_one_without():
+    model = nn.Sequential(Layer(3, 3), Layer(3, 3))
+    model[1].register_forward_hook(lambda module, given, out: out * 2)
+    for layer in model:
+        layer.compile(backend="eager")
+    assert agrees(model, batch(NON_EMPTY, 3)) == ["compiled"]
+
+
+def test_a_part_keeps_to_the_memory_budget(monkeypatch):
+    monkeypatch.setattr(budget, "bytes_for", lambda device: 2**12)
+    g, xs = part(lambda x: (x[:, None] - x).sum()), batch((9, 10, 11) * 8, 3)
+    assert agrees(g, xs) == ["compiled"]
+    assert "memory budget" in str(nestvmap.explain(g)(xs))
 
 
 def with_a_buffer(x):
