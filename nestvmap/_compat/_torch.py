@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import importlib
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -276,11 +273,6 @@ GRAD = "torch._functorch.eager_transforms.grad_and_value_impl"
 VJP = "torch._functorch.eager_transforms._vjp_with_argnums"
 JVP = "torch._functorch.eager_transforms._jvp_with_argnums"
 VMAP = "torch._functorch.apis.vmap_impl"
-# What a compiled function asks before each call, and the module whose import defines it.
-DYNAMO = "torch._dynamo.eval_frame"
-# `torch.compile` makes one of these just before it needs Dynamo.
-COMPILERS = "torch._TorchCompileWrapper.__init__", "torch._TorchCompileInductorWrapper.__init__"
-STANCE = f"{DYNAMO}._callback_from_stance"
 
 
 broadcast_dims = private("torch.utils._pytree._broadcast_to_and_flatten", Feature.NONE, _nothing)
@@ -345,63 +337,6 @@ def is_torchs_own_mapping(func: Any) -> bool:
     """Whether `func` is one that `jacrev` or `jacfwd` gives to vmap, along with lists."""
     ours = getattr(func, "__module__", None) == "torch._functorch.eager_transforms"
     return ours and func.__name__ in ("wrapper", "push_jvp")
-
-
-def diverting(in_call: Callable[[], Any], part: Callable[..., Any], stock: Any) -> Any:
-    """A `STANCE` under which Dynamo stays off while `in_call()` holds.
-
-    A compiled function then calls `part(function, callback, args, kwargs)`. Torch has no hook for
-    that, so the variable that holds the function is replaced, until the call.
-    """
-    frames = importlib.import_module(DYNAMO)
-    count_frames = getattr(frames, "set_fullgraph_compiled_frame_count", None)
-    private(f"{DYNAMO}.skip_code", Feature.NONE, _nothing)(_Detour.__call__.__code__)
-
-    def callback_from_stance(callback: Any) -> Any:
-        if not in_call():
-            return stock(callback)
-        if callback:
-            if count_frames is not None:
-                count_frames(-1)  # or `fullgraph` would complain that nothing was compiled
-            frame = sys._getframe(1)
-            if frame.f_code.co_name == "compile_wrapper" and (callback := stock(callback)):
-                _Detour(frame, callback, part)
-        return None
-
-    return callback_from_stance
-
-
-class _Detour:
-    """Another thread may call the same compiled function meanwhile, and then passes through."""
-
-    def __init__(self, frame: Any, callback: Any, part: Callable[..., Any]) -> None:
-        names = frame.f_locals
-        function = names.get("fn")
-        self.function: Any = function.function if type(function) is _Detour else function
-        self.callback, self.part = callback, part
-        if function and not (getattr(self.function, "__module__", None) or "").startswith(
-            _OWN_COMPILES
-        ):
-            _assign(frame, names, self)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        dynamo, frame = set_eval_frame(None), sys._getframe(1)
-        _assign(frame, frame.f_locals, self.function)
-        del frame
-        set_eval_frame(dynamo)
-        if dynamo is None:
-            return self.part(self.function, self.callback, args, kwargs)
-        return self.function(*args, **kwargs)
-
-
-# Torch compiles these itself, to see into the functions that they are given.
-_OWN_COMPILES = "torch._higher_order_ops", "torch.nn.attention"
-
-
-def _assign(frame: Any, names: Any, function: Any) -> None:
-    names["fn"] = function
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
 _pop_mode = private("torch._C._pop_torch_function_stack", Feature.COMPILE)

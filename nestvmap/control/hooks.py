@@ -17,12 +17,14 @@ from typing import Any
 
 import torch
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _stance, _torch
 from nestvmap._compat._registry import Feature, patch, why_lost
+from nestvmap._compat._stance import Stance
 from nestvmap.batching.state import PAUSED, THREAD
 from nestvmap.control import applying, autograd, batch_norm, checkpoints, transforms  # noqa: F401
 from nestvmap.control.dense_vmap import DenseVmap
 from nestvmap.errors import NestvmapError
+from nestvmap.interpreter.guard import Guard
 from nestvmap.interpreter.run import running
 from nestvmap.kernels import backend
 
@@ -55,7 +57,7 @@ SHARED = _Shared()
 
 def add() -> None:
     """Put the hooks in, if they are not there yet."""
-    if SHARED.added and (SHARED.dynamo_added or _torch.DYNAMO not in sys.modules):
+    if SHARED.added and (SHARED.dynamo_added or _stance.DYNAMO not in sys.modules):
         return
     with SHARED.lock:
         for path, name, batched in (
@@ -76,12 +78,12 @@ def add() -> None:
         patch(_torch.CHECKPOINT, "Checkpointing runs batched", _recomputing, Feature.TRANSFORMS)
         backend.follow_checkpoints()
         purpose = "The next patch goes in if the function is the first to load Dynamo"
-        for path in _torch.COMPILERS:
+        for path in _stance.COMPILERS:
             patch(path, purpose, _then_add, Feature.BATCHING)
-        if has_dynamo := _torch.DYNAMO in sys.modules:  # importing it here would take a second
-            divert = partial(_torch.diverting, lambda: THREAD.call is not None, _compiled)
+        if has_dynamo := _stance.DYNAMO in sys.modules:  # importing it here would take a second
+            divert = partial(_stance.diverting, _current_stance, _compiled)
             purpose = "A compiled function inside the function runs compiled, on the whole batch"
-            patch(_torch.STANCE, purpose, divert, Feature.BATCHING)
+            patch(_stance.STANCE, purpose, divert, Feature.BATCHING)
         SHARED.loop_only = why_lost(Feature.BATCHING)
         SHARED.added, SHARED.dynamo_added = True, has_dynamo
 
@@ -128,9 +130,34 @@ def _recomputing(stock: Callable[..., None]) -> Callable[..., None]:
     def __init__(frame: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
         if (run := running()) is not None:
             recompute = checkpoints.recomputing(run, recompute)
+        if THREAD.call is not None:  # a compiled function must save the same tensors again
+            recompute = partial(_under, _current_stance(), recompute)
         stock(frame, recompute, *args, **kwargs)
 
     return __init__
+
+
+class _Repeating(threading.local):
+    stance: Stance | None = None  # of the checkpoint that this thread is recomputing
+
+
+_REPEATING = _Repeating()
+
+
+def _under(stance: Stance | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before, _REPEATING.stance = _REPEATING.stance, stance
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _REPEATING.stance = before
+
+
+def _current_stance() -> Stance | None:
+    """What a compiled function does here. Dynamo must not meet a pass's mode, or the guard."""
+    if THREAD.call is None:
+        return _REPEATING.stance
+    watched = THREAD.run is not None or Guard in map(type, _torch.function_modes())
+    return Stance.DIVERT if watched else _REPEATING.stance or Stance.LENIENT
 
 
 def _compiled(function: Any, callback: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -143,7 +170,7 @@ def _then_add(stock: Callable[..., None]) -> Callable[..., None]:
     @wraps(stock)
     def then_add(*args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
-        importlib.import_module(_torch.DYNAMO)
+        importlib.import_module(_stance.DYNAMO)
         add()
 
     return then_add

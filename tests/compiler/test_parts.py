@@ -153,6 +153,15 @@ def test_what_cannot_be_compiled_runs_eagerly_and_is_explained(f, reason):
     assert reason in said
 
 
+def test_examples_that_run_alone_use_the_part_as_the_loop_does():
+    layer, counter = nn.Linear(3, 3), CompileCounterWithBackend("aot_eager")
+    g, xs = torch.compile(lambda x: layer(x).sin().sin(), backend=counter), batch((2, 2, 2), 3)
+    f = lambda x: checkpoint(g, torch.from_numpy(x.numpy()), use_reentrant=False)
+    losses = nestvmap.vmap(f)(xs).sum(), sum(layer(x).sin().sin().sum() for x in xs)
+    assert_close(*(torch.autograd.grad(loss, layer.weight) for loss in losses))
+    assert counter.frame_count == 1
+
+
 def test_an_example_that_fails_raises_as_in_the_loop():
     with pytest.raises(IndexError):
         nestvmap.vmap(part(lambda y: y[2]))(batch(NON_EMPTY, 3))
