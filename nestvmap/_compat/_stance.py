@@ -26,6 +26,15 @@ class Stance(enum.Enum):
     DIVERT = "call `part(function, callback, args, kwargs)`, with Dynamo off"
 
 
+def settle(always: bool) -> None:
+    """Have Dynamo patch `nn.Module` now, or a pass would take that for the function's doing.
+
+    It does so at the first call of a compiled function. Unless `always`, there has to be one.
+    """
+    if always or private(f"{DYNAMO}.cached_backends", Feature.NONE, ()):
+        private(f"{DYNAMO}.install_generation_tagging_init", Feature.NONE, tuple)()
+
+
 def diverting(stance: Callable[[], Stance | None], part: Callable[..., Any], stock: Any) -> Any:
     """A `STANCE` that does what `stance()` says, and with None what torch does."""
     count_frames = getattr(

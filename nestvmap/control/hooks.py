@@ -84,6 +84,7 @@ def add() -> None:
             divert = partial(_stance.diverting, _current_stance, _compiled)
             purpose = "A compiled function inside the function runs compiled, on the whole batch"
             patch(_stance.STANCE, purpose, divert, Feature.BATCHING)
+            _stance.settle(always=False)
         SHARED.loop_only = why_lost(Feature.BATCHING)
         SHARED.added, SHARED.dynamo_added = True, has_dynamo
 
@@ -171,6 +172,7 @@ def _then_add(stock: Callable[..., None]) -> Callable[..., None]:
     def then_add(*args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
         importlib.import_module(_stance.DYNAMO)
+        _stance.settle(always=True)
         add()
 
     return then_add
