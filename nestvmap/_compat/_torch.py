@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -303,6 +304,15 @@ dispatch_modes = private("torch._C._len_torch_dispatch_stack", Feature.NONE, int
 
 def is_checkpoint_hook(hook: Any) -> bool:
     return getattr(hook, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def checkpoint_around() -> tuple[Any, Any, Any] | None:
+    """Within a checkpoint: its hooks on saved tensors, and its frame unless it is recomputing."""
+    pack, unpack = _top_hooks(False) or (None, None)
+    if is_checkpoint_hook(pack):
+        return pack, unpack, inspect.getclosurevars(pack).nonlocals["frame"]
+    recomputing = getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
+    return (pack, unpack, None) if recomputing else None
 
 
 def outside_checkpoints() -> contextlib.AbstractContextManager[Any]:

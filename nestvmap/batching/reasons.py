@@ -61,6 +61,7 @@ class Divergence(Reason):
         "Make the rank and the number of results independent of the example.",
     )
     PYTHON_RESULT = "the result of {}", "Keep the value as a tensor."
+    REQUIRES_GRAD = "requires_grad", "Put the tensors that require grad in a call of their own."
     CARRY = (
         "the structure of what cond, while_loop or scan returns",
         "Give the carry the same structure, ranks and dtypes before and after a trip.",
@@ -164,6 +165,14 @@ class LoopOnly(Reason):
     CARRY = (
         "cond, while_loop or scan carries a {}, which cannot differ between examples",
         "Carry a tensor or a list instead, or close over it if it never changes.",
+    )
+    UNUSED_CARRY = (
+        "a step of while_loop or scan has an infinite derivative, which not every example may use",
+        "Keep the derivative finite, as in (x + eps).sqrt().",
+    )
+    UNEVEN = (
+        "{} differs between examples, or may",
+        "Put the tensors that require grad in a call of their own.",
     )
     SAME_DRAW = (
         'a branch or a trip draws random numbers, with randomness="same"',

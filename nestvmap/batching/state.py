@@ -63,6 +63,7 @@ class Fact(enum.Enum):
     DREW = "a random op has run"
     PINNED = "a backward pass will run the user's code for each of its examples"
     HOOKED = "that code is a hook, which must not run for a value that its example leaves unused"
+    UNEVEN = "some buffer requires grad for the sake of only some of its examples"
     TAINTED = "its gradients will not do, but those of a pass of this width would"
     CHECKPOINTS = "a checkpoint may repeat some of its ops"
     WROTE_INPUT = "it has written to a mapped tensor"

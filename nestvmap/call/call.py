@@ -26,6 +26,7 @@ from nestvmap.call import loop, outputs, writeback
 from nestvmap.call.groups import Group, Unlike, make_group
 from nestvmap.call.inputs import Mapped, find_mapped
 from nestvmap.call.passes import Finished, run_pass
+from nestvmap.call.recompute import repeatably
 from nestvmap.call.sizing import Sizer
 from nestvmap.call.watch import Watch
 from nestvmap.errors import NestvmapError
@@ -35,6 +36,7 @@ from nestvmap.interpreter.run import Run, classes
 from nestvmap.interpreter.schedule import Schedule, Task
 from nestvmap.kernels.thresholds import TALLY
 from nestvmap.nested import heap
+from nestvmap.python.numbers.survey import survey_of
 from nestvmap.python.state import trees
 from nestvmap.report import Recorder
 
@@ -78,7 +80,9 @@ class Call:
         self._call, self._mapped, self._options, self._recorder = call, mapped, options, recorder
         self._f, self._count = next(iter(roots.values())), mapped[0].count
         self._watch = Watch(roots, mapped, same=options.randomness == "same")
-        self._habit = habit_of(self._f)
+        # A checkpoint's two runs must go the same way, whatever was called between them.
+        self._habit = habit_of(self._f) if _torch.saved_tensor_hook() is None else Habit()
+        self._learned = False  # a pass has met something that later calls will be ready for
         self._schedule = Schedule(bounded=recorder.fallback != "error")
         self._finished: list[Finished] = []
         self._examples = outputs.Singles(options.out_dims)  # those that ended on plain tensors
@@ -92,6 +96,9 @@ class Call:
         self._is_inner = THREAD.call is not None
 
     def run(self) -> Any:
+        return repeatably(self._run, lambda: not (self._changed or self._learned))
+
+    def _run(self) -> Any:
         restore, pending = _thread.settings(), list[Any]()
         outer = THREAD.call, THREAD.run, THREAD.watch, THREAD.streams, THREAD.guard
         try:
@@ -327,8 +334,12 @@ class Call:
         written, streams = len(guard.inputs), self._streams
         if streams is not None:
             streams.begin(task.indices[0], *watch.generators())
+        survey = survey_of(watch.snapshot.route)
+        refused = survey.refused
         with self._open_pass(task) as (run, group):
             finished, change = run_pass(run, self._call, group, self._options.out_dims, watch)
+        first_met = any(getattr(dropped.signal, "once", False) for dropped in run.dropped)
+        self._learned |= first_met or survey.refused != refused
         self._writes_inputs |= Fact.WROTE_INPUT in run.seen or bool(guard.written(written))
         if self._recorder.has_failed:
             return watch.take_back()

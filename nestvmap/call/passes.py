@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from nestvmap.batching.number import exact
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Exhausted, Rerun, Signal
 from nestvmap.batching.size import make_number
-from nestvmap.batching.state import THREAD
+from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.call import outputs, writeback
 from nestvmap.call.groups import Column, Group
@@ -35,6 +36,17 @@ from nestvmap.python.numbers.survey import survey_of
 from nestvmap.python.state import edits
 from nestvmap.python.state.snapshot import Snapshot
 from nestvmap.report import user_line
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class _Train(NamedTuple):
+    """The edit that `requires_grad_` makes to an input."""
+
+    target: Tensor
+
+    def make(self) -> None:
+        self.target.requires_grad_()
 
 
 @dataclass
@@ -138,6 +150,9 @@ def _enter(run: Run, column: Column, indices: Sequence[int]) -> Any:
         x.source = source.__getitem__
         own = list(map(source.__getitem__, indices))
         x.row_major = all(map(Tensor.is_contiguous, own))
+        x.memory.items = source
+        if x.packed.requires_grad and not all(map(_requires_grad, own)):
+            run.note(Fact.UNEVEN)
         items.introduce(x, own, THREAD.watch.snapshot.route.names)
         return x
     x.source = lambda i: source.examples[i]
@@ -172,6 +187,11 @@ def _leave(
         finished.edited = edits.collect(given, watch.objects)
     except edits.Unbatchable as item:
         run.spoil(Rerun(LoopOnly.CHANGED_ITEM, str(item)))
+    for x in given:
+        if type(x) is BatchedNested and x.memory.made_leaf and x.memory.items is not None:
+            finished.edited += [(i, _Train(x.source(i))) for i in run.indices]  # type: ignore[misc]
+            if written or watch.others_see(run, list(map(x.source, run.indices)), ()):
+                run.spoil(Rerun(LoopOnly.REAL_TENSOR, "requires_grad_"))
     check_attributes(run, given)
     if run.plain and items.may_be_told(given, watch.snapshot, compares=False):
         run.spoil(Rerun(LoopOnly.OWN_OBJECT, "identity"))

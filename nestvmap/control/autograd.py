@@ -18,7 +18,7 @@ from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.layout import batched, expand
 from nestvmap.batching.memory import alias
 from nestvmap.batching.narrowing import was_narrowed
-from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.registry import resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import same
@@ -66,15 +66,57 @@ def _leaf(run: Run, x: Any, requires_grad: bool) -> bool:
     if run.plain or type(x := _own(run, x)) is not BatchedNested:
         return False
     run.check_context(True)
-    if x.packed.requires_grad or not requires_grad:
+    uneven = Fact.UNEVEN in run.seen and run.context.outermost
+    if not requires_grad or (x.packed.requires_grad and not uneven):
         return x.packed.requires_grad == requires_grad  # otherwise only the loop knows its leaves
     lifted = isinstance(run, Inner) and any(y is x for _, y in run.lifted.values())
     inexact = x.dtype.is_floating_point or x.dtype.is_complex
     if lifted or not inexact or _torch.functorch_active() or x.packed.is_inference():
         return False
-    x.packed = x.packed.detach().requires_grad_()
+    if x.source is not None and x.memory.items is not None:
+        if x.memory.version or torch.is_inference_mode_enabled():
+            return False
+        x.packed = _packed_with_history(x, list(map(x.source, run.indices)))
+    elif x.packed.requires_grad:
+        return False
+    else:
+        x.packed = x.packed.detach().requires_grad_()
+    if x.source is not None:
+        x.memory.made_leaf = True
     x.link = None  # a write to its base would make it an ordinary view again
     return True
+
+
+def _packed_with_history(x: BatchedNested, own: list[Tensor]) -> Tensor:
+    """A buffer whose gradient goes to the caller's tensors. Those change when the call ends."""
+    frozen = [t for t in own if not t.requires_grad]
+    try:
+        for t in frozen:
+            t.requires_grad_()
+        with torch.enable_grad(), _torch.outside_checkpoints():
+            return repacked(layout_of(x), own)
+    finally:
+        for t in frozen:
+            t.requires_grad_(False)
+
+
+def _requires_grad_of(run: Run, given: Any) -> Any:
+    """The example's own answer, where its buffer's may be another."""
+    if run.plain or not run.context.outermost:
+        return NotImplemented
+    root = given
+    while type(root) is BatchedNested and root.link is not None and not root.link.detaches:
+        root = root.link.parent
+    memory = root.memory if type(root) is BatchedNested and root.source is not None else None
+    if memory is not None and memory.items is not None and not (memory.version or memory.made_leaf):
+        answers = [memory.items[i].requires_grad for i in root.run.indices]
+        if root.run is run or len(set(answers)) == 1:
+            return run.decide(answers, Divergence.REQUIRES_GRAD)
+    elif Fact.UNEVEN not in run.seen or type(x := _own(run, given)) is not BatchedNested:
+        return NotImplemented
+    elif not x.packed.requires_grad:
+        return False
+    run.abort(Rerun(LoopOnly.UNEVEN, "requires_grad", spoils=True))
 
 
 def requires_grad_(run: Run, x: Tensor, requires_grad: bool = True) -> Any:
@@ -133,7 +175,7 @@ def _meets_inputs_earlier(run: Run, x: BatchedNested, ys: Sequence[BatchedNested
             next((old for old, new in run.lifted.values() if new is given), given),
             run.outer,
         )
-    if given.source is None:
+    if given.source is None or was_narrowed(alias.in_graph(x)):  # a later pass will tell
         return False
     originals = map(given.source, run.indices)
     return _autograd.reaches([y.packed for y in ys], originals, avoiding=alias.in_graph(x))
@@ -218,7 +260,7 @@ class ModuleHooks:
                 module, [each(h, (0, 1)) for h in hooks], [each(h, (1,)) for h in pre_hooks]
             )
             self.plain = BackwardHook(module, hooks, pre_hooks)
-        if isinstance(run, Inner) or holds_examples(*hooks, *pre_hooks):
+        if isinstance(run, Inner) or Fact.UNEVEN in run.seen or holds_examples(*hooks, *pre_hooks):
             run.leave_batch(Rerun(LoopOnly.AUTOGRAD_GRAPH, "a module's backward hook"))
 
     def setup_input_hook(self, args: tuple[Any, ...]) -> Any:
@@ -288,5 +330,6 @@ class _ForExamples:
 
 REWRITES.update(dict.fromkeys(resolve("requires_grad_"), requires_grad_))
 REWRITES[Tensor.requires_grad.__set__] = _set_requires_grad  # type: ignore[attr-defined]
+REWRITES[Tensor.requires_grad.__get__] = lambda run, x: run.apply(_requires_grad_of, x)  # type: ignore[attr-defined]
 REWRITES[torch.autograd.grad] = grad
 REWRITES[Tensor.register_hook] = lambda run, x, hook: run.apply(_hook_on_examples, x, hook)

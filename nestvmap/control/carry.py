@@ -29,6 +29,7 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import make_number
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, to_batch
 from nestvmap.control.inner import Inner, in_order
 from nestvmap.interpreter.run import Run
@@ -314,7 +315,10 @@ class _Merger:
         run = self.run
         values = [x if type(x) is Share else run.own(x) for x in values]
         with torch.enable_grad():  # what was recorded before a `no_grad` block keeps its history
-            merged = from_batch(run, in_order(list(map(_batch, values, self.places)), order))
+            batches = list(map(_batch, values, self.places))
+            merged = from_batch(run, in_order(batches, order))
+        if merged.packed.requires_grad and not all(batch.requires_grad for batch in batches):
+            run.note(Fact.UNEVEN)
         merged.row_major = all(
             x.row_major if type(x) in (Share, BatchedNested) else x.is_contiguous() for x in values
         )

@@ -102,7 +102,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: 
             mixed, going = _ask(cond_fn(*state))
             if mixed is not None:
                 _finish(inner, parts, (state, given), [i for i, on in enumerate(going) if not on])
-                inner.apply(Inner.narrow_to, [i for i, on in enumerate(going) if on])
+                inner.apply(Inner.retire, [i for i, on in enumerate(going) if on])
             elif not going:
                 return _finish(inner, parts, (state, given), None)
 
@@ -131,7 +131,8 @@ def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool = Fa
     if any(x.shape[0] != n for x in leaves[1:]):
         raise RaggedShapeError("scan: the tensors in xs must have the same size in dim 0.")
     run = running()
-    if run is not None and type(n) is Size and (n := n.here()).constant is None:
+    ragged = run is not None and type(n) is Size and (n := n.here()).constant is None
+    if ragged and run.apply(Run.may_branch):
         out = _Scan(run, step, init, leaves, spec, n, reverse).result()
         if out is not None:
             # The loop has None for an empty example, so it leaves if the caller could tell.
@@ -231,7 +232,7 @@ class _Scan:
                     if inner.dropped:  # their first ys are among the others'
                         inner.note(Fact.TAINTED)
                     return
-                inner.apply(Inner.narrow_to, range(going))
+                inner.apply(Inner.retire, range(going))
                 xs = None
             xs = xs or inner.apply(self._slices, t)
             carry, y = _pair(self.step(carry, xs[0] if alone else self.spec.unflatten(xs)))

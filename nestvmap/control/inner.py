@@ -82,6 +82,7 @@ class Inner(Run):
         self.ledger.shared, self.ledger.has_twins = outer.ledger.shared, outer.ledger.has_twins
         self.lifted: dict[int, tuple[BatchedNested, Any]] = {}  # by the id of the outer tensor
         self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
+        self.seen |= outer.seen & {Fact.UNEVEN}
         self._around = around
         self.change: str | None = None  # the name of something around it that it has changed
 
@@ -176,6 +177,12 @@ class Inner(Run):
                     inner.ledger.has_twins = True
                 return True
         return False
+
+    def retire(self, kept: Sequence[int]) -> None:
+        """Go on without the examples that are done. What they leave unused, the others may use."""
+        if not self.may_branch():
+            self.spoil(Rerun(LoopOnly.UNUSED_CARRY))
+        self.narrow_to(kept)
 
     def narrow_to(self, places: Sequence[int]) -> None:
         # What is no longer in use is cheaper to lift again, if ever, than to narrow each time.

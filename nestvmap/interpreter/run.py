@@ -152,7 +152,7 @@ class Run(Dispatcher):
     def absorb(self, inner: Run) -> None:
         """Learn what a pass inside this one has seen."""
         self.ops += inner.ops
-        self.seen |= inner.seen & {Fact.DREW, Fact.PINNED}
+        self.seen |= inner.seen & {Fact.DREW, Fact.PINNED, Fact.UNEVEN}
 
     def learn(self, facts: set[Fact], ops: int, weights: int) -> None:
         """The same for a graph."""

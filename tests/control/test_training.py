@@ -413,6 +413,79 @@ def test_a_write_that_was_taken_back_leaves_no_checkpoint_to_recompute(added):
     assert_close(*grads)
 
 
+def saliency(x):
+    was = x.requires_grad
+    y = x.requires_grad_().sin().sum() * (2 if x.shape[0] > 3 else 1)
+    return y + torch.autograd.grad(y, x, create_graph=True)[0].sum() + was + 2 * x.requires_grad
+
+
+@each(
+    {
+        "batched": saliency,
+        "then the loop": lambda x: x.requires_grad_().sin().sum() * x.stride(0),
+        "in the loop": lambda x: x.stride(0) * x.requires_grad_().sin().sum(),
+        "for some": lambda x: x.requires_grad_(x.shape[0] > 3).sum() + W.sum(),
+        "and back": lambda x: x.requires_grad_().sum().detach() + x.requires_grad_(False).sum() * W,
+    }
+)
+@pytest.mark.parametrize("trainable", [(), (1, 3)])
+def test_requires_grad_on_an_input_reaches_the_caller(f, trainable):
+    given, seen = batch(NON_EMPTY, 2), []
+    for run in vmap(f, fallback="allow", split="allow"), lambda xs: list(map(f, xs)):
+        xs = [x.clone().requires_grad_(i in trainable) for i, x in enumerate(given)]
+        out = list(run(xs))
+        sum(out).sum().backward()
+        seen.append((out, [x.requires_grad for x in xs], [x.grad for x in xs]))
+    assert_close(*seen)
+
+
+def test_requires_grad_on_an_input_stays_batched_and_waits_for_the_end():
+    xs = batch(NON_EMPTY, 2)
+    with pytest.raises(nestvmap.SplitError):
+        vmap(saliency, split="error")(xs)
+    assert not any(x.requires_grad for x in xs)
+    vmap(saliency, split="allow", fallback="error")(xs)
+    assert all(x.requires_grad for x in xs)
+
+
+@each(
+    {
+        "input": lambda x: x.requires_grad,
+        "view": lambda x: x[1:].requires_grad,
+        "detached": lambda x: x.detach().requires_grad,
+        "result": lambda x: x.sin().requires_grad,
+        "in a branch": lambda x: nestvmap.cond(len(x) > 2, lambda: +x.requires_grad, lambda: 2),
+        "of a branch": lambda x: nestvmap.cond(len(x) > 3, W.sum, x.detach().sum).requires_grad,
+    }
+)
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_frozen_examples_among_trainable_ones(f, grad_mode):
+    xs = [x.requires_grad_(i in (1, 3)) for i, x in enumerate(batch(NON_EMPTY, 2))]
+    with torch.set_grad_enabled(grad_mode):
+        assert vmap(f, fallback="allow", split="allow")(xs).tolist() == list(map(f, xs))
+
+
+def rooted(w, x):
+    return nestvmap.scan(lambda c, v: ((w * v).sqrt(), c * v), w * 1, x)[1].sum()
+
+
+def rooted_in_a_while_loop(w, x):
+    body = lambda i, c, total: (i + 1, (w * x[i]).sqrt(), total + c)
+    return nestvmap.while_loop(lambda i, c, total: i < x.shape[0], body, (0, w * 1, w * 0))[2]
+
+
+def rooted_before(w, x):
+    step = lambda c, v: ((c[1], c[1] * v), c[0] * v)
+    return nestvmap.scan(step, (w * 1, (w * x[1]).sqrt()), x[1:])[1].sum()
+
+
+@pytest.mark.parametrize("f", [rooted, rooted_in_a_while_loop, rooted_before])
+def test_an_infinite_derivative_in_a_carry_that_one_example_leaves_unused(f):
+    w, xs = torch.tensor(1.0, requires_grad=True), [torch.tensor([1.0, 0]), torch.arange(1.0, 4)]
+    got = vmap(f, (None, 0), fallback="allow", split="allow")(w, xs).sum()
+    assert_close(*[torch.autograd.grad(y, w) for y in (got, sum(f(w, x) for x in xs))])
+
+
 def test_a_batched_function_to_second_order():
     def penalty(run):
         xs = [x.requires_grad_() for x in copy.deepcopy(given)]

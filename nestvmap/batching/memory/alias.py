@@ -46,6 +46,8 @@ class Memory:
     base: Tensor | None = None  # once it has a twin: that plain tensor
     twins: Any = MappingProxyType({})  # then by id: each plain tensor, with its twin
     is_input = False
+    items: Any = None  # of an input from a list: the caller's own tensors, by example
+    made_leaf = False  # the function has called `requires_grad_` on that input
     is_merged = False  # its values were gathered from inner passes
     peers: Sequence[Memory] = ()  # with this one, those that may be the same memory
 

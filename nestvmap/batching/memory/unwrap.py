@@ -25,6 +25,7 @@ from nestvmap.batching.state import Pass
 from nestvmap.batching.tensor import BatchedNested, operands, to_batch, users_attributes
 from nestvmap.batching.traits import AUTOGRAD_STATE, READS_STRIDES, RESHAPE_IN_PLACE, Traits
 
+_SETTERS = "__set__", "requires_grad_"
 _CERTAIN = (Alias.FRESH, Alias.NEW, Alias.VIEW)
 
 
@@ -43,7 +44,7 @@ class Doubts:
         """Whether this op could give something else than in the loop."""
         if traits.autograd or op in AUTOGRAD_STATE:
             return bool(_autograd.nodes_behind(found, *self.nodes))
-        written = found[:1] if traits.exposes or traits.name == "__set__" else traits.targets(*call)
+        written = found[:1] if traits.exposes or traits.name in _SETTERS else traits.targets(*call)
         if (op in RESHAPE_IN_PLACE or traits.needs_real) and any(t in self.inputs for t in written):
             return True
         return any(
@@ -110,6 +111,7 @@ class _Unwrapper:
         if x.source is not None:
             given = x.source(self.run.indices[0])
             doubts.inputs.add(given)
+            doubts.stale |= x.memory.made_leaf
             if not x.memory.version or self.overwrite(given, value):
                 return given[...]
             doubts.stale = True
