@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,9 +35,9 @@ _lazy_set_up = private("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters"
 LAZY_SET_UP = getattr(_lazy_set_up, "__code__", None)
 
 
-def nodes_behind(tensors: Iterable[Tensor], start: int, stop: int = _LEAF) -> list[Any]:
-    """The nodes, numbered from `start` to before `stop`, that these tensors' gradients pass."""
-    pending, seen = [t.grad_fn for t in tensors], {}
+def nodes_behind(nodes: Iterable[Any], start: int, stop: int = _LEAF) -> list[Any]:
+    """The nodes, numbered from `start` to before `stop`, that gradients pass from these on."""
+    pending, seen = list(nodes), {}
     while pending:
         node: Any = pending.pop()
         if node is not None and node not in seen and start <= node._sequence_nr() < _LEAF:
@@ -48,7 +48,7 @@ def nodes_behind(tensors: Iterable[Tensor], start: int, stop: int = _LEAF) -> li
 
 def depends_on_others(tensor: Tensor, leaves: Sequence[Tensor], start: int) -> bool:
     """Whether gradients would reach anything but `leaves` and the nodes numbered from `start`."""
-    nodes, ours = set(nodes_behind([tensor], start)), set(map(id, leaves))
+    nodes, ours = set(nodes_behind([tensor.grad_fn], start)), set(map(id, leaves))
     return any(
         parent is not None
         and parent not in nodes
@@ -76,9 +76,11 @@ def _edge(x: Tensor) -> tuple[Any, int]:
     return x.grad_fn, x.output_nr
 
 
-def saved_tensors(node: Any) -> list[Tensor]:
-    found = (getattr(node, name) for name in dir(node) if name.startswith("_saved_"))
-    return [x for x in found if isinstance(x, Tensor)]
+def saved_by(kind: type) -> Callable[[Any], list[Tensor]]:
+    """What gives the tensors that a node of this kind has saved."""
+    raw = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    names = [name.removeprefix("_raw") for name in raw]
+    return lambda node: [x for name in names if (x := getattr(node, name)) is not None]
 
 
 def backward_of_zeros(node: Any) -> list[Tensor]:

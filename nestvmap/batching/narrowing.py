@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +21,13 @@ from nestvmap.nested import Jagged, Partition
 from nestvmap.nested.batchwise import rows_from
 from nestvmap.nested.partition import from_array
 
-# The gradients of these products are products too, so they are finite if the operands are.
-_PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "ConvolutionBackward")
 # These only move or add gradients.
 _LINEAR = re.compile(
-    "(Add|Sub|Neg|Sum|View|UnsafeView|Expand|Clone|Cat|Slice|Select|IndexSelect|Squeeze|Unsqueeze"
-    "|T|Transpose|Permute|SplitWithSizes|Embedding|Relu)Backward"
+    "(Add|Sub|Rsub|Neg|Sum|View|UnsafeView|Expand|Clone|Cat|Stack|Slice|Select|IndexSelect|Squeeze"
+    "|Unsqueeze|T|Transpose|Permute|(Unsafe)?Split|SplitWithSizes|Unbind|Embedding|Relu|Where)Backward"
 )
+# The gradients of these are products of what they have saved, and so finite if that is.
+_PRODUCT = re.compile("(Mm|Addmm|Bmm|Convolution|Mul|Tanh|Sigmoid|Softmax)Backward")
 
 
 def as_index(places: Sequence[int]) -> Any:
@@ -133,27 +134,37 @@ def _rows(partition: Partition, index: Any) -> Any:
     return rows_from(offsets[index], Partition(partition.host[index]), index.device)
 
 
-def taints_gradients(tensors: Sequence[BatchedNested], first_node: int, level: int | None) -> bool:
+def recorded(tensors: Sequence[BatchedNested], level: int | None) -> list[Any]:
+    """The nodes that made these tensors, for autograd and for each transform up to `level`."""
+    return [t.grad_fn for x in tensors for t in _autograd.layers(x.packed, level)]
+
+
+def taints_gradients(nodes: Sequence[Any], first_node: int) -> bool:
     """Whether dropped examples could put NaN into the gradients of the others' results.
 
     Backward still passes through their rows of the earlier ops, with gradients of zero. That adds
     nothing, unless a derivative there is infinite, as of `sqrt` at 0. So try each node on zeros.
     """
-    buffers = [t for x in tensors for t in _autograd.layers(x.packed, level) if t.requires_grad]
-    sums: dict[torch.device, Any] = {}
+    found: dict[int, Tensor] = {}
     try:
         with torch.no_grad():
-            for node in _autograd.nodes_behind(buffers, first_node):
-                if _LINEAR.match(type(node).__name__):
-                    continue
-                if isinstance(node, BackwardCFunction):  # the user's need not be linear
-                    if any(_torch.unwrapped(t).any() for t in _autograd.backward_of_zeros(node)):
-                        return True
-                    continue
-                product = type(node).__name__.startswith(_PRODUCTS)
-                found = (_autograd.saved_tensors if product else _autograd.backward_of_zeros)(node)
-                for t in found:
-                    sums[t.device] = sums.get(t.device, 0) + _torch.unwrapped(t).sum() * 0
+            for node in _autograd.nodes_behind(nodes, first_node):
+                if (probe := _probe_for(type(node))) is not None:
+                    found.update({id(t): t for t in probe(node)})
+            tensors = list(map(_torch.unwrapped, found.values()))
+            tensors = [t for t in tensors if t.is_floating_point() or t.is_complex()]
+            narrow = [t.float() if t.dtype == torch.float16 else t for t in tensors]
+            return bool(tensors) and not torch.nn.utils.get_total_norm(narrow, 1).isfinite()
     except RuntimeError:  # this node cannot be tried on its own
         return True
-    return any(total != 0 for total in sums.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _probe_for(kind: type) -> Callable[[Any], list[Tensor]] | None:
+    """What gives tensors that are all finite if a node of this kind turns zeros into zeros."""
+    if issubclass(kind, BackwardCFunction):  # the user's need not be linear
+        return lambda node: [t / (t == 0) for t in _autograd.backward_of_zeros(node)]
+    if _LINEAR.match(kind.__name__):
+        return None
+    is_product = _PRODUCT.match(kind.__name__)
+    return _autograd.saved_by(kind) if is_product else _autograd.backward_of_zeros

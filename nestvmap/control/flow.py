@@ -24,7 +24,7 @@ from nestvmap.batching.signals import Decline, Rerun, Split
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import Fact
 from nestvmap.batching.streams import one_step
-from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
+from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, packed_of, to_batch
 from nestvmap.control import carry as carried
 from nestvmap.control import rows
 from nestvmap.control.carry import Part
@@ -335,7 +335,7 @@ def _merged(run: Run, parts: list[Part]) -> Any:
             run.note(Fact.TAINTED)
         run.leave_batch(Split(Divergence.CARRY, [answers[i] for i in range(run.count)]))
     for target, value in run.apply(carried.write_back, parts):
-        with torch.set_grad_enabled(torch.is_grad_enabled() and value.requires_grad):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and packed_of(value).requires_grad):
             target.copy_(value)
     if run.plain:  # a write needed the loop
         run.give_up(run.cause)  # type: ignore[arg-type]

@@ -84,6 +84,7 @@ class Inner(Run):
         self.outer_memories: dict[alias.Memory, alias.Memory] = {}  # from ours to the outer one
         self.seen |= outer.seen & {Fact.UNEVEN}
         self._around = around
+        self._left_over: list[Any] = []  # the nodes of what was live when examples retired
         self.change: str | None = None  # the name of something around it that it has changed
 
     def watch(self, name: str, x: Any) -> None:
@@ -178,10 +179,14 @@ class Inner(Run):
                 return True
         return False
 
+    def check_left_over(self) -> None:
+        nodes, self._left_over = self._left_over, []
+        if nodes and not self.doomed and narrowing.taints_gradients(nodes, self._first_node):
+            self.spoil(Rerun(LoopOnly.UNUSED_CARRY))
+
     def retire(self, kept: Sequence[int]) -> None:
         """Go on without the examples that are done. What they leave unused, the others may use."""
-        if not self.may_branch():
-            self.spoil(Rerun(LoopOnly.UNUSED_CARRY))
+        self._left_over += self._untried()
         self.narrow_to(kept)
 
     def narrow_to(self, places: Sequence[int]) -> None:
@@ -232,6 +237,7 @@ def run_inside(
         try:
             with inner.running(inner):
                 body(inner, found)
+                inner.apply(Inner.check_left_over)
             inner.look()
         except (Exception, Signal) as error:
             # Only some examples have raised, so a handler in the outer pass would be wrong.

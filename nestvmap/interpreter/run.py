@@ -345,22 +345,27 @@ class Run(Dispatcher):
         if self._tried >= _autograd.next_node_number():
             return False
         # Saved tensors that a hook holds may be recomputed when they are read.
-        return self.context.hook is not None or narrowing.taints_gradients(
-            self.batch.live_tensors(), self._tried, self.context.first_level
-        )
+        if self.context.hook is not None:
+            return True
+        nodes = narrowing.recorded(self.batch.live_tensors(), self.context.first_level)
+        return narrowing.taints_gradients(nodes, self._tried)
 
     def may_branch(self) -> bool:
         """Whether some examples may leave a value unused. Backward then gives their rows zeros."""
         if Fact.HOOKED in self.seen:
             return self.doomed
-        watched = self.doomed or Fact.CHECKPOINTS in self.seen or self.context.hook is not None
-        if not watched and self._tried < _autograd.next_node_number():
-            if narrowing.taints_gradients(
-                self.batch.live_tensors(), self._tried, self.context.level
-            ):
+        if nodes := self._untried():
+            if narrowing.taints_gradients(nodes, self._tried):
                 return False
             self._tried = _autograd.next_node_number()
         return True
+
+    def _untried(self) -> list[Any]:
+        """The nodes of the live values, if some behind them are yet to be tried and can be."""
+        watched = self.doomed or Fact.CHECKPOINTS in self.seen or self.context.hook is not None
+        if watched or self._tried >= _autograd.next_node_number():
+            return []
+        return narrowing.recorded(self.batch.live_tensors(), self.context.level)
 
     def narrow_to(self, places: Sequence[int]) -> None:
         narrowing.narrow(self, places, exact=not self.doomed)

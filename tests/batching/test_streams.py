@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nestvmap import cond, explain, scan, vmap, while_loop
 from nestvmap.batching import budget
+from nestvmap.kernels import use_backend
 
 W = torch.randn(4, 4, requires_grad=True)
 ENCODER, LSTM = nn.TransformerEncoderLayer(4, 2, 8), nn.LSTM(4, 4, 2, dropout=0.5)
@@ -69,10 +70,19 @@ def test_passes_and_the_grad_mode_change_no_draw(f, monkeypatch):
         assert_close(seeded_call(f, xs), want, atol=1e-4, rtol=1e-4)
 
 
-def test_long_attention_drops_what_short_attention_does(monkeypatch):
+def test_long_attention_drops_what_short_attention_does():
     f = lambda x: attend(x[None].expand(2, -1, -1), x[None], x @ x.T > 1, enable_gqa=True)
     xs = batch((3, 2, 400), 4)
     assert_close(seeded_call(f, xs)[0][:2], seeded_call(f, xs, chunk_size=2)[0][:2])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_padded_attention_drops_what_the_kernels_do(causal):
+    f = lambda x: attend(x.expand(1, 2, -1, -1), x[None, None], is_causal=causal, enable_gqa=True)
+    xs = batch((3, 2, 5), 4)
+    with use_backend("reference"):
+        want = seeded_call(f, xs)
+    assert_close(seeded_call(f, xs), want)
 
 
 def test_the_first_call_draws_as_later_ones_do():

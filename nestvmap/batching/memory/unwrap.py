@@ -43,7 +43,7 @@ class Doubts:
     def matter(self, op: Op, traits: Traits, call: Any, found: list[Tensor]) -> bool:
         """Whether this op could give something else than in the loop."""
         if traits.autograd or op in AUTOGRAD_STATE:
-            return bool(_autograd.nodes_behind(found, *self.nodes))
+            return bool(_autograd.nodes_behind([t.grad_fn for t in found], *self.nodes))
         written = found[:1] if traits.exposes or traits.name in _SETTERS else traits.targets(*call)
         if (op in RESHAPE_IN_PLACE or traits.needs_real) and any(t in self.inputs for t in written):
             return True

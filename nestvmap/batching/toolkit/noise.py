@@ -33,11 +33,8 @@ def uniform(
         options |= {} if generator is None else {"generator": generator}
         draw = torch.rand if dtype.is_floating_point else functools.partial(torch.randint, LIMIT)
         return draw(shape, **options)
-    fixed = tuple([(d, n) for d, n in enumerate(frame.dims) if type(n) is not Size])
     with _torch.lasting():
-        if ("noise", fixed, device) not in frame.run.cache:
-            frame.run.cache["noise", fixed, device] = _steps(fixed, device)
-        starts, steps = _starts(frame, device), frame.run.cache["noise", fixed, device]
+        starts, steps = _starts(frame, device), _steps(frame, device)
     seed = THREAD.streams.seed(device, generator)
     THREAD.streams.advance(device, generator, pooled=False)
     with _torch.no_functorch():
@@ -53,6 +50,7 @@ def dropped(x: BatchedNested, p: float) -> BatchedNested:
     )
 
 
+@functools.cache
 def _stride(dim: int) -> int:
     """Each dim has an odd constant, so a place does not depend on which dims are ragged."""
     return scramble(dim) | 1
@@ -71,11 +69,15 @@ def _starts(frame: Frame, device: torch.device) -> Tensor:
     return run.cache[key]
 
 
-def _steps(fixed: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
-    steps = torch.zeros(1, dtype=torch.int64, device=device)
-    for dim, n in fixed:
-        steps = steps[:, None].add(torch.arange(n, device=device), alpha=_stride(dim)).view(-1)
-    return steps
+def _steps(frame: Frame, device: torch.device) -> Tensor:
+    fixed = [(dim, n) for dim, n in enumerate(frame.dims) if type(n) is not Size]
+    key = "noise", *fixed, device
+    if key not in frame.run.cache:
+        steps = torch.zeros(1, dtype=torch.int64, device=device)
+        for dim, n in fixed:
+            steps = steps[:, None].add(torch.arange(n, device=device), alpha=_stride(dim)).view(-1)
+        frame.run.cache[key] = steps
+    return frame.run.cache[key]
 
 
 @contextlib.contextmanager

@@ -370,19 +370,22 @@ def multinomial(
     if x.ndim > 2 or not x.dtype.is_floating_point:
         raise Decline("the weights are not a vector or a matrix of floats")
     require_all((count > 0) & (n > 0), "there is nothing to draw")
-    wide = widest_float(x.device)
-    weights = x.like(x.packed.detach().to(wide))
-    x.run.require_or_assert(weights.packed >= 0, "a weight is not valid")
-    ends: Any = weights.cumsum(-1)
+    wide, ragged = widest_float(x.device), Size in (type(n), type(count))
+    lines = x.like if ragged else lambda packed: packed  # a fixed last dim needs no rule
+    weights = x.packed.detach().to(wide)
+    x.run.require_or_assert(weights >= 0, "a weight is not valid")
+    ends: Any = lines(weights).cumsum(-1)
     total = ends[..., -1].unsqueeze(-1)
-    x.run.require_or_assert(total.packed.isfinite() & (total.packed > 0), "their sum is not valid")
+    valid = (packed_of(total) > 0) & (packed_of(total) < math.inf)
+    x.run.require_or_assert(valid, "the sum of the weights is not valid")
     if not (replacement or (type(count) is int and count == 1)):
         require_all(count <= n, "there are too few categories")
-        waits = _waits(_frame_like(weights), x.device, generator)
-        return weights.like(weights.packed / waits).topk(count, -1).indices
+        return x.like(weights / _waits(_frame_like(x), x.device, generator)).topk(count, -1).indices
     frame = frame_of([*lead, count])
-    points = frame.wrap(uniform(frame, wide, x.device, generator).neg_().add_(1))
-    return torch.searchsorted(ends, points * total)
+    points = 1 - uniform(frame, wide, x.device, generator)
+    if ragged:
+        return torch.searchsorted(ends, frame.wrap(points) * total)
+    return frame.wrap(torch.searchsorted(ends, points.mul_(total)))
 
 
 @decomposition("F.gumbel_softmax")

@@ -90,7 +90,10 @@ def attention(
         ragged_dims = ragged_dims_in((*stack.dims, n, depth))
         if by_place:
             noise = _noise(Frame(stack.run, (*stack.dims, n, 1)), q.device)
-            return separately(call.of_one_example, (q, k, v, mask, noise), ragged_dims)
+            op = functools.partial(
+                _with_weights, dropout=call.dropout, causal=is_causal, scale=call.scale
+            )
+            return separately(op, (q, k, v, mask, noise), ragged_dims)
         each = seeded(separately, q.device) if dropout_p else separately
         return each(op, (q, k, v, mask), ragged_dims)
 
@@ -196,8 +199,8 @@ def _on_rows(
     """Without `n`, each example has one query, as in decoding."""
     rows = constant_size(m.run, 1) if n is None else n
     first_order = four_dims or not torch.is_grad_enabled()
-    if first_order and not dropout and (n is m or not causal) and _is_tiny(queries, keys, rows, m):
-        return _on_one_block(queries, keys, values, rows, m, causal, scale)
+    if first_order and (n is m or not causal) and _is_tiny(queries, keys, rows, m):
+        return _on_one_block(queries, keys, values, rows, m, causal, scale, dropout, noise)
     q, k, v = _by_head(queries), _by_head(keys), _by_head(values)
     if q.is_cpu and not dropout and q.shape[1] > k.shape[1] and rows.constant == 1 and not causal:
         # The heads that share a key become its queries, so that the keys are read once.
@@ -240,7 +243,15 @@ def _is_tiny(q: Tensor, k: Tensor, n: Size, m: Size) -> bool:
 
 
 def _on_one_block(
-    q: Tensor, k: Tensor, v: Tensor, n: Size, m: Size, causal: bool, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    n: Size,
+    m: Size,
+    causal: bool,
+    scale: float,
+    dropout: float,
+    noise: Any,
 ) -> Tensor:
     """Torch's own op, on examples that are padded with copies of their own last row."""
     columns, _, padding, mask = blocks = grid_of(m.run, (m,)).block(q.dtype)
@@ -252,10 +263,50 @@ def _on_one_block(
     c = v.index_select(0, columns).view(count, m.high, key_heads, depth)
     c = c.masked_fill(padding, 0).transpose(1, 2)  # 0 * inf is NaN
     # Under a causal mask, only queries that are padding would see keys that are.
-    out = F.scaled_dot_product_attention(
-        a, b, c, None if causal else mask, 0.0, causal, scale=scale, enable_gqa=heads > key_heads
-    )
+    mask = None if causal else mask
+    if dropout:
+        noise = noise.index_select(0, rows).view(count, n.high, heads, 1).transpose(1, 2)
+        out = _with_weights(a, b, c, mask, noise, dropout=dropout, causal=causal, scale=scale)
+    else:
+        grouped = heads > key_heads
+        out = F.scaled_dot_product_attention(
+            a, b, c, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+        )
     return out.transpose(1, 2).reshape(count * n.high, *lead, depth).index_select(0, places)
+
+
+def _with_weights(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    noise: Tensor,
+    *,
+    dropout: float,
+    causal: bool,
+    scale: float,
+) -> Tensor:
+    """By the definition, on plain tensors and with the kernels' dropout."""
+    wide, heads = torch.promote_types(q.dtype, torch.float32), (1, *noise.shape)[-3]
+    k, v = (
+        x if (1, *x.shape)[-3] in (1, heads) else x.repeat_interleave(heads // x.shape[-3], -3)
+        for x in (k, v)
+    )
+    scores = (q.to(wide) * scale) @ k.to(wide).mT
+    n, m = scores.shape[-2:]
+    factors = kernel_dropout.factors(
+        noise.contiguous(), torch.arange(m, device=q.device), dropout, wide
+    )
+    if causal:
+        scores = scores.add_(_additive(_triangle(n, m, q.device), wide))
+    if mask is not None:  # a query that sees no key gives zeros
+        bias = _additive(mask, wide).to(wide)
+        blind = (bias == -math.inf).all(-1, keepdim=True)
+        scores, factors = (
+            scores.add_(bias.masked_fill(blind, 0)),
+            factors.masked_fill_(blind, 0),
+        )
+    return ((scores.softmax(-1) * factors) @ v.to(wide)).to(q.dtype)
 
 
 def _is_first_order(q: Tensor) -> bool:
@@ -382,27 +433,6 @@ class _Call:
         op = F.scaled_dot_product_attention
         op = seeded(op, q.device) if self.dropout else op
         return op(q, k, v, mask, self.dropout, causal, scale=self.scale, enable_gqa=grouped)
-
-    def of_one_example(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, noise: Tensor) -> Tensor:
-        """On plain tensors, with the kernels' dropout."""
-        wide, heads = torch.promote_types(q.dtype, torch.float32), (1, *noise.shape)[-3]
-        k, v = (
-            x if (1, *x.shape)[-3] in (1, heads) else x.repeat_interleave(heads // x.shape[-3], -3)
-            for x in (k, v)
-        )
-        scores = (q.to(wide) * self.scale) @ k.to(wide).mT
-        n, m = scores.shape[-2:]
-        factors = kernel_dropout.factors(noise.contiguous(), torch.arange(m), self.dropout, wide)
-        if self.causal:
-            scores = scores.add_(_additive(_triangle(n, m, q.device), wide))
-        if mask is not None:  # a query that sees no key gives zeros
-            bias = _additive(mask, wide).to(wide)
-            blind = (bias == -math.inf).all(-1, keepdim=True)
-            scores, factors = (
-                scores.add_(bias.masked_fill(blind, 0)),
-                factors.masked_fill_(blind, 0),
-            )
-        return ((scores.softmax(-1) * factors) @ v.to(wide)).to(q.dtype)
 
     def by_definition(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """With the weights as a tensor, for ragged widths."""
