@@ -31,7 +31,7 @@ from nestvmap.batching.registry import resolve
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import Size, constant_size
 from nestvmap.batching.state import Fact
-from nestvmap.batching.tensor import BatchedNested, dense, is_batched, wrap
+from nestvmap.batching.tensor import BatchedNested, dense, is_batched, packed_of, wrap
 from nestvmap.interpreter.run import Run
 
 # From the gradient of an op's result, two per-example tensors that differ only in their last dim.
@@ -96,7 +96,7 @@ def gradients(
         run.expect(before)
     if any(weight.memory.version for weight in own):
         run.spoil(Rerun(LoopOnly.UNTRACKED_WRITE, "to a weight", may_fail=True))
-    if run.doomed or not loss.requires_grad:
+    if run.doomed or not packed_of(loss).requires_grad:
         return loss, [weight.gradient for weight in own], False
     with run.pause():
         record = record and _autograd.depends_on_others(loss.packed, uses.leaves, first_node)
