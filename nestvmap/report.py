@@ -121,7 +121,7 @@ class Recorder:
     def divided(self, signal: Split, groups: int) -> Event:
         line, remedy = signal.line or user_line(), signal.reason.remedy
         text = f"The batch splits, because {signal} differs between examples."
-        again = "The function runs once for each group, and so do its Python side effects."
+        again = "The function runs once for each group."
         self._apply("split", f"{text} {again} {remedy}", line)
         event = self.record("split", str(signal), line, remedy=remedy)
         event.groups += groups

@@ -56,7 +56,7 @@ def vmap(
         fallback: Whether to "allow", "warn" about or raise an "error" for work that has to run
             example by example.
         split: The same for Python that goes different ways for different examples. The function
-            then runs once per group, so its side effects can repeat. "error" also turns off
+            then runs once per group. "error" also turns off
             the memory budget, so that it means one pass.
         batch_norm: Whether batch norm in training takes its statistics from each "example", as
             the loop does, or from the whole "batch".

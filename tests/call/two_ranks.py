@@ -152,7 +152,7 @@ def moved_by_the_root():
         model(torch.ones(2), torch.ones(2))
         model._get_fsdp_state()._device = torch.device("meta")  # a mesh takes only real devices
         vmap(lambda x: model(x, y=x) + model(x, y=x))([torch.ones(2), torch.ones(3)])
-    assert seen[1:] == [("meta", "meta")] * 2
+    assert seen[1:] == [("meta", "meta")] * 4
 
 
 def refused():
