@@ -127,6 +127,9 @@ class Pass:
             return torch.arange(at.start, at.stop, device="cpu")
         return torch.tensor(at, device="cpu")
 
+    def watch(self, name: str, x: Any) -> None:
+        """Look for changes to something that the function has come by in another way."""
+
     def note_weights(self, nbytes: int) -> None:
         self.weights += nbytes
 

@@ -149,7 +149,8 @@ class Call:
             device, options.randomness, recorder, together, self._watch, call_within
         )
         THREAD.guard = self._guard
-        self._guard.rewind.include(self._watch.rewinds)
+        if options.randomness == "same":
+            self._guard.rewind.include(self._watch.snapshot.rewinds())
         THREAD.streams = self._streams = (
             Streams(device) if options.randomness == "different" else None
         )
@@ -188,7 +189,9 @@ class Call:
         except Unlike as unlike:
             name, forms, reason = unlike.name, unlike.forms, unlike.reason
         else:  # what the function does to a mutable object cannot be taken back or repeated
-            self._schedule.add(Task(group.indices, group, mutable and len(group.indices) == 1))
+            plain = mutable and len(group.indices) == 1
+            self._schedule.add(Task(group.indices, group, plain))
+            self._watch.include({} if plain else group.reached)
             listed = [t for own in group.lists for t in trees.tensors(max(own, key=len)[0])]
             return [column.sample for column in group.columns if not column.numbers] + listed
         if reason is LoopOnly.LINK:

@@ -98,6 +98,7 @@ class Group:
     chosen: Sequence[int] | None  # None: the whole batch, whose size a graph must not depend on
     columns: list[Column]
     build: trees.Build
+    reached: dict[str, Any]  # by name: the items' classes, and the objects that all examples get
     lists: Sequence[Sequence[Any]] = ()  # for each `BatchedList`, the examples' own
 
     @property
@@ -110,7 +111,7 @@ class Group:
             return self
         index = as_index(places_in(self.indices, indices))
         columns = [Column(c.batch[index], c.items, c.numbers) for c in self.columns]
-        return Group(self.count, indices, columns, self.build, self.lists)
+        return Group(self.count, indices, columns, self.build, self.reached, self.lists)
 
     @functools.cached_property
     def sizes(self) -> dict[int, tuple[Any, ...]]:
@@ -157,12 +158,13 @@ def make_group(
     """
     columns: list[Column] = []
     lists: list[Sequence[Any]] = []
+    reached: dict[str, Any] = {}
     parts = []
     for argument in mapped:
         value = argument.value
         if isinstance(value, list):
             items = value if indices is None else [value[i] for i in indices]
-            into = _Into(columns, indices, argument.ids, {}, lists, maps_lists, packs)
+            into = _Into(columns, indices, argument.ids, {}, lists, maps_lists, packs, reached)
             parts.append(_transpose(items, argument.name, into))
         else:
             if type(value) is BatchedNested:
@@ -171,7 +173,7 @@ def make_group(
             batch = batch if indices is None else batch[torch.tensor(indices, device="cpu")]
             parts.append(trees.take(columns, Column(batch, argument)))
     build = lambda values: [part(values) for part in parts]
-    return Group(mapped[0].count, indices, columns, build, lists)
+    return Group(mapped[0].count, indices, columns, build, reached, lists)
 
 
 class _Into(NamedTuple):
@@ -184,6 +186,7 @@ class _Into(NamedTuple):
     lists: list[Sequence[Any]]
     maps_lists: Callable[[], bool] | None
     packs: bool
+    reached: dict[str, Any]
 
 
 def _transpose(
@@ -209,7 +212,7 @@ def _transpose(
         return back
     may_hold = not (compiling or kinds <= trees.ATOMS)
     if may_hold and depth and len(items) > 1 and all(x is first for x in items):
-        return edits.lent(name, originals, first)
+        return _lent(name, originals, first, into)
     if may_hold and depth and (depth > DEEPEST or any(_is_known(x, into) for x in items)):
         raise Unlike(name, [], LoopOnly.LINK)
     opened = may_hold and _are_records(items, kinds, around)
@@ -221,9 +224,11 @@ def _transpose(
         if forms[0] in NUMBERS and _differ(items):
             values = torch.tensor(items, dtype=NUMBERS[type(first)], device="cpu")
             return trees.take(columns, Column(values, items, numbers=True))
-        return edits.lent(name, originals, first) if may_hold else lambda values: first
+        return _lent(name, originals, first, into) if may_hold else lambda values: first
     if may_hold and depth and not isinstance(first, tuple):
         into.opened.update(zip(map(id, items), items))
+    if may_hold and type(first) not in (dict, list, tuple):
+        into.reached[f"the class of {name}"] = type(first)
     here = None if node.kind is None else trees.Around(items, [])
     inside = (around or ()) + (() if here is None else (here,))
     parts, lazy = [], False
@@ -261,6 +266,11 @@ def _own_list(originals: Any, given: Any) -> BatchedList:
     made = BatchedList(given.run, [originals[i] for i in given.run.indices], is_input=True)
     given.originals[id(made)] = made, originals
     return made
+
+
+def _lent(name: str, originals: Any, first: Any, into: _Into) -> trees.Build:
+    into.reached[name] = first
+    return lambda given: given.lend(name, originals) if type(given) is edits.Given else first
 
 
 def _is_known(x: Any, into: _Into) -> bool:

@@ -79,7 +79,7 @@ def run_pass(
     """Call the function on `group`. Returns its results, unless the pass is spoiled, and the name
     of something that it has changed for later examples.
     """
-    given = edits.Given([_enter(run, c, group.indices) for c in group.columns], run, watch.add)
+    given = edits.Given([_enter(run, c, group.indices) for c in group.columns], run)
     note_originals(given, group)
     out, finished = None, None
     try:

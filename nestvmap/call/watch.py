@@ -32,10 +32,19 @@ class Watch:
 
     def __init__(self, roots: dict[str, Any], mapped: Sequence[Mapped], same: bool) -> None:
         """With `same`, every example finds the generators as the first one did."""
-        self.snapshot, self._mapped = Snapshot(roots), mapped
-        self.rewinds = self.snapshot.rewinds() if same else []
-        self._same, self._stale = same, False
+        self._roots, self._mapped, self._same, self._stale = roots, mapped, same, False
         self._changes: list[Change] = []
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._roots)
+
+    def include(self, reached: dict[str, Any]) -> None:
+        """Add what the function gets with some of its examples."""
+        for name, x in reached.items():
+            if self._roots.setdefault(name, x) is not x and isinstance(x, type):
+                self._roots[f"{name} ({x.__name__})"] = x
+        self._stale = "snapshot" in vars(self)
 
     @functools.cached_property
     def _overlaps(self) -> Overlaps:

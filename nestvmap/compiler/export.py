@@ -82,7 +82,7 @@ def trace(
     with steps.own_pass(first, count, batched.randomness) as run, _dynamo.sizes_from_values():
         tracer, THREAD.call = Direct(run), batched.f
         try:
-            given = Given([tracer.enter(column) for column in group.columns], run, lambda *_: None)
+            given = Given([tracer.enter(column) for column in group.columns], run)
             with run.mode, _Lender(run):
                 out = batched.f(*build(group.build(given)), **kwargs)
             if run.signal is not None:  # the function has swallowed it

@@ -88,6 +88,7 @@ class Inner(Run):
         self.change: str | None = None  # the name of something around it that it has changed
 
     def watch(self, name: str, x: Any) -> None:
+        self.outer.watch(name, x)
         self._around.snapshot.watch(name, x)
 
     def look(self) -> None:

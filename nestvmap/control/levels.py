@@ -143,14 +143,10 @@ class InnerMap:
             self.schedule.add(Task(group.indices, group))
 
     def _body(self, inner: Inner, parts: list[outputs.Results]) -> None:
-        def watch(name: str, x: Any) -> None:
-            inner.watch(name, x)
-            inner.guard.watch.add(name, x)
-
         group = self.schedule.group
         inner.randomness = "error" if self.options.randomness == "error" else self.run.randomness
         leaves = inner.apply(lambda run: [_enter(run, group, c) for c in group.columns])
-        given = edits.Given(leaves, inner, watch)
+        given = edits.Given(leaves, inner)
         passes.note_originals(given, group)
         out = passes.call_on(given, group, self.call, self.around.snapshot)
         if inner.spoiled is None:

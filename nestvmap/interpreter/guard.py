@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching import randomness
 from nestvmap.batching.batch import Batch
-from nestvmap.batching.memory import policy
+from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.registry import Op
 from nestvmap.batching.signals import Signal
 from nestvmap.batching.state import THREAD
@@ -130,8 +130,8 @@ class Guard(TorchFunctionMode):
             self.recorder.fail(randomness.forbidden(op))
         if draws and self.randomness == "same":
             self.rewind.note(self.device, kwargs)
-        if traits.exposes:
-            self._save_inputs(args[0])
+        if traits.exposes and not (self._is_new(args[0]) or self._save_inputs(args[0])):
+            self.watch.add("a shared tensor's memory", alias.as_array(args[0]))
         for target in targets:
             self._before_write(op, target, normalises)
         if draws and self.randomness == "different" and self._owes_draw(args, kwargs):
@@ -174,10 +174,18 @@ class Guard(TorchFunctionMode):
         finally:
             THREAD.run = outer
             run.close()
-        return next((t.copy_(out) for t in targets), out)
+        for t in targets:  # the ops of `nn.init` turn gradients off for themselves
+            with torch.set_grad_enabled(
+                torch.is_grad_enabled() and not (t.is_leaf and t.requires_grad)
+            ):
+                return t.copy_(out)
+        return out
+
+    def _is_new(self, plain: Tensor) -> bool:
+        return any(policy.is_new(token, plain) for token in self._tokens)
 
     def _before_write(self, op: Op, target: Tensor, normalises: bool) -> None:
-        if any(policy.is_new(token, target) for token in self._tokens) or self._save_inputs(target):
+        if self._is_new(target) or self._save_inputs(target):
             return
         if id(target) in self._saved:
             return

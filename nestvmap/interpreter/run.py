@@ -149,6 +149,10 @@ class Run(Dispatcher):
             THREAD.run, self.inner = before
             self.mode.run = THREAD.run  # type: ignore[attr-defined]
 
+    def watch(self, name: str, x: Any) -> None:
+        if not self.repeating:
+            self.guard.watch.add(name, x)
+
     def absorb(self, inner: Run) -> None:
         """Learn what a pass inside this one has seen."""
         self.ops += inner.ops
@@ -338,7 +342,7 @@ class Run(Dispatcher):
 
     def _holds_the_dropped(self) -> bool:
         """Whether its graph would keep a device's memory for examples that run again."""
-        wasted = self.device.type != "cpu" and self.records() and not self.tape.draws
+        wasted = self.device.type != "cpu" and self.records()
         return wasted and self.guard.watch.reversible
 
     def _may_taint(self) -> bool:

@@ -121,11 +121,20 @@ class Link(NamedTuple):
 
 
 def expose(run: Pass, plain: Tensor) -> None:
-    """Note that NumPy or the like now shares a tensor made in the pass, and may write to it."""
+    """Note that NumPy or the like now shares a plain tensor, and may write to it."""
     if policy.is_new(run.ledger.token, plain):
         run.ledger.exposed.add(plain)
         if id(_torch.storage_of(plain)) in run.ledger.memories:
             memory_of(run, plain)
+    elif (array := as_array(plain)) is not None:
+        run.watch("a shared tensor's memory", array)
+
+
+def as_array(plain: Tensor) -> Any:
+    """The tensor's memory as NumPy has it, or None if NumPy cannot."""
+    with _torch.no_torch_function(), contextlib.suppress(TypeError, RuntimeError):
+        return plain.detach().numpy()
+    return None
 
 
 def memory_of(run: Pass, x: Tensor) -> Memory:

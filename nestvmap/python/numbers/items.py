@@ -34,8 +34,7 @@ class _Attribute:
         value = MISSING
         if x is not None and x.source is not None and x.run.alive and not x.run.busy:
             values = {i: vars(x.source(i)).get(self.name, MISSING) for i in x.run.indices}
-            watch = THREAD.watch.add if THREAD.watch else lambda *_: None  # or it is in backward
-            value = Field(self.name, values, Given((), x.run, watch), False).read()
+            value = Field(self.name, values, x.run, False).read()
         if value is MISSING:
             raise AttributeError(f"'Tensor' object has no attribute {self.name!r}")
         return value

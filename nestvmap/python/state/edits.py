@@ -35,16 +35,16 @@ class StandIn(NamedTuple):
 class Given(list[Any]):
     """The leaves for a group's `build` in one pass, and a note of what it makes around them."""
 
-    def __init__(self, leaves: Sequence[Any], run: Pass, watch: Callable[[str, Any], None]) -> None:
+    def __init__(self, leaves: Sequence[Any], run: Pass) -> None:
         super().__init__(leaves)
-        self.run, self.watch = run, watch
+        self.run = run
         self.stand_ins: list[StandIn] = []
         self.originals: dict[int, tuple[Any, Any]] = {}  # by id: a value, and each example's own
 
     def lend(self, name: str, originals: Any) -> Any:
         """The first example's own object, which stands for equal ones unless it is changed."""
         x = originals[self.run.indices[0] if self.run.indices else 0]
-        self.watch(name, x)
+        self.run.watch(name, x)
         self.originals[id(x)] = x, originals
         return x
 
@@ -54,10 +54,6 @@ class Given(list[Any]):
     def own(self, x: Any, index: int) -> Any:
         """What an example has in the loop where the pass has `x`."""
         return self.originals[id(x)][1][index] if id(x) in self.originals else x
-
-
-def lent(name: str, originals: Any, first: Any) -> trees.Build:
-    return lambda given: given.lend(name, originals) if type(given) is Given else first
 
 
 def standing_in(build: trees.Build, name: str, originals: Any) -> trees.Build:
@@ -70,10 +66,6 @@ def standing_in(build: trees.Build, name: str, originals: Any) -> trees.Build:
         return made
 
     return noted
-
-
-def _is_editable(kind: type) -> bool:
-    return issubclass(kind, (dict, *_SEQUENCES)) or objects.is_record(kind)
 
 
 def _contents(x: Any) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -162,7 +154,7 @@ class _Unbinder:
         if issubclass(kind, Number):
             return x.values.tolist()
         if issubclass(kind, Tensor):
-            return self._tensors(alias.latest(run, x))
+            return self._views(x, name) or self._tensors(alias.latest(run, x))
         if self._is_shared(x):
             return [x] * run.count
         if kind is torch.Size:
@@ -173,6 +165,14 @@ class _Unbinder:
         if run.count > 1 and not run.plain:
             raise Unbatchable(name)
         return [x]
+
+    def _views(self, x: Any, name: str) -> list[Tensor]:
+        """A view of an input is taken again of each example's own."""
+        link = x.link if type(x) is BatchedNested and x.memory and x.memory.is_input else None
+        if link is None or link.call is None:
+            return []
+        own = lambda place: lambda operand: self._column(operand, name)[place]
+        return [link.take_plain(own(place)) for place in range(self.run.count)]
 
     def _tensors(self, x: Any) -> Sequence[Tensor]:
         run = self.run

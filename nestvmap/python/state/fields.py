@@ -28,10 +28,10 @@ _UNREAD: Any = object()
 class Field:
     """One pass's view of a field. `values[i]` is its value for example `i`."""
 
-    def __init__(self, name: str, values: Any, given: Any, is_link: bool) -> None:
-        """`given` is the pass's `edits.Given`. With `is_link`, it leads to other examples."""
+    def __init__(self, name: str, values: Any, run: Any, is_link: bool) -> None:
+        """With `is_link`, it leads to other examples."""
         self.name, self.values, self.is_link = name, values, is_link
-        self.run, self._watch, self.value = given.run, given.watch, _UNREAD
+        self.run, self.value = run, _UNREAD
 
     def read(self) -> Any:
         if self.value is not _UNREAD:
@@ -49,11 +49,9 @@ class Field:
                 with _torch.no_torch_function():
                     number = make_size(run, torch.tensor(places, device="cpu")).here()
                     place = number.run.decide(number.values, Divergence.VALUE, self.name)
-        self._watch(self.name, value := values[place])
-        if run.inner is None:
+        run.innermost().watch(self.name, value := values[place])
+        if run.inner is None:  # otherwise only the examples in one branch have agreed
             self.value = value
-        else:  # only the examples in one branch have agreed, and only they may change it
-            run.inner.watch(self.name, value)
         return value
 
 
@@ -212,7 +210,7 @@ def _for_tuples(kind: Any) -> dict[str, Any]:
 
 
 def lazily(name: str, values: Any, is_link: bool) -> trees.Build:
-    return lambda given: Field(name, values, given, is_link)
+    return lambda given: Field(name, values, given.run, is_link)
 
 
 def watch(node: trees.Node, kind: type) -> trees.Node:

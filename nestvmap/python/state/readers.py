@@ -38,7 +38,7 @@ class Missing:
 MISSING: Any = Missing()
 ATOMS: frozenset[type] = frozenset((int, float, complex, bool, str, bytes, type(None), Missing))
 # Their own globals hold nothing of the user's.
-LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "nestvmap"}
+LIBRARIES = (sys.stdlib_module_names - {"unittest"}) | {"torch", "numpy", "nestvmap"}
 # What their objects keep is shown to a person, or never changes.
 INERT_PACKAGES = frozenset(
     ("enum", "logging", "typing", "re", "_abc", "inspect", "datetime", "decimal")
@@ -215,6 +215,11 @@ def _set_objects(array: Any, values: Sequence[Any]) -> None:
         array.flat[place] = value
 
 
+def _target(reference: Any) -> Sequence[Any]:
+    """A proxy tells what it refers to only by asking that, so this reads its first field."""
+    return (ctypes.py_object.from_address(id(reference) + _HEADER).value,)
+
+
 def _order(x: Any) -> Sequence[Any]:
     """An `OrderedDict`'s keys. Iterating over it would hash them."""
     keys = set(map(id, dict.keys(x)))
@@ -247,7 +252,7 @@ SLOTS = Reader(_slots, _set_slots)
 CACHE = Reader(_cached, lambda x, held: x.cache_clear())
 GRADIENT = Reader(_gradient, lambda t, held: setattr(t, "grad", held[0]))
 _OBJECTS = Reader(_objects_in, _set_objects)
-_TARGET = Reader(lambda ref: (weakref.ref.__call__(ref),), lambda ref, held: None)
+_TARGET = Reader(_target, lambda ref, held: None)
 _VALUE = Reader(_value, lambda variable, held: held and variable.set(held[0]))
 _ITEMS = {(base, exact): Items(base, exact) for base in _CONTAINERS for exact in (False, True)}
 ITEMS = _ITEMS[dict, False]
@@ -395,10 +400,11 @@ def _native_layout(kind: Any, native: Any) -> Layout:
     if base := next((base for base in _CONTAINERS if issubclass(native, base)), None):
         more = (ORDER,) if native is collections.OrderedDict else ()
         return Layout((_ITEMS[base, kind is native], *more))
+    bases: Any
     for bases, reader in (
         (_LINKS, REFERENTS),
         (types.CellType, CELL),
-        (weakref.ref, _TARGET),
+        ((weakref.ref, *weakref.ProxyTypes), _TARGET),
         (contextvars.ContextVar, _VALUE),
         (type(functools.cache(id)), CACHE),
     ):

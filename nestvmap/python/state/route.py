@@ -64,6 +64,8 @@ class Route:
         self.labels = {at[place]: label for place, label in walk.labels.items()}
         shown = {at[read.holder] for read in walk.reads if _is_shown(walk, read)}
         self.pick_shown = _picker(sorted(shown.union(self.tables)))
+        instances = [read.holder for read in walk.reads if read.reader is readers.TABLE]
+        self.classes = [(at[place], type(walk.found[place])) for place in instances]
         self.opaque = [at[place] for place in walk.opaque]
         self.codes = list(walk.codes)
         self.own_codes = [code for code, way in walk.codes.items() if way]  # with their globals

@@ -59,8 +59,12 @@ class Snapshot:
 
     def watch(self, name: str, x: Any) -> None:
         """Add something that the function has come by in another way."""
-        if readers.layout_of(type(x)) is not readers.INERT:
-            self.added.append(Snapshot({name: x}, self.route.names))
+        if readers.layout_of(type(x)) is readers.INERT or any(x is y for y in self._roots.values()):
+            return
+        more = Snapshot({name: x}, self.route.names)
+        if not set(more.route.own_codes) <= set(self.route.own_codes):  # which may use all roots
+            more = Snapshot({**self._roots, name: x}, self._names)
+        self.added.append(more)
 
     def objects(self) -> list[Any]:
         return [x for each in (self, *self.added) for x in each._found]
@@ -97,12 +101,18 @@ class Snapshot:
 
     def _changes(self) -> Iterator[Change]:
         route, found = self.route, self._found
+        if route.too_large:
+            yield Change(route.too_large, None, None, self, lambda _: None)
         same = _addresses(gc.get_referents(*route.pick_shown(found))) == _addresses(self._shown)
         for step in route.unshown if same else route.steps:
             reader, _, pick, names, _, lengths, kinds, start = step
             old, (now, new) = found[start : start + len(kinds)], reader(pick(found), names)
             if now != lengths or not all(map(is_, old, new)):
                 yield from self._differences(step, old, new)
+        for place, kind in () if same else route.classes:
+            if type(x := found[place]) is not kind:
+                put: Any = functools.partial(object.__setattr__, x, "__class__")
+                yield Change(f"the class of {route.labels[place]}", x, kind, type(x), put, key="")
         tables = () if same else route.pick_tables(found)
         if tables and list(map(dict.__len__, tables)) != route.table_lengths:
             for table, own in zip(route.tables.values(), tables):

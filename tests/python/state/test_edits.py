@@ -154,3 +154,33 @@ def test_links_cost_nothing_until_they_are_followed(make, links):
     assert explain(lambda item: get(item, "x").sum()).__call__(items).passes == 1
     f = lambda item: sum(get(other, "x").sum() for other in [item, *get(item, "others")])
     assert_close(list(vmap(f)(items)), list(map(f, items)))
+
+
+def test_a_stored_view_of_an_input_stays_one():
+    items = items_of(dict)
+    vmap(lambda d: d.update(rest=d["x"][1:]), fallback="error")(items)
+    items[0]["x"].fill_(7)
+    assert items[0]["rest"].tolist() == [7]
+
+
+@pytest.mark.parametrize("where", ["class", "shared field", "own field"])
+def test_code_that_comes_with_the_items_is_followed(where):
+    state = types.SimpleNamespace(log=[])
+
+    @dataclasses.dataclass(frozen=True)
+    class Counter:
+        x: object
+
+        def count(self, state):
+            state.log.append(0)
+            return len(state.log)
+
+    shared, xs = Counter(None), batch(SIZES)
+    if where == "class":
+        out = vmap(lambda item: item.count(state))(list(map(Counter, xs)))
+    else:
+        tools = [shared if where == "shared field" else Counter(i > 0) for i in range(5)]
+        out = vmap(lambda d: d["tool"].count(state))(
+            [{"x": x, "tool": t} for x, t in zip(xs, tools)]
+        )
+    assert out.tolist() == [1, 2, 3, 4, 5]

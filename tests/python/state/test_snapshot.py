@@ -16,6 +16,7 @@ import sys
 import threading
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -149,6 +150,22 @@ def database():
     return connection
 
 
+class Target:
+    def __init__(self):
+        self.seen = []
+
+
+class Holder:
+    n = 0
+
+    def __init__(self):
+        self.target = Target()
+        self.proxy = weakref.proxy(self.target)
+
+    def other(self):
+        return type("Next", (Holder,), {"n": self.n + 1})
+
+
 def bump(x):
     x[0] += 1
 
@@ -200,6 +217,12 @@ STATE = {
     ),
     "queue": holder(queue.Queue, lambda x: x.put(0), lambda x: x.qsize()),
     "simple queue": holder(queue.SimpleQueue, lambda x: x.put(0), lambda x: x.qsize()),
+    "proxy": holder(Holder, lambda x: x.proxy.seen.append(0), lambda x: len(x.proxy.seen)),
+    "class": holder(Holder, lambda x: setattr(x, "__class__", x.other()), lambda x: x.n),
+    "tensor's array": holder(
+        lambda: torch.zeros(2), lambda x: bump(x.numpy()), lambda x: int(x[0])
+    ),
+    "mock": holder(mock.Mock, lambda x: x(), lambda x: x.call_count),
     "count": lambda: itertools.count().__next__,
     "cycle": lambda: functools.partial(next, itertools.cycle([1, 2, 3, 4])),
     "file": holder(io.StringIO, lambda x: csv.writer(x).writerow("ab"), lambda x: x.tell()),
