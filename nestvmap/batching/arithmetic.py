@@ -37,6 +37,9 @@ def combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
     """`op(a, b)` for each example, as Python would compute it. One of the two is a `Number`."""
     a, b = a.here() if type(a) in NUMBERS else a, b.here() if type(b) in NUMBERS else b
     run = (a if type(a) in NUMBERS else b).run
+    if type(a) is Size and type(b) is int and op in COMPARISONS and not run.traced:  # noqa: SIM102
+        if (answer := algebra.compare(op, (a.low, a.high), (b, b))) is not None:
+            return answer
     if run.depth and not run.traced and type(a) in WHOLE and type(b) in WHOLE:
         key = op, a if type(a) is int else (id(a),), b if type(b) is int else (id(b),)
         if key not in run.cache:  # rules ask the same in every layer of a model

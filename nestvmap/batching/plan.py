@@ -22,8 +22,8 @@ class Plan:
     """One call on plain tensors, which a rule returns in place of its result.
 
     `function` gets `args`, with its buffer for each per-example tensor. It may read the lengths of
-    a `Size` among them, and may decline. It returns a buffer with the ragged dims of `dims`, or a
-    tuple of those. The fixed sizes in `dims` serve only to reserve memory.
+    a `Size` among them and may decline, but must not signal. It returns a buffer with the ragged
+    dims of `dims`, or a tuple of those. The fixed sizes in `dims` serve only to reserve memory.
     """
 
     function: Callable[..., Any] | None  # None gives the first buffer as it is

@@ -16,7 +16,7 @@ from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.memory.results import give_aliasing
 from nestvmap.batching.reasons import LoopOnly, NotCompiled
 from nestvmap.batching.registry import RULES, Op, Rule, name_of
-from nestvmap.batching.signals import Decline, Rerun, Signal, Stop
+from nestvmap.batching.signals import Decline, Rerun, Stop
 from nestvmap.batching.size import NUMBERS, Size
 from nestvmap.batching.state import OP, THREAD, USER, Fact, Pass, outlived
 from nestvmap.batching.tensor import (
@@ -40,22 +40,12 @@ class Mode(TorchFunctionMode):
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run
-        x = args[0] if args else None
-        shortcuts = plans.RECENT.get(
-            (op, x.form or form_of(x) if type(x) is BatchedNested else None)
-        )
-        if shortcuts and run.phase is USER and run.takes_shortcuts(op):
-            out, run.phase = None, OP
-            try:
-                for shortcut in shortcuts:
-                    if (out := shortcut(run, args, kwargs, True)) is not None:
-                        break
-            except Signal:  # `user_op` will meet it again, and can answer it
-                run.signal = None
-            finally:
-                run.phase = USER
-            if out is not None:
-                return run.checked(op, args, kwargs or {}, out) if plans.CHECKING else out
+        if args and run.phase is USER:
+            x = args[0]
+            key = op, len(args), x.form or form_of(x) if type(x) is BatchedNested else None
+            for shortcut in plans.RECENT.get(key, ()):
+                if (out := shortcut(run, args, kwargs, True)) is not None:
+                    return run.checked(op, args, kwargs or {}, out) if plans.CHECKING else out
         if type(op) in aten.KINDS and run.phase is USER:
             with self:
                 if (out := aten.call(op, args, kwargs or {})) is not NotImplemented:

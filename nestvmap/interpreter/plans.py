@@ -30,7 +30,7 @@ MOST_ITEMS = 32  # a call with a longer list, or with more results, is decided e
 CHECKING = bool(os.environ.get("NESTVMAP_CHECK_PLANS"))  # compare each reuse with the rule
 
 KNOWN: dict[Any, tuple[Shortcut, ...]] = {}  # by `key_of`
-RECENT: dict[Any, tuple[Shortcut, ...]] = {}  # by the op, and the form of its first argument
+RECENT: dict[Any, tuple[Shortcut, ...]] = {}  # by the op, its arguments' count, the first's form
 MISSES: dict[Any, int] = {}  # by `key_of`
 
 _VALUES = SINGLETONS | {int, float, str, torch.device}
@@ -67,7 +67,7 @@ def reuse(run: Pass, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[s
         if (out := candidate(run, args, kwargs, False)) is not None:
             if not run.depth:
                 form = args[0].form if args and type(args[0]) is BatchedNested else None
-                _put_first(RECENT, (key[0], form), candidate)
+                _put_first(RECENT, (key[0], len(args), form), candidate)
             return out
     return None
 

@@ -40,6 +40,7 @@ from nestvmap.batching.memory.results import FRESH, MAYBE, NEW, SELF, VIEW
 from nestvmap.batching.plan import Plan
 from nestvmap.batching.registry import RULES, Op, Rule
 from nestvmap.batching.size import Size
+from nestvmap.batching.state import OP
 from nestvmap.batching.tensor import BatchedNested, blank, form_of, operands
 from nestvmap.batching.traits import traits_of
 
@@ -47,11 +48,13 @@ Shortcut = Callable[[Any, tuple[Any, ...], Any, bool], Any]
 
 SINGLETONS = frozenset((bool, type(None), type(...), torch.dtype, torch.memory_format))
 SEQUENCES = frozenset((tuple, list, torch.Size))
+_NATIVE = types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 _SCOPE = {
     "__name__": __name__,
     "BatchedNested": BatchedNested,
     "Link": alias.Link,
     "Memory": alias.Memory,
+    "OP": OP,
     "RULES": RULES,
     "VIEW": VIEW,
     "any_autocast": _torch.any_autocast,
@@ -140,7 +143,7 @@ class _Writer:
 
     def test(self, v: str, x: Any) -> None:
         kind, c = type(x), self.constant
-        if kind in SINGLETONS:
+        if kind in SINGLETONS or (kind is int and -5 <= x <= 256):  # Python has one of each
             return self.require(f"{v} is {c(x)}")
         typed = f"type({v}) is {c(kind)}"  # 1, 1.0 and True are equal
         if kind is BatchedNested:
@@ -198,9 +201,12 @@ class _Writer:
                 growth = (plan.row_bytes() / width if plan.allocates else 8) / SLACK
                 buffer = self.names[id(x)]
                 reserve = f".grid.reserve({plan.row_bytes()}, {plan.shared_bytes()})"
-                # A conversion's size is known only afterwards, when `user_op` looks at it.
-                then = buffer.removesuffix(".packed") + reserve if plan.allocates else "return None"
-                return [f"if 0 < run.budget < {buffer}.numel() * {growth}: {then}"]
+                # Only `user_op` can answer a signal, or look at a conversion's size afterwards.
+                return [
+                    f"if 0 < run.budget < {buffer}.numel() * {growth}:",
+                    "  if related: return None",
+                    *[f"  {buffer.removesuffix('.packed')}{reserve}"] * plan.allocates,
+                ]
         return []
 
     def tests_if_related(self) -> list[str]:
@@ -209,7 +215,7 @@ class _Writer:
         simple = views or self.kind is SELF or (self.kind in (NEW, FRESH) and plan.allocates)
         if not simple or traits_of(self.op).has_effects(*self.call):
             return ["False"]
-        tests = ["True"]
+        tests = [f"run.takes_shortcuts({self.constant(self.op)})"]
         if self.may_be_operand(len(plan.dims)):
             tests.append(f"(is_grad_enabled() or not {v}.packed.requires_grad)")
         own = all(x.row_major for _, x in self.tensors if type(x) is BatchedNested)
@@ -227,7 +233,11 @@ class _Writer:
         args = list(map(self.argument, self.plan.args))
         if self.plan.function is None:
             return [f"out = {args[0]}"]
-        return [f"out = {self.constant(self.plan.function)}({', '.join(args)})"]
+        call = f"out = {self.constant(self.plan.function)}({', '.join(args)})"
+        if isinstance(self.plan.function, _NATIVE):
+            return [call]
+        # A kernel's `autograd.Function` must not pass for the user's.
+        return ["phase, run.phase = run.phase, OP", f"try: {call}", "finally: run.phase = phase"]
 
     def argument(self, x: Any) -> str:
         if type(x) is Size or isinstance(x, Tensor):
@@ -237,7 +247,7 @@ class _Writer:
         return self.constant(x)
 
     def wrapping(self, out: Any) -> list[str]:
-        lines = [f"run.note_weights({self.plan.weights})"] if self.plan.weights else []
+        lines = [f"run.weights += {self.plan.weights}"] if self.plan.weights else []
         lines += ["if related:", "  run.ops += 1"]
         shared = [v for v, x in self.tensors if type(x) is not BatchedNested]
         lines += [f"  run.ledger.shared.add({v})" for v in shared]

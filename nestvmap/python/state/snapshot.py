@@ -10,7 +10,7 @@ import gc
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from operator import is_
+from operator import iadd, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -67,7 +67,7 @@ class Snapshot:
         self.added.append(more)
 
     def objects(self) -> list[Any]:
-        return [x for each in (self, *self.added) for x in each._found]
+        return functools.reduce(iadd, [each._found for each in self.added], self._found[:])
 
     def at(self, places: Sequence[int]) -> list[Any]:
         return [self._found[place] for place in places]
