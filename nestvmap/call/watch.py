@@ -74,12 +74,8 @@ class Watch:
 
     def generators(self) -> tuple[list[torch.Generator], bool]:
         """Torch's that the function can reach, and whether any draw from them must be its own."""
-        objects = self.objects()
-        kinds = set(map(type, objects))
-        found = (
-            [x for x in objects if type(x) is torch.Generator] if torch.Generator in kinds else []
-        )
-        scripted = any(kind.__module__.startswith("torch.jit") for kind in kinds)
+        found = self.snapshot.of_classes(lambda kind: kind is torch.Generator)
+        scripted = bool(self.snapshot.of_classes(lambda k: k.__module__.startswith("torch.jit")))
         return found, scripted or threading.active_count() == 1
 
     def reads_generators(self) -> bool:

@@ -75,11 +75,13 @@ def may_be_told(given: Given, snapshot: Snapshot, compares: bool) -> bool:
     if compares and any(len(set(row)) < len(row) for row in zip(*columns)):
         return True
     ids = set().union(*columns)
-    holders = snapshot.objects() if ids else []
+    if not ids:
+        return False
     if compares:
-        inside = gc.get_referents(*snapshot.at(snapshot.route.passed_over)) if ids else []
-        return _has_any(ids, holders) or _has_any(ids, inside)
-    tables = (x for x in holders if issubclass(type(x), (dict, set, frozenset)))
+        kinds = {type(items[i]) for _, items in given.originals.values() for i in indices}
+        inside = gc.get_referents(*snapshot.at(snapshot.route.passed_over))
+        return _has_any(ids, snapshot.of_classes(kinds.__contains__)) or _has_any(ids, inside)
+    tables = snapshot.of_classes(lambda kind: issubclass(kind, (dict, set, frozenset)))
     return any(_has_any(ids, x) for x in tables if not _has_atoms(x))
 
 

@@ -64,7 +64,8 @@ class Lender:
         survey, run = self.survey, self.run
         survey.watches = self._learnt and self._watching  # until a pass runs no new code
         if not run.traced:
-            survey.exact |= guards.is_refusal(error) or str(run.spoiled) == str(_bypass())
+            bypassed = run.spoiled is not None and str(run.spoiled) == str(_bypass())
+            survey.exact |= guards.is_refusal(error) or bypassed
             keyed = getattr(run.cause, "reason", None) is LoopOnly.SIZE_AS_KEY
             survey.refused |= self.lent and keyed
 

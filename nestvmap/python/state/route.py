@@ -66,6 +66,9 @@ class Route:
         self.pick_shown = _picker(sorted(shown.union(self.tables)))
         instances = [read.holder for read in walk.reads if read.reader is readers.TABLE]
         self.classes = [(at[place], type(walk.found[place])) for place in instances]
+        self.places: dict[type, list[int]] = {}  # by the class of what is there, which never varies
+        for place, i in enumerate(self._order):
+            self.places.setdefault(type(walk.found[i]), []).append(place)
         self.opaque = [at[place] for place in walk.opaque]
         self.codes = list(walk.codes)
         self.own_codes = [code for code, way in walk.codes.items() if way]  # with their globals

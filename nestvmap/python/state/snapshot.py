@@ -69,6 +69,11 @@ class Snapshot:
     def objects(self) -> list[Any]:
         return functools.reduce(iadd, [each._found for each in self.added], self._found[:])
 
+    def of_classes(self, wanted: Callable[[type], bool]) -> list[Any]:
+        """Those of `objects` whose class is wanted, without a look at the others."""
+        groups = ((each, each.route.places.items()) for each in (self, *self.added))
+        return [x for each, kinds in groups for k, at in kinds if wanted(k) for x in each.at(at)]
+
     def at(self, places: Sequence[int]) -> list[Any]:
         return [self._found[place] for place in places]
 
