@@ -32,6 +32,7 @@ class Plan:
     axes: tuple[int, ...]
     allocates: bool = True  # if not, it may give a view, or the first operand itself
     weights: int = 0  # the bytes of shared weights that it reads
+    passes: int | None = None  # from here, `args` are the op's own, whatever numbers those are
     nonempty: Sequence[Size] = ()  # the loop raises if one of these is 0
 
     def run(self) -> Any:
@@ -39,10 +40,12 @@ class Plan:
         for n in self.nonempty:
             n.require_at_least(1, "a dim is empty")
         run.note_weights(self.weights)
-        if run.budget and self.allocates:
-            grid = grid_of(run, [self.dims[a] for a in self.axes])
-            grid.reserve(self.row_bytes(), self.shared_bytes())
         buffers = list(map(packed_of, self.args))
+        if run.budget and self.allocates:
+            rows = max([x.packed.shape[0] for x in self.args if type(x) is BatchedNested])
+            if rows * math.prod([d for d in self.dims if type(d) is not Size]) * 8 > run.budget:
+                grid = grid_of(run, [self.dims[a] for a in self.axes])
+                grid.reserve(self.row_bytes(), self.shared_bytes())
         return self.result(run, buffers[0] if self.function is None else self.function(*buffers))
 
     def row_bytes(self) -> int:

@@ -33,7 +33,7 @@ KNOWN: dict[Any, tuple[Shortcut, ...]] = {}  # by `key_of`
 RECENT: dict[Any, tuple[Shortcut, ...]] = {}  # by the op, its arguments' count, the first's form
 MISSES: dict[Any, int] = {}  # by `key_of`
 
-_VALUES = SINGLETONS | {int, float, str, torch.device}
+_VALUES = SINGLETONS | {int, str, torch.device}
 _COMPARED = frozenset(("packed", "dims", "form", "link"))  # in other ways than by `==`
 _SHARED = frozenset((Tensor, torch.nn.Parameter))
 
@@ -51,6 +51,8 @@ def _add(items: Any, key: list[Any]) -> bool:
             key.append(x.form or form_of(x))
         elif kind in _VALUES:
             key.append(x)
+        elif kind is float:  # it may never come again, and many plans take any
+            key.append(kind)
         elif kind in _SHARED and x.layout is torch.strided and not x.is_nested:
             key.append(x.shape)
         elif kind is slice:

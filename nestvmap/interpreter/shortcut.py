@@ -106,6 +106,14 @@ class _Writer:
         self.names: dict[int, str] = {}  # how to get each stand-in, by its id
         self.sizes: list[str] = []  # the distinct ones
         self.tensors: list[tuple[str, Any]] = []
+        # The variables that hold numbers which the plan only hands on, by their place in its call.
+        self.free = {
+            plan.passes + i: f"v{i}"
+            for i, x in enumerate(call[0])
+            if plan.passes is not None
+            and type(x) in (int, float)
+            and plan.args[plan.passes + i] is x
+        }
         self.kind, self.row_major = results.relation(rule, call, self.found)
 
     def constant(self, value: Any) -> str:
@@ -143,6 +151,8 @@ class _Writer:
 
     def test(self, v: str, x: Any) -> None:
         kind, c = type(x), self.constant
+        if v in self.free.values():
+            return self.require(f"type({v}) is {c(kind)}")
         if kind in SINGLETONS or (kind is int and -5 <= x <= 256):  # Python has one of each
             return self.require(f"{v} is {c(x)}")
         typed = f"type({v}) is {c(kind)}"  # 1, 1.0 and True are equal
@@ -172,6 +182,8 @@ class _Writer:
             self.unpack(f"{v}.start, {v}.stop, {v}.step", (x.start, x.stop, x.step))
         else:
             self.require(typed, f"{v} == {c(x)}")
+            if x != x:
+                raise LookupError("no test tells one NaN from another")
             if kind is float and not x:  # 0.0 equals -0.0
                 self.require(f"copysign(1, {v}) == {math.copysign(1, x)}")
 
@@ -230,7 +242,7 @@ class _Writer:
         return results.may_be_operand(self.op, self.kind, [x for _, x in self.tensors], ndim)
 
     def computation(self) -> list[str]:
-        args = list(map(self.argument, self.plan.args))
+        args = [self.free.get(i) or self.argument(x) for i, x in enumerate(self.plan.args)]
         if self.plan.function is None:
             return [f"out = {args[0]}"]
         call = f"out = {self.constant(self.plan.function)}({', '.join(args)})"

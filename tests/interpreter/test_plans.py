@@ -51,8 +51,19 @@ def test_equal_constants_of_other_types_or_signs(dtype):
     xs = batch(A, dtype=dtype)
     for k in (1, 1.0, True, 0, 0.0, -0.0, False, float("nan")):
         check(lambda x, k=k: (x + k, torch.copysign(x.float(), k)), xs, gradients=False)
+    for eps in (1e-5, 1.0, 0.0):
+        check(lambda x, eps=eps: F.layer_norm(x, (3,), eps=eps), batch(A, 3))
     for index in (1, True, [1], (1,)):
         assert_matches_loop(lambda x, i=index: x[None].expand(2, -1)[i], xs, fallback="allow")
+
+
+def test_one_plan_serves_any_number_that_it_only_hands_on(monkeypatch):
+    f = lambda x, k: ((x * k).clamp(-k, max=2.0), x.masked_fill(x > k, k), x - x.mean(0) * k)
+    check(f, batch(A, 2), 0.5, in_dims=(0, None))
+    monkeypatch.setattr(plans, "rehearse", None)
+    monkeypatch.setattr(nestvmap.interpreter.ladder, "climb", None)
+    for k in (0.25, -0.0, 3.0):
+        check(f, batch(B, 2), k, in_dims=(0, None))
 
 
 def test_sizes_that_are_equal_by_chance():

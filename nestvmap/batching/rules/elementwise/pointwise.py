@@ -93,12 +93,12 @@ def _on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan |
     scalars = any(type(a) is BatchedNested and not a.ndim for a in values[1:])
     scalars = scalars and not (op in ARITHMETIC and len(args) == len(values) == 2)
     if not (shapes or scalars or any(isinstance(a, Tensor) for a in kwargs.values())):
-        return Plan(partial(op, **kwargs) if kwargs else op, args, dims, axes)
+        return Plan(partial(op, **kwargs) if kwargs else op, args, dims, axes, passes=0)
     steps = [
         (place, shape, getattr(values[place], "axes", None)) for place, shape in shapes.items()
     ]
     call = partial(_fit_and_call, op, tuple(kwargs), steps, scalars)
-    return Plan(call, (dims[axes[0]] if axes else None, *values), dims, axes)
+    return Plan(call, (dims[axes[0]] if axes else None, *values), dims, axes, passes=1)
 
 
 def _promote_alike(tensors: list[Any], own: list[Any]) -> bool:
@@ -303,12 +303,16 @@ family(clamping, "clamp clip", alias=Alias.NEW, keeps_order=True)
 
 
 @rule("masked_fill", keeps_order=True)
-def masked_fill(input: Tensor, mask: Tensor, value: Any) -> BatchedNested:
+@planned
+def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Any:
     if isinstance(value, Tensor) and value.ndim:
         raise Decline("the value is not a scalar")
     if type(value) is BatchedNested or isinstance(value, Number):
         require_fits(value.values if isinstance(value, Number) else value.packed, input.dtype)
         return _select(mask, _cast(value, input.dtype, input.device), input)
+    alike = type(input) is type(mask) is BatchedNested and input.axes == mask.axes
+    if alike and (plan := _on_buffers(torch.masked_fill, (input, mask, value), {})):
+        return plan
     frame = Frame.of([input, mask])
     if len(frame.axes) > 1 and _repeats_many_rows(frame, [input, mask]):
         return moved(torch.masked_fill, [input, mask, value], frame.dims, frame.axes)

@@ -16,7 +16,7 @@ from nestvmap.batching.plan import planned, view
 from nestvmap.batching.registry import Alias, rule
 from nestvmap.batching.rules.elementwise.pointwise import masked_fill
 from nestvmap.batching.rules.index.masks import coordinates, masked_select
-from nestvmap.batching.rules.shape.slicing import cropped, section, select, slice_range
+from nestvmap.batching.rules.shape.slicing import cropped, section, select, slice_range, sliced
 from nestvmap.batching.rules.shape.views import squeeze
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
@@ -227,6 +227,8 @@ def _advanced(x: Tensor, given: dict[int, Tensor]) -> Tensor:
 def getitem(x: Any, index: Any) -> Any:
     if type(index) is int and x.ndim:
         return select.decide(x, 0, index)
+    if type(index) is slice and 0 in getattr(x, "axes", ()) and not _is_all(index):
+        return sliced(x, 0, index.start, index.stop, index.step)
     items = _parse(x, index)
     large = _divide(x, items)[3] and has_large_examples(x)
     if large and (out := read_separately(x, index)) is not None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nestvmap.batching.layout import Frame, batched
+from nestvmap.batching.plan import planned
 from nestvmap.batching.registry import rule
 from nestvmap.batching.rules.reduce.reductions import extreme_value, over_fixed, sum_
 from nestvmap.batching.signals import Decline
@@ -31,13 +32,14 @@ def _for_norm(x: BatchedNested, dtype: torch.dtype | None) -> BatchedNested:
 
 
 @rule("linalg.vector_norm")
+@planned
 def vector_norm(
     x: BatchedNested, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> BatchedNested:
+) -> Any:
     require_shared(ord)
     dims = reduced_dims(x, dim)
     if all_fixed(x, dims):
-        return over_fixed(torch.linalg.vector_norm, x, dims, keepdim, ord=ord, dtype=dtype)
+        return over_fixed.decide(torch.linalg.vector_norm, x, dims, keepdim, ord=ord, dtype=dtype)
     each = lambda t: torch.linalg.vector_norm(t, ord, dims, keepdim, dtype=dtype)
     if (found := along_each(each, x, dims, keepdim)) is not None:
         return found
@@ -89,6 +91,7 @@ def matrix_norm(
 
 
 @rule("linalg.norm")
+@planned
 def linalg_norm(
     input: BatchedNested,
     ord: Any = None,
@@ -96,7 +99,7 @@ def linalg_norm(
     keepdim: bool = False,
     *,
     dtype: Any = None,
-) -> Tensor:
+) -> Any:
     if dim is not None:
         dim = dim if isinstance(dim, (tuple, list)) else (dim,)
     elif ord is not None:
@@ -105,10 +108,11 @@ def linalg_norm(
         raise Decline("the norm is neither of vectors nor of matrices")
     if ord is not None and (len(dim) == 2 or isinstance(ord, str)):
         return matrix_norm(input, ord, dim, keepdim, dtype=dtype)
-    return vector_norm(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
+    return vector_norm.decide(input, 2 if ord is None else ord, dim, keepdim, dtype=dtype)
 
 
 @rule("norm")
+@planned
 def norm(
     input: BatchedNested,
     p: float | str | None = "fro",
@@ -116,11 +120,11 @@ def norm(
     keepdim: bool = False,
     out: None = None,
     dtype: Any = None,
-) -> Tensor:
+) -> Any:
     if not isinstance(p, str):
-        return vector_norm(input, 2 if p is None else p, dim, keepdim, dtype=dtype)
+        return vector_norm.decide(input, 2 if p is None else p, dim, keepdim, dtype=dtype)
     if p == "fro" and (not isinstance(dim, (tuple, list)) or len(dim) <= 2):
-        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
+        return vector_norm.decide(input, 2, dim, keepdim, dtype=dtype)
     dim = tuple(range(input.ndim)) if dim is None else dim
     return matrix_norm(input, p, dim, keepdim, dtype=dtype)
 

@@ -15,7 +15,7 @@ from nestvmap.batching.plan import Plan, planned
 from nestvmap.batching.registry import Alias, Op, family, rule
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, require_same
-from nestvmap.batching.tensor import BatchedNested
+from nestvmap.batching.tensor import BatchedNested, map_operands
 from nestvmap.batching.toolkit.checks import require_nonempty
 from nestvmap.batching.toolkit.dims import all_fixed, as_sequence, reduced_dims
 from nestvmap.batching.toolkit.dtypes import accumulation_dtype, cast, is_inexact
@@ -38,7 +38,8 @@ def over_fixed(op: Op, x: BatchedNested, dims: list[int], keepdim: bool, **optio
     """Reduce fixed dims, with one call of `op` on the packed buffer."""
     if not dims:
         packed, where = fixed_dims(x, dims)
-        return wrap_reduced(x, dims, keepdim, op(packed, dim=where, keepdim=keepdim, **options))
+        out = op(packed, dim=where, keepdim=keepdim, **options)
+        return map_operands(partial(wrap_reduced, x, dims, keepdim), out)
     call = partial(op, dim=[x.physical(d) for d in dims], keepdim=keepdim, **options)
     axes = x.axes if keepdim else axes_without(x.axes, dims)
     return Plan(call, (x,), _left(x, dims, keepdim), axes)

@@ -80,10 +80,11 @@ family(functional, "F.softmax F.log_softmax F.softmin", alias=Alias.NEW, keeps_o
 
 
 @rule("cumsum", keeps_order=True)
-def cumsum(input: BatchedNested, dim: int, *, dtype: Any = None) -> BatchedNested:
+@planned
+def cumsum(input: BatchedNested, dim: int, *, dtype: Any = None) -> Any:
     dim = input.wrap_dim(dim)
     if dim not in input.axes:
-        return along_fixed(torch.cumsum, input, dim, dtype=dtype)
+        return along_fixed.decide(torch.cumsum, input, dim, dtype=dtype)
     if dtype == torch.bool:
         raise Decline("booleans cannot be summed")
     if (out := along_each(lambda t: t.cumsum(dim, dtype=dtype), input)) is not None:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from nestvmap.batching.arithmetic import larger, product
 from nestvmap.batching.layout import batched
+from nestvmap.batching.plan import planned
 from nestvmap.batching.registry import Op, decomposition, family
+from nestvmap.batching.rules.reduce.reductions import over_fixed
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import require_same
 from nestvmap.batching.tensor import BatchedNested
@@ -19,9 +21,7 @@ from nestvmap.batching.toolkit.dims import all_fixed, reduced_dims
 from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.lines import (
     along_each,
-    fixed_dims,
     lines_of,
-    wrap_reduced,
 )
 from nestvmap.kernels.segment import segment_variance
 
@@ -30,6 +30,7 @@ def variance_rule(op: Op) -> Op:
     name = op.__name__
     dense_op = getattr(torch, name)
 
+    @planned
     def apply(
         input: BatchedNested,
         dim: Any = None,
@@ -44,11 +45,7 @@ def variance_rule(op: Op) -> Op:
         correction = int(unbiased) if correction is None else correction
         dims = reduced_dims(input, dim)
         if all_fixed(input, dims):
-            packed, where = fixed_dims(input, dims)
-            out = dense_op(packed, where, correction=correction, keepdim=keepdim)
-            if isinstance(out, Tensor):
-                return wrap_reduced(input, dims, keepdim, out)
-            return tuple(wrap_reduced(input, dims, keepdim, part) for part in out)
+            return over_fixed.decide(dense_op, input, dims, keepdim, correction=correction)
         if not is_inexact(input.dtype):
             raise Decline("the input is not floating point")
         each = lambda t: dense_op(t, dims, correction=correction, keepdim=keepdim)
