@@ -50,8 +50,9 @@ def main():
     ids, lengths = request(3, 40, 17, 2, 9)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        torch.onnx.export(program, f=folder / "encoder.onnx", verbose=False)
         torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/encoder.pt2")
+        # Last, as torch cannot decompose a program with data-dependent sizes again after this.
+        torch.onnx.export(program, f=folder / "encoder.onnx", verbose=False)
         torch.save((ids, lengths), folder / "request.pt")
         subprocess.run([sys.executable, "-c", SERVER], cwd=folder, check=True)
         replies = torch.load(folder / "reply.pt")
