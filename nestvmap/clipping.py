@@ -106,6 +106,10 @@ class _Rows:
     first: int  # how many rows are the first example's
     added: Tensor | None = None  # the total, if only those rows are left
 
+    @staticmethod
+    def of_one(gradient: Tensor) -> _Rows:
+        return _Rows(None, gradient[None], 1, gradient)
+
     def total(self, shape: Any, first_only: bool = False) -> Tensor:
         if self.added is not None and not first_only:
             return self.added
@@ -230,7 +234,7 @@ def _plain_share(out: Tensor, leaves: list[Tensor], max_norm: float) -> Any:
     each = [torch.linalg.vector_norm(g).to(out.device) for g in grads if g is not None]
     norm = torch.linalg.vector_norm(torch.stack([out.new_zeros((), dtype=dtype), *each]))
     scale = float(_scales(norm, max_norm))
-    parts = [[_Rows(None, g[None] * scale, 1)] if scale and g is not None else [] for g in grads]
+    parts = [[_Rows.of_one(g * scale)] if scale and g is not None else [] for g in grads]
     return norm[None], parts
 
 

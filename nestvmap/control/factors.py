@@ -53,7 +53,7 @@ class Gradient:
     shape: tuple[Any, ...]
     grid: Grid
     whole: Tensor | None = None
-    # A convolution's factors are larger than its operands, so they are made when they are needed.
+    # A convolution's factors are larger than its operands, so they are made each time anew.
     factors: list[Callable[[], Factors]] = field(default_factory=list)
 
 
@@ -122,7 +122,8 @@ def _share_out(run: Run, own: list[_Weight], uses: list[_Use], found: Sequence[A
         if packed is None:
             continue
         g = wrap(run, packed, use.dims, use.axes)
-        use.weight.gradient.factors.append(functools.partial(_factors, run, use.operands, g))
+        make: Any = functools.partial(_factors, run, use.operands, g)
+        use.weight.gradient.factors.append(functools.cache(make) if use.dim == -1 else make)
         if use.bias is not None:
             bias, g = use.bias.gradient, to_fixed(g, [g.wrap_dim(use.dim)])
             sums = _sums(g.packed.movedim(g.physical(g.wrap_dim(use.dim)), -1), _offsets(g))
