@@ -20,7 +20,7 @@ from nestvmap.batching.number import PYTHON, Flag
 from nestvmap.batching.reasons import Divergence, LoopOnly
 from nestvmap.batching.signals import Rerun, Split
 from nestvmap.batching.size import NUMBERS
-from nestvmap.batching.state import THREAD, Fact, Pass
+from nestvmap.batching.state import PAUSED, THREAD, Fact, Pass
 from nestvmap.python.bytecode import flow_of
 from nestvmap.python.numbers import guards, shadows, sites, text  # noqa: F401
 from nestvmap.python.numbers.survey import Load, Survey, gets_twin, takes_numbers
@@ -144,7 +144,7 @@ class Lender:
         return sites.may_read_error(sites.caller())
 
     def in_op(self, run: Pass) -> bool:
-        return run.busy
+        return run.busy or run.phase is PAUSED  # a backward pass, which may load a kernel
 
     def may_lend(self, run: Pass) -> bool:
         """With `split="error"` there is no budget, and no other way to go on."""
