@@ -21,6 +21,7 @@ from nestvmap._compat import _dynamo, _dynamo_parts, _torch
 from nestvmap._compat._dynamo_parts import Graphs
 from nestvmap._compat._dynamo_variables import attributes_set
 from nestvmap._compat._registry import Feature, why_lost
+from nestvmap.batching.lists import BatchedList
 from nestvmap.batching.memory import alias, policy
 from nestvmap.batching.number import PYTHON
 from nestvmap.batching.size import Size
@@ -80,7 +81,7 @@ def _swap(x: Any, replace: Callable[[Any, list[Any]], Any], log: list[Any]) -> A
     """A tree with other leaves. `replace` logs those that it changes, and the rest is shared."""
     if x is None:
         return None
-    if isinstance(x, (Tensor, str, torch.Size)):
+    if type(x) is BatchedList or isinstance(x, (Tensor, str, torch.Size)):
         return replace(x, log)
     if (node := trees.open_node(x)) is None and dataclasses.is_dataclass(type(x)):
         node = trees.open_object(x) if _has_only_fields(x) else None
@@ -99,7 +100,8 @@ def _has_only_fields(x: Any) -> bool:
 
 
 def _hollow(x: Any, log: list[Any]) -> Any:
-    kind = type(x)
+    if (kind := type(x)) is BatchedList:
+        raise _Eager("it takes a list that differs between examples")
     if kind in BATCHED or (kind is torch.Size and Size in map(type, x)) or _has_twin(x):
         log.append(x)
         return f"{PLACE}{len(log) - 1}"
@@ -213,7 +215,7 @@ def _compile(graphs: Graphs, target: Any, table: crossing.Arguments, call: Any, 
         raise _Eager((failures or all_failures)[-1])
     try:
         with _outside_call(), _torch.marked_dynamic([call[3], *call[4]]):
-            graphs.make(BATCHED, *call)
+            graphs.make(BATCHED | {BatchedList}, *call)
     except Exception as error:
         reason = _dynamo_parts.why(error)
     else:
