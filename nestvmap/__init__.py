@@ -4,6 +4,7 @@ from nestvmap import testing
 from nestvmap.clipping import clipped_grad
 from nestvmap.control.flow import cond, scan, while_loop
 from nestvmap.control.norms import grad_norm
+from nestvmap.control.regions.each import each
 from nestvmap.data import TokenBudgetSampler, collate
 from nestvmap.errors import (
     FallbackError,
@@ -32,6 +33,7 @@ __all__ = [
     "clipped_grad",
     "collate",
     "cond",
+    "each",
     "explain",
     "grad_norm",
     "install",

@@ -7,10 +7,11 @@ import itertools
 import linecache
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ POLICIES = ("allow", "warn", "error")
 # compiled function ran as one graph.
 BATCHED = ("rule", "torch", "separate", "compiled")
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+_PASSES = os.path.join(_LIBRARIES[0], "call", "passes.py")
 
 
 class Line(NamedTuple):
@@ -34,6 +36,7 @@ class Line(NamedTuple):
 def _line(frame: FrameType, number: int) -> Line | None:
     file = frame.f_code.co_filename
     inside = file.startswith(_LIBRARIES) or frame.f_globals.get("__name__") == "contextlib"
+    inside = inside or file.startswith("<nestvmap")
     return None if inside else Line(file, number, frame.f_globals)
 
 
@@ -45,6 +48,16 @@ def user_line(trace: TracebackType | None = None) -> Line:
     while line is None and frame is not None:
         line, frame = _line(frame, frame.f_lineno), frame.f_back  # type: ignore[assignment]
     return line or Line("<unknown>", 0, {})
+
+
+def user_stack(trace: TracebackType | None = None) -> list[tuple[CodeType, dict[str, Any]]]:
+    """The frames within the vmap call, in a traceback or else on the stack, innermost first."""
+    if trace is not None:
+        frames = [frame for frame, _ in traceback.walk_tb(trace)][::-1]
+    else:
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    inside = lambda frame: frame.f_code.co_filename != _PASSES
+    return [(frame.f_code, frame.f_globals) for frame in itertools.takewhile(inside, frames)]
 
 
 @dataclass
@@ -64,6 +77,7 @@ class Event:
 
 BUG_REMEDY = "The result is right. Unless the rule is your own, please report this."
 FALLBACK_REMEDY = "Use an op that has a rule, or add one with nestvmap.register_rule."
+REGION_REMEDY = "If that is meant, wrap it in nestvmap.each."
 
 
 class Recorder:
@@ -103,6 +117,12 @@ class Recorder:
     def fell_back(self, op: str, reason: str, line: Line) -> Event:
         self._apply("fallback", f"{op} runs example by example: {reason}.", line)
         return self.record("fallback", op, line, reason, FALLBACK_REMEDY)
+
+    def confined(self, function: str, reason: str, line: Line) -> Event:
+        """A function of the user's or a library's has run as a region, because of `line`."""
+        text = f"{function} runs example by example, and the rest stays batched: {reason}."
+        self._apply("fallback", f"{text} {REGION_REMEDY}", line)
+        return self.record("fallback", function.strip("`"), line, reason, REGION_REMEDY)
 
     def rule_failed(self, op: str, error: Exception, line: Line) -> None:
         """A rule raised for a call that the op accepts. The result came another way."""

@@ -366,6 +366,24 @@ def without_mode(mode: Any) -> Iterator[bool]:
         _push_mode(mode)
 
 
+@contextlib.contextmanager
+def leaving_out(mode: Any) -> Iterator[None]:
+    """Take this `TorchFunctionMode` off, wherever it is, and leave the others on."""
+    modes = function_modes()
+    try:
+        _set_modes([each for each in modes if each is not mode])
+        yield
+    finally:
+        _set_modes(modes)
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in function_modes():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
 # For the container.
 
 alias_without_base = private("torch.ops.aten._unsafe_view", Feature.NONE, Tensor.view)

@@ -66,6 +66,10 @@ class Divergence(Reason):
         "the structure of what cond, while_loop or scan returns",
         "Give the carry the same structure, ranks and dtypes before and after a trip.",
     )
+    REGION = (
+        "the form of what {} returns",
+        "Return tensors, ints and floats, with the same structure, ranks and dtypes each time.",
+    )
     STRUCTURE = (
         "the structure of `{}`",
         "Give all items the same keys and types, with empty tensors for gaps. For a loop over an "
@@ -217,6 +221,10 @@ class LoopOnly(Reason):
     INNER_DRAW = (
         'an inner vmap draws random numbers, with randomness="same" at one level',
         'Pass randomness="different" to both, or draw outside the inner vmap.',
+    )
+    REGION = (
+        "{}, so the batch cannot go on after it",
+        "Give nestvmap.each a function that only computes tensors and numbers from its arguments.",
     )
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (

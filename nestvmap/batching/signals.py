@@ -20,6 +20,7 @@ class Signal(BaseException):
     """Ends an op, which an eager pass tries again after narrowing. No rule's handler stops it."""
 
     line: Any = None  # where in the user's code
+    stack: Sequence[Any] = ()  # the code and the globals of each frame there, innermost first
 
 
 class Split(Signal):

@@ -9,7 +9,7 @@ import itertools
 import time
 import types
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from nestvmap.call.passes import Finished, run_pass
 from nestvmap.call.recompute import repeatably
 from nestvmap.call.sizing import Sizer
 from nestvmap.call.watch import Watch
+from nestvmap.control.regions.learning import Known
 from nestvmap.errors import NestvmapError
 from nestvmap.interpreter.guard import Earlier, Guard
 from nestvmap.interpreter.outcome import Again, Done, Loop, Seen, after_change, outcome
@@ -37,7 +38,7 @@ from nestvmap.interpreter.schedule import Schedule, Task
 from nestvmap.kernels.thresholds import TALLY
 from nestvmap.nested import heap
 from nestvmap.python.numbers.survey import survey_of
-from nestvmap.python.state import trees
+from nestvmap.python.state import swaps, trees
 from nestvmap.report import Recorder
 
 SAMPLE = 8  # examples, for the first pass of a function whose last call has needed the loop
@@ -48,11 +49,12 @@ class Habit:
     """What a function's last call has shown. It decides only about speed."""
 
     needs_loop: bool = False
+    regions: Known = field(default_factory=Known)
 
 
 def habit_of(f: Any) -> Habit:
     f = getattr(f, "__func__", f) if type(f) is types.MethodType else f
-    return _habit(f.__code__ if type(f) is types.FunctionType else id(f))
+    return _habit(swaps.code_of(f) if type(f) is types.FunctionType else id(f))
 
 
 _habit: Callable[[Any], Habit] = functools.lru_cache(maxsize=256)(lambda key: Habit())
@@ -159,6 +161,8 @@ class Call:
         self._sizer = None if unlimited else Sizer(budget.bytes_for(device))
         # A checkpoint would recompute in other passes, with other draws.
         self._guard.retries = not unlimited and not _torch.may_be_recomputed()
+        if self._guard.retries and recorder.fallback != "error":
+            self._watch.regions.begin(self._habit.regions, self._watch.objects)
         if not _torch.ORDINARY.issuperset(map(type, samples)):
             self._restart(0, Rerun(LoopOnly.SUBCLASS, "vmap"))
         elif too_large := self._watch.snapshot.route.too_large:
@@ -349,6 +353,13 @@ class Call:
         if guard.normalised and not self._is_whole(run, task, change):
             return guard.take_back(written)
         meddled = streams is not None and streams.meddled
+        if not meddled and watch.regions.learn(
+            run, len(task.indices), self._schedule.groups, watch.objects
+        ):
+            self._habit.needs_loop = False
+            if run.doomed or watch.can_take_back():
+                watch.take_back(run)
+                return self._schedule.add(task)
         match outcome(Seen(run.spoiled, Fact.TAINTED in run.seen, change, self._changed, meddled)):
             case Done(first_only):
                 assert finished is not None

@@ -35,7 +35,7 @@ from nestvmap.python.numbers.lender import Lender
 from nestvmap.python.numbers.survey import survey_of
 from nestvmap.python.state import edits
 from nestvmap.python.state.snapshot import Snapshot
-from nestvmap.report import user_line
+from nestvmap.report import user_line, user_stack
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -94,6 +94,7 @@ def run_pass(
         elif isinstance(error, Exception):
             signal = Rerun(LoopOnly.EXCEPTION, describe(error), may_fail=True)
             signal.line = user_line(error.__traceback__)
+            signal.stack = user_stack(error.__traceback__)
             signal.__cause__ = error if run.recorder.fallback == "error" else None
             run.spoil(signal)
         elif run.spoiled is None:

@@ -18,6 +18,7 @@ from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import Fact
 from nestvmap.call.inputs import Mapped
 from nestvmap.call.writeback import Overlaps
+from nestvmap.control.regions.learning import Regions
 from nestvmap.errors import NestvmapError
 from nestvmap.interpreter.guard import Guard
 from nestvmap.interpreter.run import Run
@@ -33,6 +34,7 @@ class Watch:
     def __init__(self, roots: dict[str, Any], mapped: Sequence[Mapped], same: bool) -> None:
         """With `same`, every example finds the generators as the first one did."""
         self._roots, self._mapped, self._same, self._stale = roots, mapped, same, False
+        self.regions = Regions()
         self._changes: list[Change] = []
 
     @functools.cached_property
@@ -70,6 +72,8 @@ class Watch:
 
     def close(self) -> None:
         """Let go of the user's objects. A checkpoint keeps its pass, and with that this."""
+        if self.__dict__:
+            self.regions.close()
         self.__dict__ = {}
 
     def generators(self) -> tuple[list[torch.Generator], bool]:
@@ -177,6 +181,9 @@ class Watch:
             real = lambda x: leftovers.real_number(given.own(x, indices[0]))
             leftovers.replace(self._changes, real, self.objects())
         return self._first_name(changes)
+
+    def can_take_back(self) -> bool:
+        return all(change.put is not None for change in self._changes)
 
     def take_back(self, run: Run | None = None) -> None:
         """Undo a pass whose examples will run again, or that the call does not survive."""

@@ -93,7 +93,7 @@ class Guard(TorchFunctionMode):
 
     def begin(self, index: int, inputs: Sequence[Tensor], tokens: Sequence[object] = ()) -> None:
         """Start on example `index`. `tokens` mark what passes have already made for it."""
-        self._index, self._inputs = index, inputs
+        self.index, self._inputs = index, inputs
         self._tokens = object(), *tokens
         self._saved: dict[int, Any] = {}
         self.failure = None
@@ -154,11 +154,11 @@ class Guard(TorchFunctionMode):
         device = found[0].device if found else kwargs.get("device") or torch.get_default_device()
         ordinary = all(type(x) in _torch.ORDINARY and x.layout == torch.strided for x in found)
         streams, generator = THREAD.streams, kwargs.get("generator")
-        return ordinary and streams.owe(self._index, torch.device(device), generator)
+        return ordinary and streams.owe(self.index, torch.device(device), generator)
 
     def _as_in_a_pass(self, op: Op, call: Any, targets: list[Tensor]) -> Any:
         """Draw in a pass of this one example and this one op."""
-        batch = Batch(1, self.device, range(self._index, self._index + 1))
+        batch = Batch(1, self.device, range(self.index, self.index + 1))
         run = Dispatcher(batch, self.randomness, Recorder("allow", "allow"), self.rewind)
         outer, THREAD.run, position = THREAD.run, run, THREAD.streams.position
         try:

@@ -34,7 +34,7 @@ from nestvmap.errors import NestvmapError
 from nestvmap.interpreter.dispatch import Dispatcher, Mode
 from nestvmap.interpreter.guard import Guard
 from nestvmap.kernels.thresholds import TALLY
-from nestvmap.report import Recorder, user_line
+from nestvmap.report import Recorder, user_line, user_stack
 
 ACCUMULATES = frozenset(resolve("Tensor.backward autograd.backward"))
 # Ops that are first offered to `function(run, *args, **kwargs)`, which runs as user code does. It
@@ -291,7 +291,7 @@ class Run(Dispatcher):
 
     def spoil(self, signal: Rerun) -> None:
         """The pass goes on so that the function finishes, but the loop must run its examples."""
-        signal.line = signal.line or user_line()
+        signal.line, signal.stack = signal.line or user_line(), signal.stack or user_stack()
         self.spoiled = self.spoiled or signal
 
     def answer(self, signal: Signal) -> None:
@@ -300,6 +300,7 @@ class Run(Dispatcher):
             raise NestvmapError(
                 f"A checkpointed function went another way when it was recomputed: {signal}."
             )
+        signal.stack = user_stack()
         try:
             with _torch.no_torch_function():
                 if isinstance(signal, Split) and not signal.once and _is_unfair():
@@ -379,7 +380,7 @@ class Run(Dispatcher):
         return [self.ledger.token]
 
     def _become_plain(self, signal: Rerun) -> None:
-        self.cause = signal
+        self.cause, signal.stack = signal, signal.stack or user_stack()
         # A backward pass for the first example would go through the rows of all.
         costly = self.count > 1 and self.records() and signal.reason is not LoopOnly.CHANGE
         if signal.spoils or (costly and self.guard.watch.reversible):

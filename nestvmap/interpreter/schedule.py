@@ -55,6 +55,10 @@ class Schedule:
         return self._batched > 0
 
     @property
+    def groups(self) -> int:
+        return self._groups
+
+    @property
     def loop_is_next(self) -> bool:
         return bool(self._waiting) and self._waiting[0][2].plain
 

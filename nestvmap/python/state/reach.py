@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from nestvmap._compat import _torch
-from nestvmap.python.state import mentions, readers
+from nestvmap.python.state import mentions, readers, swaps
 from nestvmap.python.state.readers import INERT, LIBRARIES, Reader, layout_of, module_of, package
 
 LARGE = 256  # items. A container with more is passed over if the code only reads it.
@@ -200,7 +200,7 @@ class Walk:
 
     def _function(self, place: int, way: Way) -> None:
         f = self.found[place]
-        code, scope = f.__code__, f.__globals__
+        code, scope = swaps.code_of(f), f.__globals__
         module = str(scope.get("__name__"))
         home, name = package(module), code.co_qualname
         self.known.append(self._read(readers.CODE, place)[0])

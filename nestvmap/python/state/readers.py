@@ -29,6 +29,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.python.state import swaps
 
 
 class Missing:
@@ -243,7 +244,7 @@ def _gradient(t: Tensor) -> Sequence[Any]:
 
 
 LOOK_UP, TABLE = One(dict.get), One(object.__getattribute__, "__dict__")
-CODE, GLOBALS = One(getattr, "__code__"), One(getattr, "__globals__")
+CODE, GLOBALS = One(swaps.code_of, "__code__"), One(getattr, "__globals__")
 CLOSURE = Reader(_closure)
 REFERENTS = Reader(gc.get_referents)
 ORDER = Reader(_order, _set_order)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
 import ctypes
@@ -10,14 +11,15 @@ import gc
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from operator import iadd, is_
+from itertools import accumulate
+from operator import attrgetter, iadd, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.memory.storages import Storages
-from nestvmap.python.state import mentions, readers
+from nestvmap.python.state import mentions, readers, swaps
 from nestvmap.python.state.reach import ANY_GENERATOR, Table, Walk
 from nestvmap.python.state.readers import MISSING, Stamp
 from nestvmap.python.state.route import Route, Step
@@ -76,6 +78,15 @@ class Snapshot:
 
     def at(self, places: Sequence[int]) -> list[Any]:
         return [self._found[place] for place in places]
+
+    def holders(self, ids: set[int]) -> list[tuple[readers.Reader, Any]]:
+        """Whatever refers to an object with one of these ids, and the reader that has found it."""
+        found, steps, pairs = self._found, self.route.steps, []
+        for place in [i for i, x in enumerate(found) if id(x) in ids and i >= steps[0].start]:
+            step = steps[bisect.bisect(steps, place, key=attrgetter("start")) - 1]
+            holder = bisect.bisect(list(accumulate(step.counts)), place - step.start)
+            pairs.append((step.reader, found[step.places[holder]]))
+        return pairs
 
     def tensors(self) -> Storages:
         found = Storages()
@@ -224,7 +235,7 @@ def _routes(*key: Any) -> collections.deque[Route]:
 def _follow(roots: dict[str, Any], names: frozenset[str]) -> tuple[Route, list[Any]]:
     given = list(roots.values())
     first: Any = given[0].__func__ if type(given[0]) is types.MethodType else given[0]
-    kind: Any = first.__code__ if type(first) is types.FunctionType else type(first)
+    kind: Any = swaps.code_of(first) if type(first) is types.FunctionType else type(first)
     routes = _routes(kind, names, *roots)
     for route in list(routes):
         if (found := route.follow(given)) is not None:
