@@ -308,7 +308,8 @@ def is_checkpoint_hook(hook: Any) -> bool:
 
 def checkpoint_around() -> tuple[Any, Any, Any] | None:
     """Within a checkpoint: its hooks on saved tensors, and its frame unless it is recomputing."""
-    pack, unpack = _top_hooks(False) or (None, None)
+    hooks: Any = _top_hooks(False)
+    pack, unpack = hooks or (None, None)
     if is_checkpoint_hook(pack):
         return pack, unpack, inspect.getclosurevars(pack).nonlocals["frame"]
     recomputing = getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
@@ -329,7 +330,8 @@ _graph_task = private("torch._C._current_graph_task_id", Feature.NONE, int)
 def may_be_recomputed() -> bool:
     """Whether this may be within a checkpoint of either kind, or within its recomputation."""
     in_function = not (forward_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function or is_checkpoint_hook(saved_tensor_hook()) or _graph_task() != -1
+    hook = getattr(saved_tensor_hook(), "stands_for", saved_tensor_hook())
+    return in_function or is_checkpoint_hook(hook) or _graph_task() != -1
 
 
 def end_checkpoints(error: BaseException) -> None:

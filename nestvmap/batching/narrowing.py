@@ -149,7 +149,8 @@ def taints_gradients(nodes: Sequence[Any], first_node: int) -> bool:
     try:
         with torch.no_grad():
             for node in _autograd.nodes_behind(nodes, first_node):
-                if (probe := _probe_for(type(node))) is not None:
+                kind: Any = type(node)
+                if (probe := _probe_for(kind)) is not None:
                     found.update({id(t): t for t in probe(node)})
             tensors = list(map(_torch.unwrapped, found.values()))
             tensors = [t for t in tensors if t.is_floating_point() or t.is_complex()]

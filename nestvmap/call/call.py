@@ -252,7 +252,8 @@ class Call:
         # views of one buffer share a version, so a write to one would spoil another's backward.
         if plain and (not self._recorder.passes or (self._writes_inputs and self._are_views())):
             count, plain = 1, False
-        if plain and self._streams is not None and self._streams.have_drawn:  # by their place
+        # On plain tensors an example would draw other numbers than in a pass.
+        if plain and self._sizer and self._streams and self._streams.have_drawn:
             count, plain = self._sizer.fit(task.group, task.indices, singly=False)
         if self._sizer is not None and not self._recorder.passes and self._habit.needs_loop:
             count = min(count, max(len(task.indices) // 16, 2), SAMPLE)

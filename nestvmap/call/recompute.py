@@ -29,6 +29,7 @@ class _Saved:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor.detach()
+        self.handle: Any = None  # what the checkpoint gave for it
 
 
 def repeatably(work: Callable[[], Any], is_typical: Callable[[], bool]) -> Any:
@@ -41,6 +42,7 @@ def repeatably(work: Callable[[], Any], is_typical: Callable[[], bool]) -> Any:
         saved.append(_Saved(tensor))
         return saved[-1]
 
+    keep.stands_for = pack  # type: ignore[attr-defined]
     give = lambda x: unpack(x.handle) if x.tensor is None else x.tensor
     with torch.autograd.graph.saved_tensors_hooks(keep, give):
         out = work()

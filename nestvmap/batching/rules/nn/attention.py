@@ -263,14 +263,14 @@ def _on_one_block(
     c = v.index_select(0, columns).view(count, m.high, key_heads, depth)
     c = c.masked_fill(padding, 0).transpose(1, 2)  # 0 * inf is NaN
     # Under a causal mask, only queries that are padding would see keys that are.
-    mask = None if causal else mask
+    hidden = None if causal else mask
     if dropout:
         noise = noise.index_select(0, rows).view(count, n.high, heads, 1).transpose(1, 2)
-        out = _with_weights(a, b, c, mask, noise, dropout=dropout, causal=causal, scale=scale)
+        out = _with_weights(a, b, c, hidden, noise, dropout=dropout, causal=causal, scale=scale)
     else:
         grouped = heads > key_heads
         out = F.scaled_dot_product_attention(
-            a, b, c, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+            a, b, c, hidden, 0.0, causal, scale=scale, enable_gqa=grouped
         )
     return out.transpose(1, 2).reshape(count * n.high, *lead, depth).index_select(0, places)
 
@@ -380,7 +380,7 @@ class _Call:
             stack.reserve((rows, columns), q.dtype, heads=1)
             bias = stack.fold(_additive(self.mask, q.dtype), rows, columns)
             pair_offsets = stack.offsets(rows, columns)
-        noise = None
+        noise: Any = None
         if self.dropout:
             noise = _noise(Frame(stack.run, (*stack.dims, rows, 1)), q.device)
             noise = stack.fold(noise, rows, 1)[..., 0]
