@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.grid import grid_of
 from nestvmap.batching.randomness import Rewind
 from nestvmap.batching.size import Size
 from nestvmap.batching.state import THREAD
@@ -248,19 +249,23 @@ def _batched_share(run: Run, grads: list[Gradient], max_norm: float, dtype: torc
         norms = total.clamp(min=0).sqrt().to(dtype)
         scales, finite = _scales(norms, max_norm), bool(norms.isfinite().all())
 
+    columns: dict[Any, Tensor] = {}  # the scale of each row
+
     def scaled(x: Tensor, by: Tensor, multiply: bool = True) -> Tensor:
-        by = by.to(x.device).view(-1, *[1] * (x.ndim - 1))
-        x = x.to(dtype) if finite else x.to(dtype).where(by != 0, 0)
-        return x * by if multiply else x.detach()
+        by = by if by.device == x.device else by.to(x.device)
+        x = x if finite else x.where(by != 0, 0)
+        return x * by if multiply else x.detach().to(dtype)
 
     def of_factors(left: Tensor, right: Tensor, rows: Size) -> _Rows:
-        by = scales.index_select(0, rows.partition.owners(scales.device))
+        if (by := columns.get(key := grid_of(run, (rows,)))) is None:
+            by = columns[key] = scales[rows.partition.owners(scales.device), None]
         narrower = left.ndim == 2 and left.shape[1] < right.shape[1]
         left = left if left.ndim == 1 else scaled(left, by, narrower)
         return _Rows(left, scaled(right, by, not narrower), int(rows.partition.host[0]))
 
     def of_weight(run: Run, grad: Gradient, factors: list[Factors]) -> list[_Rows]:
-        whole = [] if grad.whole is None else [_Rows(None, scaled(grad.whole, scales), 1)]
+        by = scales.view(-1, *[1] * len(grad.shape))
+        whole = [] if grad.whole is None else [_Rows(None, scaled(grad.whole, by), 1)]
         return [rows.small(grad.shape) for rows in (*whole, *starmap(of_factors, factors))]
 
     parts = []

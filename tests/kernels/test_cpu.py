@@ -236,3 +236,13 @@ def test_a_few_tiny_examples_attend_in_one_call_and_never_meet(poison, causal, b
             out = kernels.attention(q, k, v, *offsets, scale=0.3, causal=causal, bias=bias)
         results.append(out[[0, 1, 3, 4, 5, 6]])
     torch.testing.assert_close(*results)
+
+
+def test_a_gram_matrix_is_mirrored_from_its_lower_half():
+    lengths = torch.tensor([70, 0, 1, 16, 17, 300])
+    offsets, pairs = (torch.constant_pad_nd(n.cumsum(0), (1, 0)) for n in (lengths, lengths**2))
+    x = torch.randn(int(offsets[-1]), 1, 21)
+    with kernels.use_backend("numba"):
+        got = kernels.pair_product(x, x, offsets, offsets, pairs, int(pairs[-1]))
+    want = [(rows @ rows.T).flatten() for rows in x[:, 0].split(lengths.tolist())]
+    torch.testing.assert_close(got[:, 0], torch.cat(want))

@@ -48,7 +48,8 @@ def matrix_of(p: Any, start: int, width: int, head: int) -> Matrix:
 def _all_pairs(
     queue: Any, xo: Any, yo: Any, po: Any, tensors: Any, size: Any, squared: Any
 ) -> None:
-    (out, x, y), (heads, k) = tensors, size
+    (out, x, y), (heads, k, mirrored) = tensors, size
+    step = ROWS // 2 if mirrored else ROWS
     scratch = claim_scratch(queue)
     while pending(queue):
         _, segments, low, high = claim_rows(queue, xo)
@@ -57,13 +58,14 @@ def _all_pairs(
             panel = dense(scratch, m)
             for h in range(heads if start < stop else 0):
                 copy(panel, flipped(rows_of(y, yo[s], h)), k, m, 1.0)
-                for row in range(start, stop, ROWS):
-                    n = min(ROWS, stop - row)
-                    target = below(matrix_of(out, po[s], m, h), row - xo[s])
+                for row in range(start, stop, step):
+                    n, top = min(step, stop - row), row - xo[s]
+                    target = below(matrix_of(out, po[s], m, h), top)
                     block = target if heads == 1 else below(panel, k)
-                    contract(
-                        (block, rows_of(x, row, h), panel, block), (n, m, k), False, None, squared
-                    )
+                    part = n, top + n if mirrored else m, k
+                    contract((block, rows_of(x, row, h), panel, block), part, False, None, squared)
+                    if mirrored:  # the columns above these rows
+                        copy(dense(out[0] + po[s] + top, m), flipped(block), top, n, 1.0)
                     if squared is not None:
                         for i in range(0, n * m, LANES):
                             squares = simd.load(block[0] + i, n * m - i, simd.splat(0))
@@ -124,7 +126,10 @@ def _pairwise(
     if not takes(x, y) or (m := longest(yo)) * k > MAX_PANEL:
         return NotImplemented
     out = x.new_empty(total, heads)
-    args = yo.numpy(), po.numpy(), (strided(out), strided(x), strided(y)), (heads, k), squared
+    tensors = strided(out), strided(x), strided(y)
+    # Half of a Gram matrix is enough.
+    mirrored = not squared and heads == 1 and tensors[1] == tensors[2] and xo.equal(yo)
+    args = yo.numpy(), po.numpy(), tensors, (heads, k, int(mirrored)), squared
     launch(_all_pairs, xo, *args, scratch=m * (k + ROWS))
     return out
 
