@@ -79,15 +79,19 @@ def _name(target: Any) -> str:
 
 def _swap(x: Any, replace: Callable[[Any, list[Any]], Any], log: list[Any]) -> Any:
     """A tree with other leaves. `replace` logs those that it changes, and the rest is shared."""
-    if x is None:
-        return None
-    if type(x) is BatchedList or isinstance(x, (Tensor, str, torch.Size)):
+    kind, known = type(x), len(log)
+    if kind is tuple:  # the usual containers, in few steps
+        items = tuple([part if part is None else _swap(part, replace, log) for part in x])
+        return items if len(log) > known else x
+    if kind is dict:
+        table = {k: part if part is None else _swap(part, replace, log) for k, part in x.items()}
+        return table if len(log) > known else x
+    if kind is BatchedList or isinstance(x, (Tensor, str, torch.Size)):
         return replace(x, log)
-    if (node := trees.open_node(x)) is None and dataclasses.is_dataclass(type(x)):
+    if (node := trees.open_node(x)) is None and dataclasses.is_dataclass(kind):
         node = trees.open_object(x) if _has_only_fields(x) else None
     if node is None:
         return replace(x, log)
-    known = len(log)
     parts = [_swap(child, replace, log) for child in node.children]
     return node.make(parts) if len(log) > known else x
 

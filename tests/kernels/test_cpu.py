@@ -222,7 +222,9 @@ def test_attention_on_either_side_of_the_change_of_back_end(lengths, causal):
 
 
 @pytest.mark.parametrize("poison", [None, torch.nan, torch.inf, -1e30])
-@pytest.mark.parametrize(("causal", "biased"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("causal", "biased"), [(False, False), (True, False), (False, True), (True, True)]
+)
 def test_a_few_tiny_examples_attend_in_one_call_and_never_meet(poison, causal, biased):
     ns, ms = [2, 1, 4], [3, 2, 4]
     q, (k, v) = torch.randn(7, 4, 8), torch.randn(2, 9, 2, 8)

@@ -128,14 +128,21 @@ def _blocks(ns: tuple[int, ...], ms: tuple[int, ...], causal: bool, dtype: torch
 
 
 def _as_one_example(
-    q: Tensor, k: Tensor, v: Tensor, bias: Any, pairs: Tensor, mask: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Any,
+    ns: list[int],
+    ms: list[int],
+    scale: float,
+    causal: bool,
 ) -> tuple[Tensor, Tensor] | None:
     """One call on all rows. None if an infinity or a NaN may have got past the mask."""
+    pairs, mask = _blocks(tuple(ns), tuple(ms), causal, torch.promote_types(q.dtype, torch.float32))
     if bias is not None:
         bias = (bias[:, :1] if bias.stride(1) == 0 else bias).to(mask.dtype)
-        mask = mask + torch.zeros_like(mask.expand(1, bias.shape[1], -1, -1)).masked_scatter_(
-            pairs, bias.T
-        )
+        placed = mask.expand(1, bias.shape[1], -1, -1).masked_scatter(pairs, bias.T)
+        mask = placed + mask if causal else placed
     a, b, c = (_readable(x[None]).transpose(1, 2) for x in (q, k, v))
     out, lse = _torch.cpu_flash_attention(a, b, c, attn_mask=mask, scale=scale)
     if not math.isfinite(out.sum()):
@@ -161,11 +168,9 @@ def attention(
     if flash and calls_pay(q_offsets, q.numel(), CPU.own_bucket_elements // 2):
         ns, ms = lengths_in(q_offsets), lengths_in(k_offsets)
         if all(ns) and all(ms):
-            if len(ns) > 1 and q.numel() * k.shape[0] <= CPU.one_call_multiplications:
-                dtype = torch.promote_types(q.dtype, torch.float32)
-                blocks = _blocks(tuple(ns), tuple(ms), causal, dtype)
-                if (result := _as_one_example(q, k, v, bias, *blocks, scale)) is not None:
-                    return result
+            tiny = len(ns) > 1 and q.numel() * k.shape[0] <= CPU.one_call_multiplications
+            if tiny and (result := _as_one_example(q, k, v, bias, ns, ms, scale, causal)):
+                return result
             return _each_example(q, k, v, bias, ns, ms, is_causal=causal, scale=scale)
     out = q.new_zeros(total + 1, heads, v.shape[2])
     stats = q.new_zeros(total + 1, heads, 2, dtype=torch.promote_types(q.dtype, torch.float32))
