@@ -131,8 +131,7 @@ def call_on(
     survey.expect({type(x) for x, _ in given.originals.values()})
     if items.may_be_told(given, snapshot, survey.compares_objects):
         run.give_up(Rerun(LoopOnly.OWN_OBJECT, "identity"))
-    with Lender(run, survey, given.originals):
-        return call(arguments)
+    return Lender(run, survey, given.originals).call(lambda: call(arguments))
 
 
 def check_attributes(run: Run, given: edits.Given) -> None:

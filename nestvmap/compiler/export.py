@@ -83,8 +83,8 @@ def trace(
         tracer, THREAD.call = Direct(run), batched.f
         try:
             given = Given([tracer.enter(column) for column in group.columns], run)
-            with run.mode, _Lender(run):
-                out = batched.f(*build(group.build(given)), **kwargs)
+            with run.mode:
+                out = _Lender(run).call(lambda: batched.f(*build(group.build(given)), **kwargs))
             if run.signal is not None:  # the function has swallowed it
                 raise run.signal
             for item in given.changed():

@@ -6,7 +6,7 @@ them, it calls the user's code again on the same per-example values, so their pa
 
 from __future__ import annotations
 
-import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,11 +34,11 @@ def recomputing(run: Run, recompute: Callable[..., None]) -> Callable[..., None]
         run.note(Fact.PINNED, Fact.CHECKPOINTS)
     streams = THREAD.streams and THREAD.streams.repeating()
 
-    lending = PYTHON.lender.in_place if PYTHON.lender else contextlib.nullcontext
+    serve = PYTHON.lender.serve if PYTHON.lender else operator.call
 
     def in_pass(*args: Any, **kwargs: Any) -> None:
-        with run.woken(streams and streams()), lending():
-            recompute(*args, **kwargs)
+        with run.woken(streams and streams()):
+            serve(lambda: recompute(*args, **kwargs))
 
     return recompute if run.plain else in_pass
 

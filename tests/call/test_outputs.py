@@ -88,3 +88,11 @@ def test_scan_gives_none_for_an_empty_example_if_that_is_tested(is_none, lengths
 def test_scan_keeps_empty_examples_whose_ys_are_only_used():
     out = vmap(lambda x: running_sums(x) * 2, split="error")(batch(LENGTHS))
     assert tuple(map(len, out)) == LENGTHS
+
+
+def test_scan_keeps_empty_examples_if_only_the_carry_is_tested():
+    def f(x, is_none=lambda x: x is None):
+        total, _ = nestvmap.scan(lambda total, v: (total + v, total), torch.zeros(()), x)
+        return total * is_none(total)
+
+    assert vmap(f, split="error")(batch(LENGTHS)).shape == (len(LENGTHS),)

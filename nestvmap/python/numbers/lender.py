@@ -6,10 +6,9 @@ it from a real one, the batch splits after all, and the function gets real numbe
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -46,41 +45,46 @@ class Lender:
         self.steps = 0
         self._exact = self.survey.exact and not run.traced
         self._learnt = self._watching = False
-        self._stack = contextlib.ExitStack()
+        self._unhook: Callable[[], Any] = tuple
 
-    def __enter__(self) -> Lender:
-        try:
-            self._stack.enter_context(self.in_place())
-            if self.survey.watches:
-                self._watch()
-        except BaseException:
-            self._stack.close()
-            raise
-        return self
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self._stack.close()
-        self.inputs = {}
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Serve a pass of the function, and learn from how it ends."""
         survey, run = self.survey, self.run
-        survey.watches = self._learnt and self._watching  # until a pass runs no new code
-        if not run.traced:
-            bypassed = run.spoiled is not None and str(run.spoiled) == str(_bypass())
-            survey.exact |= guards.is_refusal(error) or bypassed
-            keyed = getattr(run.cause, "reason", None) is LoopOnly.SIZE_AS_KEY
-            survey.refused |= self.lent and keyed
+        try:
+            return self.serve(function)
+        except Exception as error:
+            survey.exact |= guards.is_refusal(error)
+            raise
+        finally:
+            self.inputs = {}
+            survey.watches = self._learnt and self._watching  # until a pass runs no new code
+            if not run.traced:
+                survey.exact |= run.spoiled is not None and str(run.spoiled) == str(_bypass())
+                keyed = getattr(run.cause, "reason", None) is LoopOnly.SIZE_AS_KEY
+                survey.refused |= self.lent and keyed
 
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Serve this thread. A checkpoint that repeats some of the pass needs that again."""
+    def serve(self, function: Callable[[], Any]) -> Any:
+        """Run code with the shadows in place. A checkpoint needs that again in backward."""
         outer = PYTHON.lender, PYTHON.exact, shadows.HERE.finds
         user = object() if PYTHON.lender is self else self
+
+        def end() -> None:
+            PYTHON.lender, PYTHON.exact, shadows.HERE.finds = outer
+            if user is self:
+                self._unhook()
+            shadows.remove(user)
+
         try:
             PYTHON.lender, PYTHON.exact, shadows.HERE.finds = self, self._exact, self._finds
             shadows.add(user, self.survey.shadows.values())
-            yield
-        finally:
-            PYTHON.lender, PYTHON.exact, shadows.HERE.finds = outer
-            shadows.remove(user)
+            if self.survey.watches and not getattr(self.run, "repeating", False):
+                self._watch()
+            out = function()
+            end()
+        except BaseException:
+            end()  # perhaps again, if that is where Ctrl-C has landed
+            raise
+        return out
 
     def _shadow(self) -> None:
         PYTHON.exact = self._exact = self.survey.exact and not self.run.traced
@@ -108,7 +112,7 @@ class Lender:
                 before(frame, event, arg)
 
         self._watching = True
-        self._stack.callback(lambda: get() is hook and put(before))
+        self._unhook = lambda: get() is hook and put(before)
         put(hook)
 
     def _learn(self, frame: types.FrameType) -> None:

@@ -56,10 +56,10 @@ class Shadow:
             self._rewrite(self.entries)
 
     def remove(self, user: object) -> None:
-        self.users.discard(user)
-        if not self.users:
+        if self.users == {user}:
             self._rewrite({})
             del _SHADOWS[id(self.scope)]
+        self.users.discard(user)
 
     def _rewrite(self, entries: dict[str, Any]) -> None:
         """Fill the scope afresh, in one call of C code that no thread or signal can interrupt.

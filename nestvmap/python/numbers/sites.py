@@ -13,7 +13,7 @@ import sys
 import types
 import typing
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -50,6 +50,7 @@ _OF_NUMBERS = {*dir(Size), *dir(Real), *Size.__annotations__, *Number.__annotati
 OUR_ATTRIBUTES = OWN_ATTRIBUTES - {*dir(Tensor)}
 _MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 _READERS = frozenset(("exc_info", "exception", "format_exc"))
+_UNPACKED = "UNPACK_SEQUENCE", "STORE_FAST", "STORE_FAST"
 _CACHE = type(functools.cache(id))
 
 
@@ -67,7 +68,7 @@ def caller(*skipped: str) -> FrameType:
 
 def is_entry(frame: FrameType) -> bool:
     """Whether this is where vmap calls the user's function."""
-    return str(frame.f_globals.get("__name__")).startswith("nestvmap.call.")
+    return str(frame.f_globals.get("__name__")).startswith(("nestvmap.call.", "nestvmap.transform"))
 
 
 def among(x: Any, choices: Any) -> bool:
@@ -179,10 +180,12 @@ def cache_called(frame: FrameType) -> Any:
     return callee if is_cache else None
 
 
-def _ends(frame: FrameType, through: Callable[[Step], bool]) -> Iterator[tuple[FrameType, int]]:
+def _ends(
+    frame: FrameType, through: Callable[[Step], bool], start: Iterable[int] | None = None
+) -> Iterator[tuple[FrameType, int]]:
     """The steps that take what a frame is making, also after it is returned or goes `through`."""
     flow = flow_of(frame.f_code)
-    reached = [flow.at(frame)]
+    reached = [flow.at(frame)] if start is None else list(start)
     for i in reached:
         for user in flow.ends(i).difference(reached):
             if through(flow.steps[user]):
@@ -214,9 +217,15 @@ def keeps_disguise(maker: FrameType) -> bool:
 
 
 def may_test(caller: FrameType) -> bool:
-    """Whether a frame may ask if a part of the result of its call is None."""
+    """Whether a frame may ask if the second of the two results of its call is None."""
+    flow, start = flow_of(caller.f_code), None
+    first, second, third, *_ = flow.steps[flow.at(caller) + 1 :] + flow.steps[-1:] * 3
+    if flow.known and first.name.startswith(("LOAD_CONST", "LOAD_SMALL")) and _is_subscript(second):
+        start = [] if first.value == 0 else None
+    elif flow.known and (first.name, second.name, third.name) == _UNPACKED:
+        start = flow.loads(third.value)
     parts = "UNPACK_SEQUENCE", "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
-    for frame, i in _ends(caller, lambda step: step.name in parts or _is_subscript(step)):
+    for frame, i in _ends(caller, lambda step: step.name in parts or _is_subscript(step), start):
         flow = flow_of(frame.f_code)
         name = flow.steps[i].name
         computes = name in ("POP_TOP", "BINARY_OP", "BINARY_SLICE", *ATTRIBUTES)
