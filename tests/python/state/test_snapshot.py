@@ -516,11 +516,13 @@ def test_an_interrupt_at_any_call_leaves_nothing_behind():
             sys.settrace(None)
         return next(calls) > at  # it has been swallowed, as in a finalizer
 
-    xs, at, names = batch((2, 3, 1), 2), 0, set(globals())
+    xs, at, names = batch((2, 3, 1), 2), 0, ({*globals()} - {"__warningregistry__"})
     f(xs), f(xs)
     while interrupted(at):
         assert torch.is_grad_enabled() and not torch.overrides.has_torch_function((xs[0],)), at
-        assert type(seen["y"]) is torch.Tensor and set(globals()) == names, at
+        assert (
+            type(seen["y"]) is torch.Tensor and ({*globals()} - {"__warningregistry__"}) == names
+        ), at
         assert nestvmap.batching.state.THREAD.call is None and sys.getprofile() is None, at
         at += 23
     assert at > 500
