@@ -25,7 +25,7 @@ from nestvmap.control.regions.each import Region, alone
 from nestvmap.control.regions.places import Unfit
 from nestvmap.interpreter.run import Run, running
 from nestvmap.interpreter.schedule import FREE_GROUPS, OP_COST
-from nestvmap.python.numbers.survey import takes_numbers
+from nestvmap.python.numbers.sites import takes_numbers
 from nestvmap.python.state import swaps
 from nestvmap.report import Line
 

@@ -20,6 +20,7 @@ from nestvmap.batching.memory import policy
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.python.numbers import items
 from nestvmap.python.state import fields, readers
 from nestvmap.python.state.readers import Reader
 from nestvmap.python.state.snapshot import Snapshot
@@ -136,6 +137,8 @@ class Places:
         elif type(x) is fields.Field:
             self._field(x)
         elif is_batched(x) or any(policy.is_new(token, x) for token in run.tokens()):
+            if items.could_tell_a_copy(x, self._snapshot):
+                raise Unfit("identity or attributes", LoopOnly.OWN_OBJECT)
             self.copies.append(copies := Copies(run, x))
             self._columns[id(x)] = copies.own
             self.originals |= {id(t): (t, x) for t in copies.own}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,12 +17,15 @@ from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import OWN_ATTRIBUTES, BatchedNested, users_attributes
 from nestvmap.python.numbers import sites
+from nestvmap.python.numbers.sites import takes_numbers
 from nestvmap.python.state.edits import Given
 from nestvmap.python.state.fields import Field
-from nestvmap.python.state.readers import MISSING
+from nestvmap.python.state.mentions import mentions
+from nestvmap.python.state.readers import MISSING, package
 from nestvmap.python.state.snapshot import Snapshot
 
 _CONTAINERS = Tensor, dict, list, tuple
+_TABLES = dict, set, frozenset, weakref.WeakSet, weakref.WeakKeyDictionary
 
 
 class _Attribute:
@@ -81,7 +85,32 @@ def may_be_told(given: Given, snapshot: Snapshot, compares: bool) -> bool:
         kinds = {type(items[i]) for _, items in given.originals.values() for i in indices}
         inside = gc.get_referents(*snapshot.at(snapshot.route.passed_over))
         return _has_any(ids, snapshot.of_classes(kinds.__contains__)) or _has_any(ids, inside)
-    tables = snapshot.of_classes(lambda kind: issubclass(kind, (dict, set, frozenset)))
+    return _are_keys(ids, snapshot)
+
+
+def could_tell_a_copy(x: Tensor, snapshot: Snapshot) -> bool:
+    """Whether the code in `snapshot` could tell each example's copy of `x` from the loop's own."""
+    is_input = type(x) is BatchedNested and x.source is not None
+    own = list(map(x.source, x.run.indices)) if is_input else []  # type: ignore[attr-defined]
+    names = set().union(users_attributes(x), *map(vars, own))
+    if torch.nn.Parameter in map(type, own):
+        names |= {"Parameter", "type", "__class__"}
+    if names:
+        names |= {"vars", "__dict__"}
+    elif not own:
+        return False
+    large = snapshot.route.large_packages
+    for code, scope in snapshot.route.functions:
+        if takes_numbers(scope) and package(scope.get("__name__")) not in large:
+            found = mentions(code)
+            asks = own and "id" in found.variables and "id" not in scope
+            if not names.isdisjoint(found.names) or (asks and not sites.asks_in_vain(code, "id")):
+                return True
+    return bool(own) and _are_keys(set(map(id, own)), snapshot)
+
+
+def _are_keys(ids: set[int], snapshot: Snapshot) -> bool:
+    tables = snapshot.of_classes(lambda kind: issubclass(kind, _TABLES))
     return any(_has_any(ids, x) for x in tables if not _has_atoms(x))
 
 

@@ -22,7 +22,8 @@ from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.state import PAUSED, THREAD, Fact, Pass
 from nestvmap.python.bytecode import flow_of
 from nestvmap.python.numbers import guards, shadows, sites, text  # noqa: F401
-from nestvmap.python.numbers.survey import Load, Survey, gets_twin, takes_numbers
+from nestvmap.python.numbers.sites import takes_numbers
+from nestvmap.python.numbers.survey import Load, Survey, gets_twin
 from nestvmap.python.numbers.twins import TWINS, broadcast_shapes
 
 # One step of arithmetic on per-example numbers costs about as much as this many small plain ops.

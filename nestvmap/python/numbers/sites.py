@@ -51,11 +51,18 @@ OUR_ATTRIBUTES = OWN_ATTRIBUTES - {*dir(Tensor)}
 _MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 _READERS = frozenset(("exc_info", "exception", "format_exc"))
 _UNPACKED = "UNPACK_SEQUENCE", "STORE_FAST", "STORE_FAST"
+# These call `int` and `float` to get what their C code takes.
+_WANT_REAL = sys.stdlib_module_names | {"nestvmap", "torch", "numpy", "scipy"}
 _CACHE = type(functools.cache(id))
 
 
 def package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def takes_numbers(scope: dict[str, Any]) -> bool:
+    """Whether the code of this module may be given a per-example number for a real one."""
+    return str(scope.get("__name__")).partition(".")[0] not in _WANT_REAL
 
 
 def caller(*skipped: str) -> FrameType:

@@ -19,13 +19,12 @@ from nestvmap.python.bytecode import Flow, flow_of
 from nestvmap.python.numbers import guards, sites
 from nestvmap.python.numbers.guards import ARGUMENTS, GUARDS, REFUSALS, is_strict
 from nestvmap.python.numbers.shadows import Scope, look_up
+from nestvmap.python.numbers.sites import takes_numbers
 from nestvmap.python.numbers.twins import TWINS
 from nestvmap.python.state.mentions import codes_in
 from nestvmap.python.state.readers import package
 from nestvmap.python.state.route import Route
 
-# These call `int` and `float` to get what their C code takes.
-_WANT_REAL = sys.stdlib_module_names | {"nestvmap", "torch", "numpy", "scipy"}
 _SURVEYS: dict[Any, Survey] = {}
 _BY_ROUTE: weakref.WeakKeyDictionary[Route, Survey] = weakref.WeakKeyDictionary()
 MOST_SURVEYS = 256
@@ -33,11 +32,6 @@ MOST_SURVEYS = 256
 MOST_SCOPES = 8
 # Without the GIL, other threads would see a scope while it is being filled.
 _MAY_SHADOW = getattr(sys, "_is_gil_enabled", lambda: True)
-
-
-def takes_numbers(scope: Scope) -> bool:
-    """Whether the code of this module may be given a per-example number for a real one."""
-    return str(scope.get("__name__")).partition(".")[0] not in _WANT_REAL
 
 
 class Load(enum.Enum):

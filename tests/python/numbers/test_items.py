@@ -33,6 +33,7 @@ def test_an_item_is_found_among_the_callers_own(make, others):
     pool, places = xs + [None] * others, {id(x): i for i, x in enumerate(xs)}
     same(lambda x: [x is other for other in pool][:9], xs)
     same(lambda x: places.get(id(x)), xs)
+    same(lambda x: (torch.ones(len(str(x))).numpy().ndim, places.get(id(x))), xs)
     same(lambda a, b: a is b, xs, xs[::-1])
     same(lambda x: type(x), xs, **STRICT)
 
@@ -50,6 +51,7 @@ def test_a_tensor_is_in_a_weak_table():
     xs = batch((1, 1, 1))
     seen = weakref.WeakSet(xs[1:])
     same(lambda x: x in seen, xs)
+    same(lambda x: (x.numpy().ndim, x in seen), xs)
 
 
 def test_reaching_the_items_or_using_is_alone_costs_nothing():
