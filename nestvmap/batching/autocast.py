@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.picks import converted
 from nestvmap.batching.plan import result_of
 from nestvmap.batching.registry import NAMES, Op, resolve
 from nestvmap.batching.signals import Decline
@@ -217,7 +218,7 @@ class Casts(NamedTuple):
 
     def applied(self, call: Any) -> Any:
         done = {
-            id(x): x.like(x.packed.to(self.dtype)) if type(x) is BatchedNested else x.to(self.dtype)
+            id(x): converted(x, self.dtype) if type(x) is BatchedNested else x.to(self.dtype)
             for x in {id(x): x for x in operands(call, [])}.values()
             if self.changes(x)
         }

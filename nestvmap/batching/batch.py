@@ -49,7 +49,7 @@ class Batch:
         return torch.searchsorted(self._owners, self.owners)
 
     def live_tensors(self) -> list[Any]:
-        live = [x for ref in self.tensors if (x := ref()) is not None and "packed" in x.__dict__]
+        live = [x for ref in self.tensors if (x := ref()) is not None and "dims" in x.__dict__]
         self.tensors = list(map(weakref.ref, live))
         return live
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from array import array
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.size import Size, make_size
 from nestvmap.batching.state import Pass
-from nestvmap.batching.tensor import BatchedNested, from_batch
+from nestvmap.batching.tensor import BatchedNested, from_batch, pending
 from nestvmap.kernels.transfer import upload
 from nestvmap.nested import Jagged, Partition
 from nestvmap.nested.batchwise import rows_from
@@ -99,7 +100,7 @@ def narrow(run: Pass, places: Sequence[int], exact: bool) -> None:
     index, tensors = as_index(places), run.batch.live_tensors()
     rows: dict[int, Any] = {id(None): index}
     cut: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # many views share one buffer
-    for x in tensors:
+    for x in itertools.filterfalse(pending, tensors):
         grid = x.grid if x.axes else None
         if grid is not None and id(grid) not in rows:
             with _torch.lasting():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.arithmetic import product
 from nestvmap.batching.grid import Grid, grid_of
 from nestvmap.batching.number import PYTHON, Number, exact
@@ -19,6 +20,27 @@ from nestvmap.batching.signals import Rerun
 from nestvmap.batching.size import NUMBERS, Size, make_size
 from nestvmap.batching.state import CLOSED, OP, THREAD, Pass, outlived
 from nestvmap.nested import Jagged, Partition
+
+
+class _Gathered:
+    """The buffer of a tensor that has none yet."""
+
+    def __get__(self, x: Any, kind: type | None = None) -> Any:
+        if (how := pending(x)) is None:
+            raise AttributeError("packed")
+        with _torch.no_torch_function(), _autograd.where_made(how.buffer):
+            if x.run.busy and x.run.inner is None:
+                width = math.prod([d for d in x.dims if type(d) is not Size])
+                x.grid.reserve(width * x.dtype.itemsize)
+            x.packed = how.gather()
+        del x.pending
+        return x.packed
+
+
+def pending(x: Any) -> Any:
+    """What a per-example tensor has in place of a buffer, if it has none."""
+    has_none = type(x) is BatchedNested and "packed" not in x.__dict__
+    return x.__dict__.get("pending") if has_none else None
 
 
 class BatchedNested(Tensor):
@@ -31,7 +53,8 @@ class BatchedNested(Tensor):
 
     __class__ = Tensor  # type: ignore[assignment]  # as in the loop; an input has its own
     run: Pass = None  # type: ignore[assignment]
-    packed: Tensor
+    packed: Tensor = _Gathered()  # type: ignore[assignment]
+    pending: Any  # in place of `packed`, until that is read: see `picks`
     dims: tuple[Any, ...]
     axes: tuple[int, ...]
     # Plain attributes here, where torch's getters would each cost a trip through the mode.

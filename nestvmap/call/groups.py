@@ -263,7 +263,7 @@ def _are_batches(items: Sequence[Any], kinds: set[type]) -> bool:
 
 
 def _own_list(originals: Any, given: Any) -> BatchedList:
-    made = BatchedList(given.run, [originals[i] for i in given.run.indices], is_input=True)
+    made = BatchedList(given.run, [originals[i] for i in given.run.indices])
     given.originals[id(made)] = made, originals
     return made
 

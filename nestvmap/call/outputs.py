@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestvmap._compat import _autograd, _torch
+from nestvmap._compat import _torch
 from nestvmap.batching import lists
 from nestvmap.batching.lists import BatchedList, Batches
 from nestvmap.batching.memory import alias
@@ -501,16 +501,6 @@ def _of_one_kind(batches: list[Any]) -> list[Any]:
 
 def _as_lists(batches: list[Any]) -> list[Any]:
     return [_as_lists(x) if type(x) is Batches else x for x in batches]
-
-
-def cut(batch: Any, edges: Sequence[int]) -> list[Any]:
-    """A list or a `Jagged` in parts of its own kind."""
-    parts = [batch[start:stop] for start, stop in itertools.pairwise(edges)]
-    if type(batch) is not Jagged:
-        return list(map(type(batch), parts))
-    # The backward of a slice would be as large as the whole buffer.
-    buffers = batch.values().split([len(part.values()) for part in parts])
-    return list(map(Jagged._with, parts, _autograd.writable(buffers)))
 
 
 def _keeping_class(items: list[Tensor], leaf: Leaf) -> Any:

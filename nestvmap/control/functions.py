@@ -243,7 +243,7 @@ def _attach(run: Run, cls: Any, ctx: Context, args: Any, results: Any) -> Any:
 def _may_be_unmapped(run: Inner, args: Any) -> bool:
     """Whether a dense vmap of torch's might call backward once, on the sum over its slices."""
     shared = not any(is_batched(run.own(x)) for x in operands(args, []))
-    around = [inner for inner in run.lineage() if isinstance(inner, Inner) and inner.maps]
+    around = [inner for inner in run.lineage() if type(inner) is Inner and inner.maps]
     return any(shared or Fact.USES_OUTER in inner.seen for inner in around)
 
 

@@ -74,7 +74,7 @@ class Inner(Run):
     ) -> None:
         """`owners[i]` is the place in `outer` of the example numbered `i`.
 
-        With `maps`, its examples are the slices of a dense vmap.
+        With `maps`, its examples are the slices or items of an inner vmap.
         """
         batch = Batch(len(indices), outer.device, indices, owners)
         super().__init__(batch, outer.guard, lambda i: (), budget)
@@ -215,6 +215,7 @@ def run_inside(
     budget: int = 0,
     maps: bool = False,
     schedule: Schedule | None = None,
+    kind: type[Inner] = Inner,
 ) -> list[Part] | None:
     """Run `body` in as many inner passes as it takes. It adds a part for the examples that finish.
 
@@ -234,7 +235,7 @@ def run_inside(
             outer.spoil(task.cause)
             outer.leave_batch(task.cause)
             return None
-        inner = Inner(outer, owners, task.indices, budget, maps, around)
+        inner = kind(outer, owners, task.indices, budget, maps, around)
         try:
             with inner.running(inner):
                 body(inner, found)

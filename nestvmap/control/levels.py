@@ -31,7 +31,8 @@ from nestvmap.call.groups import DEEPEST, Column, Group, Unlike, make_group
 from nestvmap.call.inputs import Mapped
 from nestvmap.call.sizing import Sizer
 from nestvmap.control import rows
-from nestvmap.control.inner import Around, Inner, run_inside
+from nestvmap.control.inner import Around, Inner, as_tensor, run_inside
+from nestvmap.control.pairs import REPEATS, Level
 from nestvmap.errors import RaggedShapeError
 from nestvmap.interpreter.run import Run, classes
 from nestvmap.interpreter.schedule import Schedule, Task
@@ -40,19 +41,36 @@ from nestvmap.python.numbers.items import introduce
 from nestvmap.python.state import edits, objects, trees
 
 ITEM_BYTES = 64  # what keeping track of one inner example takes
+SHARED_ROOM = 32  # times the budget: for copies of shared items, which a pass seldom has to make
 
 
 class _Schedule(Schedule):
     """Gives each pass as many examples as fit, by what the passes before it have met."""
 
-    def __init__(self, run: Run, chunk_size: int | None) -> None:
+    def __init__(self, run: Run, chunk_size: int | None, shared: int) -> None:
+        """`shared` is the number of items, if all outer examples have the same ones."""
         super().__init__(bounded=run.recorder.fallback != "error")
-        self._sizer, self._chunk_size = Sizer(run.budget), chunk_size
+        self._sizer = Sizer(run.budget * (SHARED_ROOM if shared else 1))
+        self._budget, self._chunk_size, self._shared = run.budget, chunk_size, shared
+        self._most = (
+            0  # to size for a pass, as looking at all the rest each time would be quadratic
+        )
+
+    def add_group(self, group: Group) -> None:
+        """Shared items go in blocks, each with all outer examples, so that each is packed once."""
+        if not (self._shared and self._budget):
+            return self.add(Task(group.indices, group))
+        own = [i for i in group.indices if i < self._shared]
+        ends = itertools.accumulate(group.example_bytes[i] for i in own)
+        blocks = {i: end // self._budget for i, end in zip(own, ends)}
+        for places in classes([blocks[i % self._shared] for i in group.indices]):
+            self.add(Task([group.indices[place] for place in places], group))
 
     def next(self, most: int | None = None) -> Task:
-        task = super().next(self._chunk_size)
+        task = super().next(min(filter(None, (self._chunk_size, self._most)), default=None))
         if self._sizer.base and not task.plain:
             count, _ = self._sizer.fit(task.group, task.indices, singly=False)
+            self._most = 2 * count if self._most or count < len(task.indices) else 0
             task = self._part(task, 0, count)
         self.group: Group = task.group
         return task
@@ -85,9 +103,8 @@ class InnerMap:
         if run.plain:
             return NotImplemented
         self.around, self.owners = Around(self.roots), self.n.partition.owners(run.host)
-        parts = run_inside(
-            run, self.owners, self._body, self.around, run.budget, True, self.schedule
-        )
+        options = run.budget, True, self.schedule, Level
+        parts = run_inside(run, self.owners, self._body, self.around, *options)
         if parts is None:
             run.leave_batch(Rerun(LoopOnly.CHANGE, "something within an inner vmap"))
             return NotImplemented
@@ -108,15 +125,16 @@ class InnerMap:
         if not (self.n.at_least(1) and all(same(size, self.n) for size in sizes)):
             _refuse(run, "has an empty batch, or batches of different sizes")
         own = [_rows(run, argument.value) for argument in self.mapped]
+        inputs = [x for x in own if any(batch is not x[0] for batch in x)]
         if run.budget:
-            inputs = [x for x in own if x[0] is not x[-1]]  # not those that examples share
             found = [t for x in inputs for t in trees.tensors(x[0][0])]
             grid_of(run, (self.n,)).reserve(ITEM_BYTES + sum(t.nbytes for t in found))
         flat = [
             Mapped(list(itertools.chain.from_iterable(_listed(x))), argument.name)
             for x, argument in zip(own, self.mapped)
         ]
-        self.schedule = _Schedule(run, self.options.chunk_size)
+        shared = not inputs and run.count > 1
+        self.schedule = _Schedule(run, self.options.chunk_size, len(own[0][0]) * shared)
         self._add_groups(run, flat, None)
 
     def _count(self, run: Run, argument: Mapped) -> Any:
@@ -140,9 +158,9 @@ class InnerMap:
         except RaggedShapeError as error:  # those of one example may well fit together
             _refuse(run, f"cannot batch the items of all examples: {error}")
         else:
-            self.schedule.add(Task(group.indices, group))
+            self.schedule.add_group(group)
 
-    def _body(self, inner: Inner, parts: list[outputs.Results]) -> None:
+    def _body(self, inner: Any, parts: list[outputs.Results]) -> None:
         group = self.schedule.group
         inner.randomness = "error" if self.options.randomness == "error" else self.run.randomness
         leaves = inner.apply(lambda run: [_enter(run, group, c) for c in group.columns])
@@ -192,8 +210,7 @@ class InnerMap:
                 return self._stacked(run, value, leaf.dim)
         if leaf.dim or any(argument.nested for argument in self.mapped):
             run.abort(Rerun(LoopOnly.INNER_RESULTS, may_fail=True))
-        edges = self.n.partition.offsets(run.host).tolist()
-        return BatchedList(run, outputs.cut(value, edges), is_input=False)
+        return BatchedList(run, lists.Parts(value, self.n.partition))
 
     def _stacked(self, run: Run, value: Tensor | Jagged, dim: int) -> Tensor:
         y = rows.stacked(value, self.n, self.fixed)
@@ -222,7 +239,7 @@ def _listed(batches: Sequence[Any]) -> Iterator[Sequence[Any]]:
 def _rows(run: Run, x: Any, depth: int = 0) -> Sequence[Any]:
     """What each example has in the loop for `x`. What they share is not copied."""
     if type(x) is BatchedList:
-        return lists.rows_in(run, x)
+        return lists.rows_in(run, x, as_lists=not depth)
     if isinstance(x, (Tensor, Number)) and is_batched(x := run.own(x)):
         return x.values.tolist() if isinstance(x, Number) else to_batch(x).unbind()
     if isinstance(x, (Tensor, Jagged)):
@@ -237,14 +254,22 @@ def _rows(run: Run, x: Any, depth: int = 0) -> Sequence[Any]:
     return [node.make(list(row)) for row in zip(*columns)]
 
 
-def _enter(inner: Inner, group: Group, column: Column) -> Any:
+def _enter(inner: Level, group: Group, column: Column) -> Any:
     if column.numbers:
         places = narrowing.places_in(group.indices, inner.indices)
         return make_number(inner, column.batch[narrowing.as_index(places)])
     items: Any = column.items
     chosen = [items[i] for i in inner.indices]
-    x = from_batch(inner, pack(chosen, column.batch.name, [a + 1 for a in column.batch.axes]))
+    distinct = {id(t): t for t in chosen}
+    repeats = len(chosen) >= REPEATS * len(distinct)
+    own = list(distinct.values()) if repeats else chosen
+    batch = pack(own, column.batch.name, [a + 1 for a in column.batch.axes])
+    if repeats:
+        place = dict(zip(distinct, itertools.count()))
+        x = inner.pick(batch, as_tensor([place[id(t)] for t in chosen]))
+    else:
+        x = from_batch(inner, batch)
     alias.memory_of(inner, x)
-    x.source, x.row_major = items.__getitem__, all(map(Tensor.is_contiguous, chosen))
-    introduce(x, chosen, inner.guard.watch.snapshot.route.names)
+    x.source, x.row_major = items.__getitem__, all(map(Tensor.is_contiguous, own))
+    introduce(x, own, inner.guard.watch.snapshot.route.names)
     return x

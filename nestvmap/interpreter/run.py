@@ -210,7 +210,8 @@ class Run(Dispatcher):
             with self.mode:
                 return op(*args, **kwargs | {"requires_grad": False}).requires_grad_()
         out = self.attempt(self._step, op, args, kwargs)
-        if type(out) is BatchedNested and 0 < self.budget < out.packed.numel() * 8:
+        packed = out.__dict__.get("packed") if type(out) is BatchedNested else None  # or is pending
+        if packed is not None and 0 < self.budget < packed.numel() * 8:
             self._fit(out, operands((args, kwargs), []))
         return out
 

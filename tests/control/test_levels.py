@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from support import unruled
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import Jagged, vmap
-from nestvmap.batching import budget
+from nestvmap.batching import budget, picks
 
 STRICT = {"fallback": "error", "split": "error"}
 LENIENT = {"fallback": "allow", "split": "allow"}
@@ -101,7 +102,17 @@ BATCHED = {
     "a write to the result": lambda m, q, doc: m(lambda d: d.sum(0))(doc).mul_(2),
     "asked if empty": lambda m, q, doc: m(attend)(doc) if doc and isinstance(doc, list) else q,
 }
+
+
+def unpacked(m, q, doc):
+    match doc:
+        case [a, b]:
+            return m(attend)([b, a])
+    return m(attend)(doc)
+
+
 DIVIDED = {
+    "match": unpacked,
     "comprehension": lambda m, q, doc: torch.stack([attend(d) for d in doc]) + m(attend)(doc),
     "index": lambda m, q, doc: m(attend)(doc) * doc[0].sum(),
     "slice": lambda m, q, doc: m(attend)(doc[-2:]),
@@ -125,7 +136,7 @@ DIVIDED = {
     "plain after": lambda m, q, doc: (m(centre)(doc), q.detach().numpy())[0],
     "ragged results used": lambda m, q, doc: sum(y.abs().sum() for y in m(centre)(doc)),
     "checkpoint": lambda m, q, doc: checkpoint(lambda: m(attend)(doc), use_reentrant=False),
-    "ranks by example": lambda m, q, doc: m(attend)(m(lambda d: d * 2)(doc)).sum(),
+    "tree_map": lambda m, q, doc: m(attend)(tree_map_only(torch.Tensor, torch.sin, doc)),
 }
 
 
@@ -320,6 +331,20 @@ def test_all_pairs(name, room, monkeypatch):
     compare(
         program, rows(2, 3, 1, 6), shared=docs, fallback="error", split="warn" if room else "error"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "autocast"), [(name, False) for name in list(PAIRS)[:10]] + [("whole matrix", True)]
+)
+def test_all_pairs_do_not_copy_the_sides(name, autocast, monkeypatch):
+    queries, docs = ([x.float() for x in xs] for xs in (rows(2, 3, 1, 6), rows(5, 1, 7, 2, 3)))
+    score = lambda q, d: (
+        PAIRS[name](q, d) if name != "normalised" else maxsim(q.exp(), d / d.norm())
+    )
+    monkeypatch.setattr(picks.Pick, "gather", lambda pick: pytest.fail("a side is copied"))
+    with torch.autocast(queries[0].device.type, torch.bfloat16, autocast):
+        got = vmap(lambda q: vmap(partial(score, q))(docs), **STRICT)(queries)
+        assert_close(flat(got), flat(looped(partial(score, q))(docs) for q in queries))
 
 
 def test_all_pairs_of_a_jagged_and_of_dicts():

@@ -26,6 +26,7 @@ from torch import Tensor
 
 from nestvmap import kernels
 from nestvmap._compat import _torch
+from nestvmap.batching import picks
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import (
     agree,
@@ -39,7 +40,7 @@ from nestvmap.batching.layout import (
 from nestvmap.batching.signals import Decline
 from nestvmap.batching.size import Size, same
 from nestvmap.batching.state import current
-from nestvmap.batching.tensor import BatchedNested, wrap
+from nestvmap.batching.tensor import BatchedNested, pending, wrap
 from nestvmap.batching.toolkit.dims import is_one, ragged_dims_in, shape_of
 from nestvmap.batching.toolkit.dtypes import is_inexact
 from nestvmap.batching.toolkit.gradients import may_be_differentiated
@@ -112,6 +113,8 @@ class Term(NamedTuple):
 
 def contract(a: Term, b: Term, out: Labels) -> Tensor:
     """The product of two terms, summed over the labels that are not in `out`. Sizes broadcast."""
+    if pending(a.x) and pending(b.x) and (crossed := _of_all_pairs(a, b, out)) is not None:
+        return crossed
     for k in [k for k in a.labels if k in b.labels]:
         if a.size(k) is not b.size(k):
             a, b = _broadcast_label(a, b, k, k in out)
@@ -142,6 +145,14 @@ def contract(a: Term, b: Term, out: Labels) -> Tensor:
     return result
 
 
+def _of_all_pairs(a: Term, b: Term, out: Labels) -> Tensor | None:
+    common = [k for k in a.labels if k in b.labels]
+    for p, q in ((a, b), (b, a)) if len(common) == 1 else ():
+        if [k for k in (*p.labels, *q.labels) if k not in common] == list(out):
+            return picks.product(p.x, p.labels.index(common[0]), q.x, q.labels.index(common[0]))
+    return None
+
+
 def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
     """`a @ b` without labels, which cost more than a small kernel does. None if it needs them.
 
@@ -149,6 +160,8 @@ def matrix_product(a: BatchedNested, b: BatchedNested) -> BatchedNested | None:
     """
     run, lead, device = a.run, a.dims[:-2], a.device
     if run.traced or a.dtype != b.dtype or not a.dtype.is_floating_point:
+        return None
+    if pending(a) and pending(b):
         return None
     if (lead or b.ndim > 2) and (
         a.ndim != b.ndim or min(a.axes + b.axes, default=a.ndim) < len(lead) or lead != b.dims[:-2]
