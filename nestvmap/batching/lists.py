@@ -24,7 +24,7 @@ class Batches(list[Any]):
 
 
 class Parts:
-    """The results of all inner examples, in a list or a `Jagged`, with each outer example's count."""
+    """The results of all inner examples, in a list or a `Jagged`, and how many each owner has."""
 
     def __init__(self, whole: Any, counts: Partition) -> None:
         self.whole, self.counts = whole, counts

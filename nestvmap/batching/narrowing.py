@@ -137,7 +137,8 @@ def _rows(partition: Partition, index: Any) -> Any:
 
 def recorded(tensors: Sequence[BatchedNested], level: int | None) -> list[Any]:
     """The nodes that made these tensors, for autograd and for each transform up to `level`."""
-    return [t.grad_fn for x in tensors for t in _autograd.layers(x.packed, level)]
+    buffers = [x.pending.buffer if pending(x) else x.packed for x in tensors]
+    return [t.grad_fn for x in buffers for t in _autograd.layers(x, level)]
 
 
 def taints_gradients(nodes: Sequence[Any], first_node: int) -> bool:

@@ -73,7 +73,7 @@ def _deferred(run: Pass, how: Any, dims: Sequence[Any], axes: tuple[int, ...]) -
     return x
 
 
-def converted(x: BatchedNested, dtype: torch.dtype) -> BatchedNested:
+def converted(x: BatchedNested, dtype: Any) -> BatchedNested:
     """`x.to(dtype)`, which leaves a pick one."""
     if type(pending(x)) is not Pick:
         return x.like(x.packed.to(dtype))

@@ -240,8 +240,8 @@ def _rows(run: Run, x: Any, depth: int = 0) -> Sequence[Any]:
     """What each example has in the loop for `x`. What they share is not copied."""
     if type(x) is BatchedList:
         return lists.rows_in(run, x, as_lists=not depth)
-    if isinstance(x, (Tensor, Number)) and is_batched(x := run.own(x)):
-        return x.values.tolist() if isinstance(x, Number) else to_batch(x).unbind()
+    if isinstance(x, (Tensor, Number)) and is_batched(own := run.own(x)):
+        return own.values.tolist() if isinstance(own, Number) else to_batch(own).unbind()
     if isinstance(x, (Tensor, Jagged)):
         run.ledger.shared.add(_buffer(x))
         return [x] * run.count

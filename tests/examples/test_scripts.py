@@ -1,4 +1,4 @@
-"""examples/decode.py and examples/per_example_grads.py, with tiny models in a folder."""
+"""examples/decode.py, per_example_grads.py and rerank.py, with tiny models in a folder."""
 
 import re
 import runpy
@@ -40,6 +40,13 @@ def test_decode(run):
     out = run("decode.py", model, "--tokens", "8")
     assert "The loop gives the same" in out
     assert len(set(re.findall(r"\[(\d+) tokens\]", out))) > 1
+
+
+def test_rerank(run):
+    model = transformers.BertModel(transformers.BertConfig(**SIZES))
+    out = run("rerank.py", model, "--top", "3", "the is a", "of")
+    assert "The loop gives the same 512 scores" in out
+    assert len(re.findall(r"^  \d\.\d\d  ", out, re.MULTILINE)) == 6
 
 
 def test_per_example_grads(run):

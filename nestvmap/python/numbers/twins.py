@@ -31,7 +31,7 @@ MATH = {
 
 def _length(function: Function, x: Any) -> Any:
     if type(x) is BatchedList:
-        return n if (n := length_of(x)).constant is None else n.constant
+        return length_of(x) if length_of(x).constant is None else len(x)
     if type(x) is not BatchedNested or not x.ndim:
         return len(x)
     n = x.shape[0]
