@@ -74,7 +74,8 @@ def _torch_vmap(run: Pass, op: Op, call: Call, columns: Sequence[Any], count: in
         raise Decline("it has no batching rule")
     if _torch.any_autocast():  # torch's rules decompose an op before autocast sees it
         raise Decline("it has no batching rule under autocast")
-    with _torch.vmap_level(count, run.randomness) as level:
+    refusal = lambda: Decline("torch's own vmap would run a part of it example by example")
+    with _torch.vmap_level(count, run.randomness) as level, _torch.instead_of_looping(refusal):
         mapped = (
             _torch.add_batch_dim(c, 0, level) if isinstance(c, Tensor) else c for c in columns
         )

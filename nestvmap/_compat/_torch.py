@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -224,6 +225,30 @@ def vmap_level(count: Any, randomness: str) -> Iterator[int]:
         yield level
     finally:
         _leave_vmap()
+
+
+_vmap_may_loop = private(f"{_FUNC}._is_vmap_fallback_enabled", Feature.NONE, _nothing)
+_let_vmap_loop = private(f"{_FUNC}._set_vmap_fallback_enabled", Feature.NONE, _nothing)
+
+
+@contextlib.contextmanager
+def instead_of_looping(refusal: Callable[[], Exception]) -> Iterator[None]:
+    """Raise `refusal()` where torch's own vmap would run some inner op example by example.
+
+    The switch is the whole process's. So beside other threads torch does loop, and warns itself.
+    """
+    switches = threading.active_count() == 1 and _vmap_may_loop()
+    try:
+        if switches:
+            _let_vmap_loop(False)
+        yield
+    except RuntimeError as error:
+        if "hit the vmap fallback" in str(error):
+            raise refusal() from None
+        raise
+    finally:
+        if switches:
+            _let_vmap_loop(True)
 
 
 def is_control_flow(error: BaseException) -> bool:

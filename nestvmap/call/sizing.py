@@ -53,6 +53,8 @@ class Sizer:
                 return 1, singly
             fewest = FEWEST_GRIDS if power in self.grids else FEWEST
             fewest = FEWEST_WITH_WEIGHTS if self.has_weights else fewest
+            if singly and not power and room < fewest:  # that holds for examples of any size
+                return len(indices), True
             alone = alone or within[count - 1] * fewest > room * count
         mean = _mean_bytes(group, indices[:count])
         if not (singly and (alone or 0 < self.futile <= mean)):

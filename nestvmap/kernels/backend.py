@@ -143,7 +143,7 @@ def working(name: str, op: str) -> ModuleType | None:
 def is_compiled(op: str, first: Tensor) -> bool:
     """Whether a large call is likely to get a kernel of its own, and not many of torch's ops."""
     names = _candidates(op, first, NUMBA_MIN_ELEMENTS)
-    return any(name in ("numba", "triton") and working(name, op) for name in names)
+    return any(name in ("numba", "triton") and hasattr(working(name, op), op) for name in names)
 
 
 def _try(name: str, op: str, args: tuple[Any, ...]) -> Any:

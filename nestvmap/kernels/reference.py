@@ -224,6 +224,12 @@ def segment_select(values: Tensor, offsets: Tensor, op: str, k: Tensor | None) -
     return _with_spare_row(order).gather(0, rows)
 
 
+def segment_flip(values: Tensor, offsets: Tensor) -> Tensor:
+    total = values.shape[0]
+    ends = (offsets[:-1] + offsets[1:] - 1).index_select(0, owners(offsets, total))
+    return values.index_select(0, ends - torch.arange(total, device=offsets.device))
+
+
 def copy_runs(values: Tensor, starts: Tensor, offsets: Tensor, total: int) -> Tensor:
     return values.index_select(0, rows_of_runs(starts, offsets, total))
 

@@ -79,6 +79,11 @@ def segment_arg_scan(values: Tensor, offsets: Tensor, largest: bool) -> tuple[Te
     return _arg_scan(values, offsets, largest)
 
 
+def segment_flip(values: Tensor, offsets: Tensor) -> Tensor:
+    """(T, *F) -> (T, *F): each segment's rows in reverse."""
+    return _flip(values, offsets)
+
+
 def copy_runs(values: Tensor, starts: Tensor, offsets: Tensor, total: int) -> Tensor:
     """(R, *F) -> (total, *F): segment i is a copy of the rows from `starts[i]` on."""
     return _copy_runs(values, starts, offsets, total)
@@ -226,6 +231,13 @@ _cumsum = Kernel(
     fake=_like_values,
     keep=lambda needs, out, values, offsets, reverse: (offsets, not reverse),
     backward=lambda needs, grad, *kept: (segment_cumsum(grad, *kept),),
+)
+
+_flip = Kernel(
+    "segment_flip(Tensor values, Tensor offsets) -> Tensor",
+    fake=_like_values,
+    keep=lambda needs, out, values, offsets: (offsets,),
+    backward=lambda needs, grad, offsets: (segment_flip(grad, offsets),),
 )
 
 _scan = Kernel("segment_scan(Tensor values, Tensor offsets, str op) -> Tensor", fake=_like_values)

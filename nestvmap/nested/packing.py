@@ -136,7 +136,7 @@ def _concatenate(items: list[Tensor], axes: Axes) -> Tensor:
         fixed = shape[last + 1 :]
         if fixed.numel():  # each example's own order is the packed one
             return _torch.flatten_dense_tensors(items).view(-1, *fixed)
-    if not torch.compiler.is_compiling():
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         items = list(map(_with_contiguous_gradient, items))
     if last - first == len(axes) - 1:
         return heap.cat([x.flatten(first, last) for x in items], first).movedim(first, 0)

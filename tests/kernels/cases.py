@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nestvmap import kernels
 from nestvmap.kernels import attend, dropout, reference
 from nestvmap.kernels.pair import pair_compose, pair_minkowski
-from nestvmap.kernels.segment import copy_runs, segment_variance
+from nestvmap.kernels.segment import copy_runs, segment_flip, segment_variance
 
 CPU_BACKENDS = ["reference", "torch", *["numba"] * bool(importlib.util.find_spec("numba"))]
 
@@ -150,6 +150,9 @@ def copy_cases(*dims: int) -> dict[str, Case]:
             lambda b, x, v: v.expand(len(x), *v.shape[1:]),
             [("x", 0), ("b", *dims)],
             "x",
+        ),
+        "flip": Case(
+            lambda b, x: segment_flip(x, b.x), lambda b, x: x.flip(0), [("x", *dims)], "x"
         ),
         "copy_runs": Case(
             runs,

@@ -157,8 +157,10 @@ def test_an_unknown_backend_is_refused():
 def test_every_op_has_a_kernel(name):
     pytest.importorskip(name)
     ops = {op for op in dir(torch.ops.nestvmap) if hasattr(reference, op) and op[0] != "_"}
-    left_to_torch = {"to_padded", "from_padded"} if name == "numba" else {"pair_compose"}
-    assert len(ops) == 27
+    left_to_torch = (
+        {"to_padded", "from_padded"} if name == "numba" else {"pair_compose", "segment_flip"}
+    )
+    assert len(ops) == 28
     assert {op for op in ops if not hasattr(selection._load(name), op)} == left_to_torch
 
 

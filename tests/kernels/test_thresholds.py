@@ -62,6 +62,6 @@ def test_padding_into_several_blocks_is_a_call_for_each():
 
 
 def test_torchs_own_rule_is_its_own_kind():
-    f, xs = lambda x: torch.ops.aten.flip(x, [0]), batch(4)
+    f, xs = lambda x: torch.ops.aten._safe_softmax(x, 0), batch(4)
     assert kinds(f, xs) == {"torch"}
     check(f, xs)

@@ -32,6 +32,7 @@ __all__ = [
     "segment_broadcast",
     "segment_cumsum",
     "segment_extreme",
+    "segment_flip",
     "segment_logsumexp",
     "segment_scan",
     "segment_softmax",
@@ -262,6 +263,21 @@ def _copy_runs(queue: Any, offsets: Any, starts: Any, out: int, values: int, wid
                 store(target + i, count - i, load(source + i, count - i, splat(0)))
 
 
+@kernel
+def _flip(queue: Any, offsets: Any, out: int, values: int, width: int) -> None:
+    while pending(queue):
+        for s in claim_segments(queue, offsets)[1]:
+            first, last = offsets[s], offsets[s + 1] - 1
+            if width == 1:
+                for row in range(last - first + 1):
+                    put(out + first + row, get(values + last - row))
+                continue
+            for row in range(last - first + 1):
+                target, source = out + (first + row) * width, values + (last - row) * width
+                for i in range(0, width, LANES):
+                    store(target + i, width - i, load(source + i, width - i, splat(0)))
+
+
 def _run(compiled: Any, values: Tensor, offsets: Tensor, rows: int, option: int) -> Any:
     if not takes(values) or values.numel() > _MAX_MEAN_ELEMENTS * (offsets.shape[0] - 1):
         return NotImplemented
@@ -334,6 +350,15 @@ def segment_broadcast(values: Tensor, offsets: Tensor, total: int) -> Any:
     values, out = values.contiguous(), values.new_empty(total, *values.shape[1:])
     addresses = out.data_ptr() // 4, values.data_ptr() // 4
     launch(_broadcast, offsets, *addresses, width, scratch=2 * LANES)
+    return out
+
+
+def segment_flip(values: Tensor, offsets: Tensor) -> Any:
+    if not takes(values):
+        return NotImplemented
+    values, out = values.contiguous(), values.new_empty(values.shape)
+    width = values.numel() // values.shape[0]
+    launch(_flip, offsets, out.data_ptr() // 4, values.data_ptr() // 4, width)
     return out
 
 

@@ -31,16 +31,25 @@ from nestvmap.batching.toolkit.dims import (
     shape_of,
     with_dim_replaced,
 )
-from nestvmap.batching.toolkit.gathers import map_index, ramp, rows_at, take_along
+from nestvmap.batching.toolkit.gathers import map_index, ramp, take_along
 from nestvmap.batching.toolkit.per_example import has_many_rows, is_large, moved
+from nestvmap.kernels.backend import is_compiled
+from nestvmap.kernels.segment import segment_flip
 
 
 def _flip_lines(x: BatchedNested) -> BatchedNested:
     """Reverse the innermost ragged dim, for which a row's index needs none of its coordinates."""
-    lines, total = x.grid.segments(len(x.axes) - 1, x.device), x.grid.total
-    offsets = lines.offsets(x.device)
-    ends = (offsets[:-1] + offsets[1:] - 1).index_select(0, lines.owners(x.device))
-    return x.like(rows_at(x, ends.sub_(torch.arange(total, device=x.device))))
+    offsets = x.grid.segments(len(x.axes) - 1, x.device).offsets(x.device)
+    if (
+        x.run.traced
+        or x.packed.ndim == 1
+        or not (planes := x.packed.movedim(0, -1)).is_contiguous()
+    ):
+        return x.like(segment_flip(x.packed, offsets))
+    # Each plane of pixels has lines of its own.
+    firsts = torch.arange(planes.shape[:-1].numel(), device=x.device) * x.grid.total
+    offsets = torch.constant_pad_nd((firsts[:, None] + offsets[1:]).flatten(), (1, 0))
+    return x.like(segment_flip(planes.flatten(), offsets).view(planes.shape).movedim(-1, 0))
 
 
 @rule("flip", keeps_order=True)
@@ -49,7 +58,9 @@ def flip(input: BatchedNested, *which: Any, dims: Any = None) -> BatchedNested:
     if len(set(named)) < len(named):
         raise Decline("a dim is repeated")
     innermost = input.axes and named == [input.axes[-1]]
-    if innermost and not is_large(input.dims, input.device):
+    if innermost and (
+        is_compiled("segment_flip", input.packed) or not is_large(input.dims, input.device)
+    ):
         return _flip_lines(input)
     if not all_fixed(input, named) and has_many_rows(input.dims, input.device):
         return moved(torch.flip, [input, named], input.dims, input.axes)
