@@ -30,7 +30,7 @@ def close_gaps(mode: type, tensor: type, number: type, is_op: Callable[[Any], bo
         return
     _close_mode_gaps(mode, is_op)
     _close_tensor_gaps(tensor)
-    _close_number_gaps(number)
+    _close_number_gaps(number, tensor)
 
 
 def _wrap(method: str, purpose: str, everywhere: bool = True) -> Callable[[Any], None]:
@@ -172,7 +172,21 @@ def _as_float(x: Any) -> Any:
     return x * 1.0
 
 
-def _close_number_gaps(number: type) -> None:
+def _is_users(tx: Any) -> bool:
+    """Whether the traced frame is none of ours or of torch's, which need the real classes."""
+    return str(tx.f_globals.get("__name__")).partition(".")[0] not in ("nestvmap", "torch")
+
+
+def _is_bool(x: Any) -> bool:
+    return x.is_python_constant() and type(x.as_python_constant()) is bool
+
+
+def _is_same(a: Any, b: Any, wanted: bool) -> bool:
+    """`is`, for a per-example number and a bool."""
+    return wanted == (isinstance(a, (bool,)) and isinstance(b, (bool,)) and bool(a) == bool(b))
+
+
+def _close_number_gaps(number: type, tensor: type) -> None:
     reflected = {operator.lt: "__gt__", operator.le: "__ge__", operator.gt: "__lt__",
                  operator.ge: "__le__", operator.truediv: "__rtruediv__",
                  operator.floordiv: "__rfloordiv__", operator.mod: "__rmod__",
@@ -180,6 +194,19 @@ def _close_number_gaps(number: type) -> None:
 
     def is_number(arg: Any) -> bool:  # `isinstance` would make a lazy variable add its guards
         return type(arg) is UserDefinedObjectVariable and issubclass(type(arg.value), number)
+
+    def identity(stock: Any, wanted: bool, tx: Any, args: Any, kwargs: Any) -> Any:
+        others = [x for x in args if not is_number(x)]
+        if len(others) == 1 and _is_bool(others[0]):
+            return call(tx, _is_same, *args, wanted)
+        return stock(tx, args, kwargs)
+
+    def with_identity(stock: Any) -> Any:
+        tests = {"is": True, "is not": False}
+        return stock | {k: functools.partial(identity, stock[k], v) for k, v in tests.items()}
+
+    path = "torch._dynamo.symbolic_convert.compare_op_handlers"
+    patch(path, "`(n > 2) is True` asks for the value", with_identity, Feature.NONE)
 
     @_wrap("lists.SizeVariable.call_method", "`x.shape.numel()` works on ragged sizes")
     def size_method(stock: Any, self: Any, tx: Any, name: str, *args: Any) -> Any:
@@ -199,11 +226,16 @@ def _close_number_gaps(number: type) -> None:
 
     @_wrap(
         "BuiltinVariable.call_function",
-        "`int`, `float`, `min`, `max`, `isinstance` and reflected operators work on ragged sizes",
+        "`int`, `float`, `min`, `max`, `type`, `isinstance` and operators work on ragged sizes",
     )
     def builtin(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if self.fn is int or self.fn is float:
             return convert(_as_int if self.fn is int else _as_float, stock, self, tx, args, kwargs)
+        if self.fn is type and len(args) == 1 and _is_users(tx):
+            if is_number(args[0]):
+                return VariableTracker.build(tx, args[0].value.__class__)
+            if args[0].is_tensor() and args[0].python_type() is tensor:
+                return VariableTracker.build(tx, Tensor)
         if (self.fn is min or self.fn is max) and not kwargs:
             listed = len(args) == 1 and type(args[0]) in (SizeVariable, TupleVariable, ListVariable)
             if any(map(is_number, items := args[0].items if listed else args)):

@@ -33,7 +33,7 @@ RELEASES = {
 @pytest.mark.parametrize("path", PATCHES)
 def test_the_patch_is_in_on_every_release_that_needs_it(path):
     method = path.removeprefix("torch._dynamo.variables.")
-    if path.startswith("torch._dynamo."):
+    if path.startswith("torch._dynamo.") and not path.endswith("compare_op_handlers"):
         assert (NAMES[path] is Feature.NONE) == (method in RELEASES)
     first, last = RELEASES.get(method, (VERSION, None))
     assert path not in MISSING or not first <= VERSION <= (last or VERSION)

@@ -281,3 +281,12 @@ def test_a_strict_class_can_be_used_in_any_way():
             json.JSONEncoder.__init__(self, indent=1)
 
     same_text(lambda x: (Encoder().indent, Decimal.__new__(Decimal, len(x)), Decimal.__name__))
+
+
+def test_compiled_code_gets_the_loops_answers():
+    def typed(x):
+        return x.sum() * (type(x.shape[0]) is int and type(x) is torch.Tensor)
+
+    for f, whole in ((typed, True), (lambda x: x.sum() * ((x.shape[0] > 2) is not True), False)):
+        compiled = torch.compile(vmap(f, **ALLOW), backend="eager", fullgraph=whole)
+        assert compiled(nestvmap.jagged(XS)).tolist() == [f(x).item() for x in XS]
