@@ -3,7 +3,7 @@
 `len`, `int`, `float`, `min`, `max` and `math.*` demand one real number, so no wrapper can pass
 through them, and `type` or `hasattr` would see through one. Such calls get a twin of the function.
 
-`twins` and `guards` have those, `shadows` puts them in place, `survey` knows where, and `lender`
-runs all this for one pass. `sites` reads what a frame is about to do, and `text` acts on that.
-`items` serves the identity and the attributes of the caller's own objects.
+`twins` and `guards` have those, and `shadows` puts them in place. `survey` knows where, from the
+`clues` in the code, and `lender` runs all this for one pass. `sites` reads what a frame is about to
+do, and `text` acts on that. `items` serves the identity and attributes of the caller's own objects.
 """

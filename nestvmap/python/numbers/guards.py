@@ -21,7 +21,7 @@ from nestvmap.batching.lists import BatchedList
 from nestvmap.batching.number import PYTHON, Real
 from nestvmap.batching.size import NUMBERS
 from nestvmap.batching.tensor import BATCHED, BatchedNested
-from nestvmap.python.numbers import items, sites
+from nestvmap.python.numbers import clues, items, sites
 
 STRICT_MODULES = frozenset(("json", "decimal", "datetime", "statistics", "fractions", "marshal"))
 # What a refused stand-in raises.
@@ -44,7 +44,7 @@ def may_be_refusal(error: BaseException | None) -> bool:
     while trace.tb_next is not None:
         trace = trace.tb_next
     home, code = sites.package(trace.tb_frame), trace.tb_frame.f_code
-    if home not in sys.stdlib_module_names and sites.raises_at(code, trace.tb_lasti):
+    if home not in sys.stdlib_module_names and clues.raises_at(code, trace.tb_lasti):
         return False
     return home in STRICT_MODULES or not _OTHER_CAUSES.search(str(error))
 
@@ -114,7 +114,7 @@ def _without_ours(x: Any, name: str) -> Any:
     """`x`, or if the attribute is one that only its stand-in could have, a thing that lacks it."""
     if type(x) in NUMBERS:
         return x if hasattr(x.kind(), name) else x.kind()
-    return object() if type(x) is BatchedNested and name in sites.OUR_ATTRIBUTES else x
+    return object() if type(x) is BatchedNested and name in clues.OUR_ATTRIBUTES else x
 
 
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:

@@ -16,7 +16,7 @@ from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Rerun
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.tensor import OWN_ATTRIBUTES, BatchedNested, users_attributes
-from nestvmap.python.numbers import sites
+from nestvmap.python.numbers import clues, sites
 from nestvmap.python.numbers.sites import takes_numbers
 from nestvmap.python.state.edits import Given
 from nestvmap.python.state.fields import Field
@@ -104,7 +104,7 @@ def could_tell_a_copy(x: Tensor, snapshot: Snapshot) -> bool:
         if takes_numbers(scope) and package(scope.get("__name__")) not in large:
             found = mentions(code)
             asks = own and "id" in found.variables and "id" not in scope
-            if not names.isdisjoint(found.names) or (asks and not sites.asks_in_vain(code, "id")):
+            if not names.isdisjoint(found.names) or (asks and not clues.asks_in_vain(code, "id")):
                 return True
     return bool(own) and _are_keys(set(map(id, own)), snapshot)
 

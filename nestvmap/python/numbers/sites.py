@@ -5,34 +5,25 @@ Every answer is "no" where the bytecode does not tell, and the batch then splits
 
 from __future__ import annotations
 
-import dis
 import functools
-import itertools
 import logging
 import sys
 import types
 import typing
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from torch import Tensor
-
 from nestvmap._compat import _symbols
-from nestvmap.batching.number import Number, Real
-from nestvmap.batching.size import Size
-from nestvmap.batching.tensor import OWN_ATTRIBUTES
 from nestvmap.python.bytecode import (
     ATTRIBUTES,
     CALLS,
     Flow,
     Path,
-    Slot,
     Step,
     flow_of,
     is_listed,
-    names_in,
 )
 
 _LEVELS = "debug", "info", "warning", "error", "exception", "critical", "log"
@@ -43,12 +34,8 @@ _TEXT_STEPS = "FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALU
 _ASSERTS = ("LOAD_ASSERTION_ERROR", None), ("LOAD_COMMON_CONSTANT", "AssertionError")
 _DEBUGGERS = "pdb", "bdb", "_pydevd_bundle"
 _TESTS = "TO_BOOL", "POP_", "JUMP_IF_", "UNARY_", "COMPARE_OP", "FORMAT_", "CONVERT_VALUE"
-_SIZES = frozenset(("shape", "size", "numel", "len", "item"))
-_CONSTANTS = "LOAD_CONST", "LOAD_COMMON_CONSTANT"
-_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
-_OF_NUMBERS = {*dir(Size), *dir(Real), *Size.__annotations__, *Number.__annotations__} - {*dir(int)}
-OUR_ATTRIBUTES = OWN_ATTRIBUTES - {*dir(Tensor)}
-_MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
+FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
+MATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 _READERS = frozenset(("exc_info", "exception", "format_exc"))
 _UNPACKED = "UNPACK_SEQUENCE", "STORE_FAST", "STORE_FAST"
 # These call `int` and `float` to get what their C code takes.
@@ -156,7 +143,7 @@ def may_read_error(frame: FrameType | None) -> bool:
         code = frame.f_code
         if code.co_exceptiontable and package(frame) not in ("torch", "nestvmap"):
             names = [step.name for step in flow_of(code).steps if step.name != "NOT_TAKEN"]
-            binds = any(a in _MATCHES and b != "POP_TOP" for a, b in zip(names, names[2:]))
+            binds = any(a in MATCHES and b != "POP_TOP" for a, b in zip(names, names[2:]))
             if binds or _READERS.intersection(code.co_names) or not is_listed(code):
                 return True
         frame = frame.f_back
@@ -167,14 +154,14 @@ def _only_cleans_up(flow: Flow, i: int) -> bool:
     """Whether the handler that starts at step `i` is that of a `with` or a `finally`."""
     if flow.steps[i + 1].name in ("WITH_EXCEPT_START", "POP_TOP"):
         return flow.steps[i + 1].name != "POP_TOP"
-    return not any(step.name in _MATCHES for step in flow.steps)
+    return not any(step.name in MATCHES for step in flow.steps)
 
 
 def only_looks_up(frame: FrameType) -> bool:
     """Whether a frame hashes a key to read from a container."""
     flow = flow_of(frame.f_code)
     i = flow.at(frame)
-    reads = flow.steps[i].name == "CONTAINS_OP" or _is_subscript(flow.steps[i])
+    reads = flow.steps[i].name == "CONTAINS_OP" or is_subscript(flow.steps[i])
     return flow.known and (reads or flow.called(i, frame) is dict.get)
 
 
@@ -205,7 +192,7 @@ def _ends(
                 yield frame, user
 
 
-def _is_subscript(step: Step) -> bool:
+def is_subscript(step: Step) -> bool:
     return step.name == "BINARY_SUBSCR" or step[:2] == ("BINARY_OP", "[]")
 
 
@@ -213,7 +200,7 @@ def keeps_disguise(maker: FrameType) -> bool:
     """Whether the bool that a frame is making goes only to torch, to us or to an operator."""
     if package(maker) in ("nestvmap", "torch"):
         return True
-    for frame, i in _ends(maker, lambda step: step.name == "BUILD_TUPLE" or _is_subscript(step)):
+    for frame, i in _ends(maker, lambda step: step.name == "BUILD_TUPLE" or is_subscript(step)):
         flow = flow_of(frame.f_code)
         if flow.steps[i].name in CALLS:
             if not _takes_flags(flow.called(i, frame)):
@@ -225,14 +212,15 @@ def keeps_disguise(maker: FrameType) -> bool:
 
 def may_test(caller: FrameType) -> bool:
     """Whether a frame may ask if the second of the two results of its call is None."""
-    flow, start = flow_of(caller.f_code), None
+    flow = flow_of(caller.f_code)
+    start: list[int] | None = None
     first, second, third, *_ = flow.steps[flow.at(caller) + 1 :] + flow.steps[-1:] * 3
-    if flow.known and first.name.startswith(("LOAD_CONST", "LOAD_SMALL")) and _is_subscript(second):
+    if flow.known and first.name.startswith(("LOAD_CONST", "LOAD_SMALL")) and is_subscript(second):
         start = [] if first.value == 0 else None
     elif flow.known and (first.name, second.name, third.name) == _UNPACKED:
         start = flow.loads(third.value)
     parts = "UNPACK_SEQUENCE", "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"
-    for frame, i in _ends(caller, lambda step: step.name in parts or _is_subscript(step), start):
+    for frame, i in _ends(caller, lambda step: step.name in parts or is_subscript(step), start):
         flow = flow_of(frame.f_code)
         name = flow.steps[i].name
         computes = name in ("POP_TOP", "BINARY_OP", "BINARY_SLICE", *ATTRIBUTES)
@@ -243,31 +231,13 @@ def may_test(caller: FrameType) -> bool:
 
 def _home(callee: Any) -> str | None:
     """The package that a function is from."""
-    if type(callee) not in _FUNCTIONS:
+    if type(callee) not in FUNCTIONS:
         return None
     return str(getattr(callee, "__objclass__", callee).__module__).partition(".")[0]
 
 
 def _takes_flags(callee: Any) -> bool:
     return among(callee, (print, int, float, bool)) or _home(callee) in ("nestvmap", "torch")
-
-
-def _identity_tests(code: CodeType) -> list[list[Slot]]:
-    """The operands of each `is`."""
-    if "IS_OP" not in names_in(code):
-        return []
-    flow = flow_of(code)
-    return [flow.inputs[i] for i, step in enumerate(flow.steps) if step.name == "IS_OP"]
-
-
-def may_compare(code: CodeType) -> bool:
-    return "IS_OP" in names_in(code) or "is_" in code.co_names or not is_listed(code)
-
-
-def compares_bools(code: CodeType) -> bool:
-    """Whether code may have `is True` or `is False`."""
-    operands = (i for test in _identity_tests(code) for slot in test for i in slot)
-    return not is_listed(code) or any(type(flow_of(code).steps[i].value) is bool for i in operands)
 
 
 def passes_on(flow: Flow, i: int, frame: FrameType) -> bool:
@@ -277,112 +247,3 @@ def passes_on(flow: Flow, i: int, frame: FrameType) -> bool:
         if flow.steps[user].name in CALLS and not (tests or flow.callee(user) == Path(i)):
             return True
     return False
-
-
-def compares_objects(code: CodeType, scope: dict[str, Any]) -> bool:
-    """Whether code may use `is` on two values of which neither is a constant, class or sentinel."""
-
-    def is_constant(slot: Slot) -> bool:
-        flow = flow_of(code)
-        path = flow.path(slot)
-        if path is None:
-            return False
-        name, value = flow.steps[path.root][:2]
-        if name in CALLS:
-            callee = flow.callee(path.root)
-            return callee is not None and flow.steps[callee.root][:2] == ("LOAD_GLOBAL", "type")
-        if name != "LOAD_GLOBAL":
-            return name in _CONSTANTS
-        kind = type(scope.get(value, object))
-        return kind is object or issubclass(kind, (type, types.ModuleType, *_FUNCTIONS))
-
-    return not is_listed(code) or any(not any(map(is_constant, x)) for x in _identity_tests(code))
-
-
-def compares_sizes(code: CodeType) -> bool:
-    """Whether code uses `is` on a size that it has read, which works for CPython's small ints."""
-    if _SIZES.isdisjoint(code.co_names):
-        return False
-    for operands in _identity_tests(code):
-        flow = flow_of(code)
-        steps = [flow.steps[i] for slot in operands for i in slot]
-        with_others = all(x.name not in _CONSTANTS or type(x.value) is int for x in steps)
-        if with_others and any(_is_size(flow, slot, set()) for slot in operands):
-            return True
-    return False
-
-
-def _is_size(flow: Flow, slot: Slot, seen: set[int]) -> bool:
-    for i in slot - seen:
-        seen.add(i)
-        name, value = flow.steps[i][:2]
-        picks = name.startswith("UNPACK_") or _is_subscript(flow.steps[i])
-        sources = flow.inputs[i][:1] if picks else []
-        if name.startswith("LOAD_FAST"):
-            stores = (j for j, step in enumerate(flow.steps) if step[:2] == ("STORE_FAST", value))
-            sources = [flow.inputs[j][0] for j in stores]
-        elif (path := flow.callee(i)) is not None:
-            if flow.steps[(path.root, *path.attributes)[-1]].value in _SIZES:
-                return True
-        elif name in ATTRIBUTES and value == "shape":
-            return True
-        if any(_is_size(flow, source, seen) for source in sources):
-            return True
-    return False
-
-
-def raises_at(code: CodeType, offset: int) -> bool:
-    return dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
-
-
-def caught(code: CodeType) -> Iterator[list[Any]]:
-    """Each class after an `except`, as a global's name and its attributes, or else as `[None]`."""
-    if not _MATCHES & names_in(code):
-        return
-    flow = flow_of(code)
-    slots = [flow.inputs[i][-1] for i, step in enumerate(flow.steps) if step.name in _MATCHES]
-    for slot in slots:
-        path = flow.path(slot)
-        kind = path and flow.steps[path.root].name
-        if path and kind == "LOAD_GLOBAL":
-            yield [flow.steps[i].value for i in (path.root, *path.attributes)]
-        elif path and kind == "BUILD_TUPLE":
-            slots += flow.inputs[path.root]
-        else:
-            yield [None]
-
-
-def has_bare_except(code: CodeType) -> bool:
-    if not code.co_exceptiontable:
-        return False
-    names = [dis.opname[op] for op in code.co_code[::2]]
-    return ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
-
-
-def probes_a_number(code: CodeType) -> bool:
-    """Whether code may try an attribute that a per-example number has and an int lacks."""
-    tried = _OF_NUMBERS.intersection(code.co_names)
-    if "AttributeError" in code.co_names and tried - {"item"}:  # which gives the number itself
-        return True
-    if not tried or _SIZES.isdisjoint(code.co_names):
-        return False
-    flow = flow_of(code)
-    asked = (i for i, x in enumerate(flow.steps) if x.name in ATTRIBUTES and x.value in tried)
-    return any(_is_size(flow, flow.inputs[i][0], set()) for i in asked)
-
-
-def asks_in_vain(code: CodeType, name: str) -> bool:
-    """Whether code calls this global only on `self`, or for an attribute that is not ours."""
-    flow = flow_of(code)
-    for i, step in enumerate(flow.steps):
-        for call in flow.users[i] if step[:2] == ("LOAD_GLOBAL", name) else ():
-            given = [[flow.steps[j][:2] for j in slot] for slot in flow.arguments(call)]
-            if flow.callee(call) != Path(i) or not given:
-                return False
-            on_self = all(k.startswith("LOAD_") and v == "self" for k, v in given[0])
-            foreign = name in ("getattr", "hasattr") and len(given) > 1 and all(
-                k == "LOAD_CONST" and v not in OUR_ATTRIBUTES | _OF_NUMBERS for k, v in given[1]
-            )  # fmt: skip
-            if not (on_self or foreign):
-                return False
-    return True

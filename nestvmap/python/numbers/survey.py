@@ -16,7 +16,7 @@ from typing import Any
 
 from nestvmap.python import bytecode
 from nestvmap.python.bytecode import Flow, flow_of
-from nestvmap.python.numbers import guards, sites
+from nestvmap.python.numbers import clues, guards, sites
 from nestvmap.python.numbers.guards import ARGUMENTS, GUARDS, REFUSALS, is_strict
 from nestvmap.python.numbers.shadows import Scope, look_up
 from nestvmap.python.numbers.sites import takes_numbers
@@ -115,12 +115,12 @@ class Survey:
 
     def _shadow(self, code: CodeType, scope: Scope) -> None:
         names, handled = code.co_names, _handled(code, scope)
-        if id(scope) == self._home and (handled is None or sites.probes_a_number(code)):
+        if id(scope) == self._home and (handled is None or clues.probes_a_number(code)):
             self.exact = True
         for name in names:
             x = look_up(scope, name)
             watched = x is not None and (handled is None or name in handled)
-            wanted = self._wants(x) and not (id(x) in GUARDS and sites.asks_in_vain(code, name))
+            wanted = self._wants(x) and not (id(x) in GUARDS and clues.asks_in_vain(code, name))
             if watched or wanted or self._within(x, names):
                 self._add(scope, name)
         for name in sys.modules.keys() & {*code.co_varnames, *code.co_freevars, *code.co_cellvars}:
@@ -156,16 +156,16 @@ class Survey:
     def compares(self) -> bool:
         """Whether it may use `is`."""
         codes = (code for code, _ in list(self.known.values()))
-        return bool(self._waiting or self._large) or any(map(sites.may_compare, codes))
+        return bool(self._waiting or self._large) or any(map(clues.may_compare, codes))
 
     @functools.cached_property
     def compares_objects(self) -> bool:
         """Whether it may use `is` on an item and some other object."""
-        return any(itertools.starmap(sites.compares_objects, self._own_code()))
+        return any(itertools.starmap(clues.compares_objects, self._own_code()))
 
     @functools.cached_property
     def compares_bools(self) -> bool:
-        return any(sites.compares_bools(code) for code, _ in self._own_code())
+        return any(clues.compares_bools(code) for code, _ in self._own_code())
 
     def _own_code(self) -> Iterator[tuple[CodeType, Scope]]:
         """That of no large library, as those use `is` on their options and their own objects."""
@@ -222,14 +222,14 @@ def _handled(code: CodeType, scope: Scope) -> set[str] | None:
 
     None if it is blind: it could tell a per-example number from a real one, and load no name.
     """
-    if not bytecode.is_listed(code) or sites.compares_sizes(code) or sites.has_bare_except(code):
+    if not bytecode.is_listed(code) or clues.compares_sizes(code) or clues.has_bare_except(code):
         return None
     if code.co_name == "__exit__" or "suppress" in code.co_names:
         named = {name for name in code.co_names if _may_catch(look_up(scope, name), False)}
         if named:
             return named if code.co_name == "__exit__" else None
     found = set()
-    for name, *attributes in sites.caught(code):
+    for name, *attributes in clues.caught(code):
         if name is None:
             return None
         x = look_up(scope, name)
