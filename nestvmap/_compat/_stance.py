@@ -15,6 +15,8 @@ from nestvmap._compat._torch import set_eval_frame
 # What a compiled function asks before each call, and the module whose import defines it.
 DYNAMO = "torch._dynamo.eval_frame"
 STANCE = f"{DYNAMO}._callback_from_stance"
+# The code that `torch.compile` puts around a function, and its attribute for that function.
+WRAPPER, WRAPPED = "compile_wrapper", "_torchdynamo_orig_callable"
 # `torch.compile` makes one of these just before it needs Dynamo.
 COMPILERS = "torch._TorchCompileWrapper.__init__", "torch._TorchCompileInductorWrapper.__init__"
 # Torch compiles these itself, to see into the functions that they are given.
@@ -51,7 +53,7 @@ def diverting(stance: Callable[[], Stance | None], part: Callable[..., Any], sto
             return stock(callback)
         if count_frames is not None:
             count_frames(-1)  # or `fullgraph` would complain that nothing was compiled
-        function = names.get("fn") if frame.f_code.co_name == "compile_wrapper" else None
+        function = names.get("fn") if frame.f_code.co_name == WRAPPER else None
         function = function.function if type(function) is _Detour else function
         own = (getattr(function, "__module__", None) or "").startswith(_OWN_COMPILES)
         if now is Stance.DIVERT and function and not own and (callback := stock(callback)):

@@ -162,6 +162,13 @@ def test_examples_that_run_alone_use_the_part_as_the_loop_does():
     assert counter.frame_count == 1
 
 
+def test_a_part_that_keeps_count_counts_every_example():
+    seen, xs = [], batch((2, 3, 4), 3)
+    g = part(lambda x: (seen.append(1), x.sum() * len(seen))[1])
+    assert_close(nestvmap.vmap(g)(xs), torch.stack([x.sum() * i for i, x in enumerate(xs, 1)]))
+    assert len(seen) == 3
+
+
 def test_an_example_that_fails_raises_as_in_the_loop():
     with pytest.raises(IndexError):
         nestvmap.vmap(part(lambda y: y[2]))(batch(NON_EMPTY, 3))

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from nestvmap._compat import _torch
+from nestvmap._compat import _stance, _torch
 from nestvmap.python.state import mentions, readers, swaps
 from nestvmap.python.state.readers import INERT, LIBRARIES, Reader, layout_of, module_of, package
 
@@ -204,6 +204,10 @@ class Walk:
         module = str(scope.get("__name__"))
         home, name = package(module), code.co_qualname
         self.known.append(self._read(readers.CODE, place)[0])
+        if module == _stance.DYNAMO and code.co_name == _stance.WRAPPER:
+            # The rest of its closure is the compiler's state, which any thread's call changes.
+            own = self._read(readers.TABLE, place)[0]
+            return self._meet(self._read(readers.LOOK_UP, own, _stance.WRAPPED)[0], name, way)
         # What is defined at the top of a module lives as long as that, so a route may hold it.
         is_fixed = "<locals>" not in f.__qualname__ and f.__name__ != "<lambda>"
         held: Iterable[int]
