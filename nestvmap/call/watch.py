@@ -24,6 +24,7 @@ from nestvmap.interpreter.guard import Guard
 from nestvmap.interpreter.run import Run
 from nestvmap.python.state import leftovers, readers
 from nestvmap.python.state.edits import Given
+from nestvmap.python.state.mentions import mentions
 from nestvmap.python.state.outside import Outside
 from nestvmap.python.state.snapshot import Change, Snapshot
 
@@ -87,7 +88,12 @@ class Watch:
         names = self.snapshot.route.names
         if "get_state" in names and ("default_generator" in names or self.generators()[0]):
             return True
-        return any(name in names for name in ("get_rng_state", "get_rng_state_all", "fork_rng"))
+        # Not in all the code that a library merely names: that of peft has `fork_rng`.
+        reads, route = {"get_rng_state", "get_rng_state_all", "fork_rng"}, self.snapshot.route
+        return not reads.isdisjoint(names) and (
+            any(code.co_name in reads for code in route.codes)
+            or any(not reads.isdisjoint(mentions(code).names) for code in route.own_codes)
+        )
 
     def forget(self) -> None:
         """Examples run unwatched."""

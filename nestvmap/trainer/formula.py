@@ -38,6 +38,7 @@ LOSSES = {
     F.soft_margin_loss F.triplet_margin_loss
     """)
 }
+REDUCING = SUMS | MEANS | set(LOSSES)
 
 
 class Term(NamedTuple):
@@ -70,7 +71,9 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (self.known or op in LOSSES or op in SUMS or op in MEANS):
+        if op not in REDUCING and not (
+            self.known and any(id(x) in self.known for x in operands((*args, kwargs), []))
+        ):
             return op(*args, **kwargs)
         tensors = [x for x in operands((args, kwargs), []) if isinstance(x, Tensor)]
         node: Term | Step | None = None
