@@ -174,6 +174,10 @@ class LoopOnly(Reason):
         "a step of while_loop or scan has an infinite derivative, which not every example may use",
         "Keep the derivative finite, as in (x + eps).sqrt().",
     )
+    IDLE = (
+        "{} may return its argument, and so keep its history although gradients are off",
+        "Detach the tensor first, or make the call outside no_grad.",
+    )
     UNEVEN = (
         "{} differs between examples, or may",
         "Put the tensors that require grad in a call of their own.",
@@ -232,6 +236,19 @@ class LoopOnly(Reason):
         "If the loop does not raise, some code may take only real tensors or numbers.",
     )
     TOO_MANY_GROUPS = "the batch splits into too many groups", "Remove the cause of the split."
+
+
+# With another grad mode, these do not arise.
+FOR_GRADIENTS = frozenset(
+    (
+        LoopOnly.AUTOGRAD_GRAPH,
+        LoopOnly.OWN_BACKWARD,
+        LoopOnly.GRADIENTS_ON,
+        LoopOnly.UNUSED_CARRY,
+        LoopOnly.UNEVEN,
+        LoopOnly.IDLE,
+    )
+)
 
 
 class NotCompiled(Reason):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Held while one of torch's generators is looked at, or is lent to an op with a seed of ours.
 _LOCK = threading.RLock()
+_STEPS = 2**32  # more branches, loops and regions than there can be between two draws
 
 
 class _Watched:
@@ -59,7 +61,7 @@ class _Watched:
 class Streams:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.position = 0  # a hash of the draws, branches and loops that the examples have passed
+        self.position = 0  # a hash of the draws so far, times `_STEPS`, plus the steps since
         self.meddled = (
             False  # the function has made, seeded or rewound a generator, or drawn unseen
         )
@@ -67,11 +69,13 @@ class Streams:
         self._pooled = False  # this pass has made such a draw
         self._unread: list[int] = []  # the positions of its draws since Python last read a value
         self._decisive: set[int] = set()  # those of the earlier ones, in any pass
-        self._firsts: set[int] = set()  # the examples that passes have begun with
+        self._owed: set[int] = set()  # the examples that get a pass's draws in the loop too
         self._keys: dict[int, int] = {}  # by the id of each generator that has given one
         self._older: set[int] = set()  # the ids of those from before this pass
         self._watched: dict[int, _Watched] = {}
         self._alone = False
+        self._drawers: set[int] = set()  # the ids of the code that was running at each draw
+        self.deciders: set[int] = set()  # of those, the ones before Python last read a value
 
     @property
     def have_drawn(self) -> bool:
@@ -81,7 +85,7 @@ class Streams:
         """Call before a pass. With `alone`, no other thread is taken to use the generators."""
         self.position, self._unread, self._older = 0, [], set(self._keys)
         self._alone, self.unfair, self._pooled = alone, False, False
-        self._firsts.add(first)
+        self._owed.add(first)
         generators = torch.default_generator, _torch.default_generator(self.device), *reachable
         with _undisturbed():
             self._watched = {k: _Watched(g) for k, g in {id(g): g for g in generators}.items()}
@@ -108,7 +112,7 @@ class Streams:
         """What makes a draw at this position unlike any other."""
         watched = self._watched.get(known := self._source(device, generator))
         key = self._keys.get(known, watched.key if watched else 0)
-        return scramble(key ^ scramble(self.position))
+        return scramble(key ^ scramble(self.position // _STEPS))
 
     def advance(
         self, device: torch.device, generator: torch.Generator | None, pooled: bool
@@ -122,14 +126,23 @@ class Streams:
             self._keys.setdefault(known, watched.key)
         self.meddled |= known not in self._keys
         self._pooled |= pooled
-        self._unread.append(self.position)
-        self.position = scramble(self.position)
+        self._unread.append(self.position // _STEPS)
+        self.position = scramble(self.position // _STEPS) * _STEPS
+
+    def note_drawers(self) -> None:
+        """The code that is running has made a batched draw."""
+        self._drawers.update([id(frame.f_code) for frame in _frames()])
 
     def note_read(self) -> None:
         """Python has come by a value, which may follow from the draws so far."""
         self.unfair = self._pooled
         self._decisive.update(self._unread)
         self._unread.clear()
+        self.deciders |= self._drawers
+
+    def keep_for(self, indices: Sequence[int]) -> None:
+        """These examples are in the loop this time, but might be in a pass another time."""
+        self._owed.update(indices)
 
     def reach(self, index: int) -> bool:
         """Whether an example in the loop may have to get the draws that a pass would give it.
@@ -137,14 +150,12 @@ class Streams:
         Once a branch may have followed them, that is so for all. The first example of a pass
         always gets them, as it goes on from the pass or starts again according to the grad mode.
         """
-        return (
-            self.have_drawn and not self.meddled and bool(self._decisive or index in self._firsts)
-        )
+        return self.have_drawn and not self.meddled and bool(self._decisive or index in self._owed)
 
     def owe(self, index: int, device: torch.device, generator: torch.Generator | None) -> bool:
         """Whether it has to get the next one."""
         known = self._source(device, generator)
-        due = index in self._firsts or self.position in self._decisive
+        due = index in self._owed or self.position // _STEPS in self._decisive
         return due and not self.meddled and (known in self._keys or known in self._watched)
 
     def repeating(self) -> Callable[[], Streams]:
@@ -157,6 +168,13 @@ class Streams:
             return streams
 
         return again
+
+
+def _frames() -> Iterator[Any]:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 @contextlib.contextmanager
@@ -177,17 +195,18 @@ def lent(generator: torch.Generator) -> Iterator[None]:
 
 
 def one_step(control: Function) -> Function:
-    """For control flow. However often an example draws in it, it goes on from the same position."""
+    """For control flow. Draws in it have positions of their own, and shift none after it."""
 
     @functools.wraps(control)
     def stepping(*args: Any, **kwargs: Any) -> Any:
         streams = None if torch.compiler.is_dynamo_compiling() else THREAD.streams
         if streams is None:
             return control(*args, **kwargs)
-        start, streams.position = streams.position, scramble(streams.position + 1)
+        draws, steps = divmod(start := streams.position, _STEPS)
+        streams.position = scramble(scramble(draws) + steps + 1) * _STEPS
         try:
             return control(*args, **kwargs)
         finally:
-            streams.position = scramble(start)
+            streams.position = start + 1
 
     return stepping  # type: ignore[return-value]

@@ -18,7 +18,7 @@ from nestvmap._compat import _thread, _torch
 from nestvmap.batching import budget
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import policy
-from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.reasons import FOR_GRADIENTS, LoopOnly
 from nestvmap.batching.signals import Exhausted, Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.streams import Streams
@@ -305,6 +305,8 @@ class Call:
             first = guarded or reason is LoopOnly.EXCEPTION or not recorder.passes
             watched.update(task.indices if always else task.indices[:first])
             if self._streams is not None and self._streams.have_drawn:
+                if reason in FOR_GRADIENTS:
+                    self._streams.keep_for(task.indices)
                 watched.update(filter(self._streams.reach, task.indices))
         order = sorted(itertools.chain.from_iterable(task.indices for task in tasks))
         call, keep = self._call, self._examples.add

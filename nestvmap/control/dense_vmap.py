@@ -49,9 +49,9 @@ class DenseVmap:
         # A checkpoint must recompute in the same steps, and has no budget then.
         budget = 0 if _torch.is_checkpoint_hook(_torch.saved_tensor_hook()) else run.budget
         around = Around({"the function": self.func, **kwargs})
-        parts = run_inside(
-            run, self.n.partition.owners(run.host), self._body, around, budget, maps=True
-        )
+        with _torch.no_torch_function():
+            owners = self.n.partition.owners(run.host)
+        parts = run_inside(run, owners, self._body, around, budget, maps=True)
         if parts is None:
             run.leave_batch(Rerun(LoopOnly.CHANGE, "something within a dense vmap"))
         leaves = None if parts is None else run.apply(self._stack, parts)

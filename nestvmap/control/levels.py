@@ -102,7 +102,9 @@ class InnerMap:
         run.apply(self._flatten)
         if run.plain:
             return NotImplemented
-        self.around, self.owners = Around(self.roots), self.n.partition.owners(run.host)
+        with _torch.no_torch_function():
+            self.owners = self.n.partition.owners(run.host)
+        self.around = Around(self.roots)
         options = run.budget, True, self.schedule, Level
         parts = run_inside(run, self.owners, self._body, self.around, *options)
         if parts is None:

@@ -12,6 +12,7 @@ from torch.func import grad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import nestvmap
 from nestvmap import cond, explain, scan, vmap, while_loop
 from nestvmap.batching import budget
 from nestvmap.kernels import use_backend
@@ -104,12 +105,37 @@ def test_the_grad_mode_changes_no_draw_of_a_function_that_needs_the_loop():
         assert_close(seeded_call(f, xs), want)
 
 
+def hooked(x):
+    y = F.dropout(x @ W)
+    if y.requires_grad:
+        y.register_hook(lambda g: g * x.sum())
+    return F.dropout(y)
+
+
+@each(
+    {
+        "a hook": hooked,
+        "a distribution": lambda x: torch.distributions.Categorical(logits=x @ W).sample(),
+        "dense vmap": PROGRAMS["dense vmap"],
+    }
+)
+def test_nor_of_one_that_needs_it_in_one_grad_mode(f):
+    xs = batch(NON_EMPTY, 4)
+    want = seeded_call(f, xs)
+    with torch.inference_mode():
+        assert_close(seeded_call(f, xs), want)
+
+
+def test_a_step_that_draws_nothing_shifts_no_draw():
+    xs, step = batch(NON_EMPTY, 4), nestvmap.each(torch.clone)
+    assert_close(seeded_call(lambda x: F.dropout(step(x)), xs), seeded_call(F.dropout, xs))
+
+
 def test_no_two_calls_examples_slices_or_draws_share_numbers():
     def f(x):
-        slices = torch.func.vmap(lambda row: torch.rand_like(row), randomness="different")(x)
-        return torch.cat(
-            [slices, torch.rand_like(x), cond(len(x) > 3, *[torch.rand_like] * 2, (x,))]
-        )
+        slices = torch.func.vmap(torch.rand_like, randomness="different")(x)
+        sides = [cond(len(x) > 3, torch.rand_like, torch.rand_like, (x,)) for _ in range(2)]
+        return torch.cat([slices, *sides, torch.rand_like(x), torch.rand_like(x)])
 
     g, xs = vmap(f, randomness="different"), batch(NON_EMPTY, 4, dtype=torch.float64)
     values = torch.cat([g(xs).values(), g(xs).values()])

@@ -86,7 +86,7 @@ def _alias_one(
     if may_be_operand(op, kind, tensors, y.ndim):
         y.may_be_operand = True
         if not torch.is_grad_enabled() and any(map(_has_history, tensors)):
-            run.abort(Rerun(LoopOnly.STRIDES, f"whether {name_of(op)} keeps the history"))
+            run.abort(Rerun(LoopOnly.IDLE, name_of(op)))
     if kind is VIEW:
         attach_view(run, op, kind, call, tensors[0], y, place)
     elif kind is MAYBE:

@@ -37,6 +37,7 @@ def uniform(
         starts, steps = _starts(frame, device), _steps(frame, device)
     seed = THREAD.streams.seed(device, generator)
     THREAD.streams.advance(device, generator, pooled=False)
+    THREAD.streams.note_drawers()
     with _torch.no_functorch():
         return noise(starts, steps, seed, dtype).view(shape)
 
@@ -111,6 +112,7 @@ def own_seeds(
     if drew:
         run.note(Fact.DREW)
         streams.advance(device, generator, pooled)
+        streams.note_drawers()
 
 
 def seeded(op: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

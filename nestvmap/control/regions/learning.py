@@ -77,6 +77,8 @@ class Regions:
         for code, scope in stack[:-1]:  # the outermost is the function itself
             if code in known.chosen or code in known.unfit or code is stack[-1][0]:
                 continue
+            if THREAD.streams is not None and id(code) in THREAD.streams.deciders:
+                break  # a region would draw anew, and give the examples a second chance
             if takes_numbers(scope) and code in found and swaps.can_divert(code):
                 why = f"{signal} differs between examples" if type(signal) is Split else str(signal)
                 known.chosen[code], self._tries = (why, signal.line), self._tries - 1
