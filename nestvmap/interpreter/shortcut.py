@@ -126,7 +126,7 @@ class _Writer:
     def tests(self) -> list[str]:
         (args, kwargs), c = self.call, self.constant
         named = f"kwargs and tuple(kwargs) == {c(tuple(kwargs))}" if kwargs else "not kwargs"
-        self.require(f"len(args) == {len(args)}", named)
+        self.require(named, *["not args"] * (not args))  # unpacking tests any other number
         self.unpack("args", args)
         self.unpack("kwargs.values()", list(kwargs.values()))
         self.require(f"RULES.get({c(self.op)}) is {c(self.rule)}")

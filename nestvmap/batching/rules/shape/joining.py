@@ -140,7 +140,7 @@ def _interleave(parts: list[BatchedNested], dim: int, frame: Frame) -> Tensor:
         if len(blocks) == len(parts):
             return torch.cat(blocks, 1).flatten(0, 1)
     parts = [expand(x, with_dim_replaced(frame.dims, dim, x.dims[dim]), frame.axes) for x in parts]
-    key = frame.grid, frame.axes.index(dim), parts[0].device, *[x.grid for x in parts]
+    key: Any = frame.grid, frame.axes.index(dim), parts[0].device, *[x.grid for x in parts]
     known = frame.run.cache.get("last join")  # each layer of a model may make the same one
     if known is None or known[0] != key:
         with _torch.lasting():
