@@ -27,6 +27,7 @@ NO_DEVICE = {
         the_rank_threshold_follows_each_examples_own_size
     """,
     "a GPU has no integer matrix product": "matmul.py::test_dtypes[dtype0]",
+    "it turns on the CPU's autocast": "the_context_is_not_decided_beforehand",
     "compiling is tested on the CPU": "*compile*",
 }
 NOT_SIMULATED = {

@@ -99,8 +99,7 @@ def test_a_shape_that_changes_in_place():
 
 
 def test_the_context_is_not_decided_beforehand():
-    weight = torch.randn(3, 3, device="cpu", requires_grad=True)
-    xs = [x.cpu() for x in batch(A, 3, dtype=torch.int64)]
+    weight, xs = torch.randn(3, 3, requires_grad=True), batch(A, 3, dtype=torch.int64)
     f = lambda x: (x / 2).float() @ weight
     check(f, xs)
     for dtype in (torch.bfloat16, torch.float16):
