@@ -74,7 +74,8 @@ def test_passes_and_the_grad_mode_change_no_draw(f, monkeypatch):
 def test_long_attention_drops_what_short_attention_does():
     f = lambda x: attend(x[None].expand(2, -1, -1), x[None], x @ x.T > 1, enable_gqa=True)
     xs = batch((3, 2, 400), 4)
-    assert_close(seeded_call(f, xs)[0][:2], seeded_call(f, xs, chunk_size=2)[0][:2])
+    with use_backend("torch"):
+        assert_close(seeded_call(f, xs)[0][:2], seeded_call(f, xs, chunk_size=2)[0][:2])
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -44,11 +44,12 @@ def uniform(
 
 def dropped(x: BatchedNested, p: float) -> BatchedNested:
     """`F.dropout`. Autograd keeps only a mask of booleans."""
-    require_all(x.dtype.is_floating_point or x.dtype.is_complex, "the input is not of floats")
+    require_all(x.dtype.is_floating_point, "the input is not of real floats")
     kept = uniform(Frame(x.run, x.dims, x.axes), torch.float32, x.device) >= p
-    return x.like(
-        torch.ops.aten.native_dropout_backward(x.packed, kept, 1 / (1 - p) if p < 1 else 0)
-    )
+    scale = 1 / (1 - p) if p < 1 else 0
+    if _torch.forward_mode_active():  # which the fused product lacks
+        return x.like(x.packed * kept * scale)
+    return x.like(torch.ops.aten.native_dropout_backward(x.packed, kept, scale))
 
 
 @functools.cache

@@ -35,6 +35,7 @@ def _digits(dtype: torch.dtype) -> int:
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
+    require_all(dtype.is_floating_point or dtype.is_complex, "the dtype is not a float")
     return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
 
 
@@ -234,6 +235,8 @@ def by_rejection(op: Op) -> Op:
     """Rule for an op that takes as many of the generator's numbers as it happens to need."""
 
     def apply(*args: Any, generator: Any = None) -> BatchedNested:
+        if isinstance(args[-1], torch.Generator):
+            args, generator = args[:-1], args[-1]
         if not all(isinstance(x, Tensor) for x in args):
             raise Decline("a parameter is not a tensor")
         frame = Frame.of(args)
@@ -268,8 +271,6 @@ def _require(frame: Frame, condition: Any, reason: str) -> None:
 
 
 def _normal(frame: Frame, like: Tensor, mean: Any, std: Any, generator: Any) -> BatchedNested:
-    if not (like.dtype.is_floating_point or like.dtype.is_complex):
-        raise Decline("the dtype is not a float")
     centre, width = (_parameter(frame, like, k) for k in (mean, std))
     _require(frame, width >= 0, "the deviation is negative")
     values = _gaussian(frame, like, generator).mul_(width).add_(centre)
@@ -323,6 +324,8 @@ def fill(draw: Callable[..., Tensor]) -> Callable[[Op], Op]:
             if any(map(is_batched, (*args, *named.values()))):
                 raise Decline("a parameter differs between examples")
             op(_blank(input), *args, **named)
+            fits = input.dtype.is_floating_point or op is Tensor.geometric_
+            require_all(fits, "the dtype is not a float")
             frame = _frame_like(input)
             values = draw(frame, input.device, generator, *args, **named)
             return _with_zero_gradient(frame.wrap(values.to(input.dtype)), input)

@@ -121,6 +121,11 @@ def test_dropouts_gradient_follows_its_mask():
         assert torch.equal(x.grad, (y != 0) * 2.0)
 
 
+def test_dropouts_tangent_follows_its_mask():
+    ones = torch.ones(4, 9)
+    torch.testing.assert_close(*torch.func.jvp(different(F.dropout), (ones,), (ones,)))
+
+
 def test_inactive_dropout_needs_no_policy_and_returns_its_argument():
     def f(x):
         y = x.clone()
@@ -168,6 +173,8 @@ def test_same_refuses_a_ragged_shape():
         "empty range": lambda x: torch.randint(x.shape[0] - 1, (2,)),
         "too few categories": lambda x: x.abs().multinomial(2),
         "no weight": lambda x: (x * 0).multinomial(1),
+        "integers": lambda x: torch.randn_like(x.long()),
+        "filling integers": lambda x: x.long().exponential_(),
         "probability": lambda x: F.dropout(x, 1.5),
     }
 )
