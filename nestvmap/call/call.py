@@ -241,6 +241,8 @@ class Call:
                 self._run_first(task, guarded=True)
             if (change := self._watch.after_loop(any_change=True)) is None:
                 return
+            if self._streams is not None and self._watch.has_only_drawn():  # as a region may
+                return
             self._after_change(task.indices[0], change)
 
     def _sized(self, task: Task) -> Task | None:

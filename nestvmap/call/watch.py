@@ -160,6 +160,11 @@ class Watch:
             changes, self._name = [c for c in changes if self._overlaps.is_input(c.holder)], ""
         return self._first_name(changes)
 
+    def has_only_drawn(self) -> bool:
+        """Whether the last look has found only draws from Python's and NumPy's generators."""
+        changes = leftovers.visible(self._changes)
+        return not self._name and all(change.stamp is readers.DRAWS for change in changes)
+
     def after_pass(self, run: Run, given: Given) -> str | None:
         """What the pass has changed for later examples, if anything. It then stands for its first.
 

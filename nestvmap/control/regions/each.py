@@ -167,7 +167,8 @@ class Region:
                 try:
                     given = places.enter(place)
                     draws = seeded(identities[place]) if seeded else _NOTHING
-                    with draws, lookout if lookout.always or not place else _NOTHING:
+                    watched = lookout.always or (lookout.first and not place)
+                    with draws, lookout if watched else _NOTHING:
                         out = self._fn(*self._call[0], **self._call[1])
                     rows.append((out, (given, places.contents())))
                 except Exception as error:

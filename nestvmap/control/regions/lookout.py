@@ -34,7 +34,7 @@ _RESHAPES = frozenset(("reshape", "reshape_as", "flatten", "ravel", "contiguous"
 
 
 class Lookout(TorchFunctionMode):
-    """It sees the ops of the first example, and those of the others only where it has to."""
+    """It sees the examples' ops only where it has to, as that doubles the time of a small one."""
 
     def __init__(self, run: Any, snapshot: Snapshot, places: Places) -> None:
         self._run, self._snapshot, self._first_node = run, snapshot, _autograd.next_node_number()
@@ -50,11 +50,14 @@ class Lookout(TorchFunctionMode):
         codes = snapshot.route.own_codes
         names = frozenset[str]().union(*(mentions.mentions(code).variables for code in codes))
         self.always = (
-            not _TRACELESS.isdisjoint(names)
+            run.guard.together
+            or not _TRACELESS.isdisjoint(names)
             or (not all(each.has_strides for each in places.copies) and bool(_RESHAPES & names))
             or not all(map(_is_ordinary, shared))
             or sum(t.nbytes for t in shared) > CHEAP_COPY * run.count
         )
+        # A size that the walk has missed would reach torch as garbage.
+        self.first = bool(snapshot.route.large_packages or snapshot.route.passes_over)
         self._saved = [] if self.always else list(map(Earlier.of, shared))
         fixed = [] if run.randomness == "different" else dice.in_torch(snapshot, run.device)
         self._states = [(generator, generator.get_state()) for generator in fixed]

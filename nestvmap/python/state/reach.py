@@ -10,6 +10,7 @@ followed whole, and its remaining globals are left out.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import heapq
 import itertools
@@ -34,6 +35,7 @@ MOST_OBJECTS = 100_000  # to watch more than this many, or these bytes of an arr
 MOST_BYTES = 1 << 28
 ANY_GENERATOR = "a global generator"
 
+_DECORATED = contextlib.ContextDecorator()(lambda: None).__code__
 _CONSTRUCTORS = frozenset(("__init__", "__new__", "__post_init__"))
 _NEVER = frozenset(
     """__init_subclass__ __class_getitem__ __set_name__ __dict__ __weakref__ __annotations__ __doc__
@@ -101,6 +103,7 @@ class Walk:
         self.opaque: list[int] = []
         self.lasting = False  # it reaches something that cannot be put back
         self.too_large: str | None = None  # the name of what it has given up at
+        self._idle: set[int] = set()  # the ids of generators that will never run
         self._places: dict[int, int] = {}  # by id
         self._queue: list[tuple[int, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
@@ -185,7 +188,7 @@ class Walk:
                 self._meet_all(held, label, way, within=reader is not readers.CELL)
         for stamp in layout.stamps:
             self.stamped[stamp].append(place)
-        self.lasting |= layout.lasting
+        self.lasting |= layout.lasting and id(self.found[place]) not in self._idle
         self.opaque += [place] * layout.opaque
         self._class(kind, way, named=False)
 
@@ -209,6 +212,8 @@ class Walk:
             own = self._read(readers.TABLE, place)[0]
             return self._meet(self._read(readers.LOOK_UP, own, _stance.WRAPPED)[0], name, way)
         # What is defined at the top of a module lives as long as that, so a route may hold it.
+        if code is _DECORATED:  # it makes a new generator for each call
+            self._idle |= {id(vars(f.__closure__[-1].cell_contents).get("gen"))}
         is_fixed = "<locals>" not in f.__qualname__ and f.__name__ != "<lambda>"
         held: Iterable[int]
         if is_fixed:

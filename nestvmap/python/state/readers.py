@@ -223,6 +223,8 @@ def _target(reference: Any) -> Sequence[Any]:
 
 def _order(x: Any) -> Sequence[Any]:
     """An `OrderedDict`'s keys. Iterating over it would hash them."""
+    if {str}.issuperset(map(type, dict.keys(x))):  # which runs no code of the user's
+        return list(collections.OrderedDict.__iter__(x))
     keys = set(map(id, dict.keys(x)))
     return [key for key in gc.get_referents(x) if id(key) in keys][: len(keys)]
 

@@ -52,6 +52,7 @@ class Route:
         self._large = [
             (at[i], id(walk.found[i]), readers.length(walk.found[i])) for i in walk.large
         ]
+        self.passes_over = bool(walk.large)  # some container that the code only reads
         self.tables = {at[table.place]: table for table in walk.tables.values()}
         self.pick_tables = _picker(list(self.tables))
         self.table_lengths = [len(table.keys) for table in self.tables.values()]
