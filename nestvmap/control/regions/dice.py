@@ -25,7 +25,7 @@ _SEEDING = frozenset(("seed", "setstate", "set_state"))
 
 
 def in_torch(snapshot: Snapshot, device: torch.device) -> list[torch.Generator]:
-    found = [x for x in snapshot.objects() if type(x) is torch.Generator]
+    found = snapshot.of_classes(lambda kind: kind is torch.Generator)
     every = torch.default_generator, _torch.default_generator(device), *found
     return list({id(x): x for x in every}.values())
 

@@ -110,10 +110,8 @@ class Places:
         self.originals: dict[int, tuple[Any, Any]] = {}  # by id: a value, and what it stands in for
         self._columns: dict[int, Sequence[Any]] = {}  # by id: what each example has instead
         self._run, self._snapshot = run, snapshot
-        found = snapshot.objects()
-        kinds = {k for k in set(map(type, found)) if issubclass(k, (Tensor, fields.Field))}
-        kinds |= NUMBERS
-        for x in {id(x): x for x in found if type(x) in kinds}.values():
+        found = snapshot.of_classes(lambda k: k in NUMBERS or issubclass(k, (Tensor, fields.Field)))
+        for x in {id(x): x for x in found}.values():
             self._meet(x)
         holders: dict[int, tuple[Reader, Any]] = {}
         self._tuples: set[int] = set()

@@ -64,6 +64,7 @@ def _diverted(code: CodeType, inner: CodeType, hook: Hook) -> CodeType:
 
     def call(scope: Any, /, *args: Any, **kwargs: Any) -> Any:
         f = types.FunctionType(inner, scope.__globals__, closure=scope.__closure__)
+        f.__qualname__ = f"<locals>.{inner.co_qualname}"  # or a route would expect this very one
         return hook(f, args, kwargs)
 
     constants = [call if x == _PLACEHOLDER else x for x in made.co_consts]
