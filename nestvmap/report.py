@@ -118,11 +118,12 @@ class Recorder:
         self._apply("fallback", f"{op} runs example by example: {reason}.", line)
         return self.record("fallback", op, line, reason, FALLBACK_REMEDY)
 
-    def confined(self, function: str, reason: str, line: Line) -> Event:
+    def confined(self, function: str, reason: str, remedy: str, line: Line) -> Event:
         """A function of the user's or a library's has run as a region, because of `line`."""
         text = f"{function} runs example by example, and the rest stays batched: {reason}."
-        self._apply("fallback", f"{text} {REGION_REMEDY}", line)
-        return self.record("fallback", function.strip("`"), line, reason, REGION_REMEDY)
+        remedy = REGION_REMEDY if "nestvmap.each" in remedy else f"{REGION_REMEDY} {remedy}"
+        self._apply("fallback", f"{text} {remedy}", line)
+        return self.record("fallback", function.strip("`"), line, reason, remedy)
 
     def rule_failed(self, op: str, error: Exception, line: Line) -> None:
         """A rule raised for a call that the op accepts. The result came another way."""

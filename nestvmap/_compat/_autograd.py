@@ -31,6 +31,10 @@ _is_wrapped = _needed("torch._C._functorch.is_functorch_wrapped_tensor")
 _beneath = _needed("torch._C._functorch.get_unwrapped")
 _swap = _needed("torch._C._swap_tensor_impl")
 _HigherOrder = _needed("torch._ops.HigherOrderOperator")
+# Within it, ops skip autograd, and keep no track of views and versions.
+bypassed = private(
+    "torch._C._AutoDispatchBelowADInplaceOrView", Feature.NONE, contextlib.nullcontext
+)
 _lazy_set_up = private("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters", Feature.NONE)
 LAZY_SET_UP = getattr(_lazy_set_up, "__code__", None)
 

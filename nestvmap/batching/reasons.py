@@ -10,9 +10,15 @@ import enum
 
 CONTROL_FLOW = (
     "For an `if`, write nestvmap.cond(test, then_fn, else_fn). For a `while`, write "
-    "state = nestvmap.while_loop(test_fn, body_fn, state)."
+    "state = nestvmap.while_loop(test_fn, body_fn, state), with a tuple for state."
 )
-SCAN = "For `for x in xs`, write carry, ys = nestvmap.scan(step, carry, xs)."
+EACH = (
+    "Put that step into a function that returns tensors or numbers, and wrap it in nestvmap.each."
+)
+SCAN = (
+    "Put the loop into a function, and wrap that in nestvmap.each. If a trip uses only the next "
+    "row, carry, ys = nestvmap.scan(step, carry, xs) is faster."
+)
 
 
 class Reason(enum.Enum):
@@ -28,12 +34,11 @@ class Divergence(Reason):
 
     LENGTH = (
         "len() of a ragged tensor",
-        "Write x.shape[0]. Here len(x) has to be one Python int. For a loop over range(len(x)), "
-        "use an op on the whole tensor, or nestvmap.scan.",
+        f"Write x.shape[0], or an op on the whole tensor. Is it for a loop? {SCAN}",
     )
     SIZE_AS_NUMBER = (
         "a size used as a Python number",
-        f"Pass the size itself to torch, as in torch.arange(n). {SCAN}",
+        f"Pass the size itself to torch, as in torch.arange(n). Is it for a loop? {SCAN}",
     )
     SIZE_AS_TEXT = "a size used as text", "Return the size, and format it outside the function."
     SIZE_CONDITION = (
@@ -49,8 +54,11 @@ class Divergence(Reason):
         "a condition on a tensor",
         CONTROL_FLOW,
     )
-    TENSOR_AS_NUMBER = "a tensor used as a Python number", "Keep the value as a tensor."
-    TENSOR_AS_LIST = "tolist()", "Keep the values as a tensor."
+    TENSOR_AS_NUMBER = (
+        "a tensor used as a Python number",
+        f"Keep the value as a tensor. If Python needs it: {EACH}",
+    )
+    TENSOR_AS_LIST = "tolist()", f"Keep the values as a tensor. If Python needs them: {EACH}"
     SLICES = (
         "the number of slices along a ragged dim",
         SCAN,
@@ -72,8 +80,9 @@ class Divergence(Reason):
     )
     STRUCTURE = (
         "the structure of `{}`",
-        "Give all items the same keys and types, with empty tensors for gaps. For a loop over an "
-        "example's list, write nestvmap.vmap(fn)(items) inside the function.",
+        "Give all items the same keys and types: fill a gap with the default that the function "
+        "would use, or make one call for each structure. For a loop over an example's list, write "
+        "nestvmap.vmap(fn)(items) inside the function.",
     )
     VALUE = (
         "the value of `{}`",
@@ -97,19 +106,19 @@ class LoopOnly(Reason):
 
     REAL_TENSOR = (
         "{} needs a real tensor",
-        "Do this outside the function, on the examples or on the results.",
+        EACH,
     )
     SIZE_AS_KEY = (
         "a size is used as a key",
-        "Index a tensor with the size, or cache the value for the longest length and slice it.",
+        f"Index a tensor with the size, or slice a value for the longest. Otherwise: {EACH}",
     )
     BYPASS = (
         "a per-example {} reached code that bypasses torch's overrides",
-        "Call the Python form of that code, or wrap it with torch.library.custom_op.",
+        EACH,
     )
     SUBCLASS = "{} is given a tensor subclass", "Convert it with as_subclass(torch.Tensor)."
     SPARSE = "{} makes a sparse tensor or gradient", "Use the dense form of the op."
-    OPTION = "{} has no batched form", "Leave that option out, or do this outside the function."
+    OPTION = "{} has no batched form", f"Leave that option out. If you need it: {EACH}"
     AUTOGRAD_GRAPH = (
         "{} works on one example's autograd graph",
         "For a gradient per example use torch.func.grad. Call backward outside the function.",
@@ -233,9 +242,12 @@ class LoopOnly(Reason):
     BAD_CALL = "{}", "The loop probably raises here too. Check the arguments."
     EXCEPTION = (
         "batched, it raised {}",
-        "If the loop does not raise, some code may take only real tensors or numbers.",
+        f"If the loop does not raise, some code takes only real tensors or numbers. {EACH}",
     )
-    TOO_MANY_GROUPS = "the batch splits into too many groups", "Remove the cause of the split."
+    TOO_MANY_GROUPS = (
+        "the batch splits into too many groups",
+        f"Remove the cause of the split. Otherwise: {EACH}",
+    )
 
 
 # With another grad mode, these do not arise.

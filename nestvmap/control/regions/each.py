@@ -131,7 +131,9 @@ class Region:
             return NotImplemented
         run.check_context(True)
         with _torch.no_torch_function():
-            snapshot = Snapshot({"the function": self._fn, "its arguments": self._call})
+            roots = {"the function": self._fn, "its arguments": self._call}
+            libraries = frozenset(run.guard.watch.snapshot.route.large_packages)
+            snapshot = Snapshot(roots, shallow=libraries)
             places = Places(run, snapshot)
             if large := next((s.route.too_large for s in (snapshot, *snapshot.added)), None):
                 raise Unfit(large, LoopOnly.TOO_LARGE)
@@ -140,6 +142,7 @@ class Region:
             lookout = Lookout(run, snapshot, places)
         try:
             rows = self._examples(snapshot, places, lookout)
+            lookout.check_libraries()
             with _torch.no_torch_function():
                 written = [copies for copies in places.copies if copies.written()]
                 lookout.check_tensors(written)
@@ -168,7 +171,7 @@ class Region:
                     given = places.enter(place)
                     draws = seeded(identities[place]) if seeded else _NOTHING
                     watched = lookout.always or (lookout.first and not place)
-                    with draws, lookout if watched else _NOTHING:
+                    with draws, lookout if watched else _NOTHING, lookout.autograd():
                         out = self._fn(*self._call[0], **self._call[1])
                     rows.append((out, (given, places.contents())))
                 except Exception as error:

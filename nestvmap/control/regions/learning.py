@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from nestvmap.batching.reasons import LoopOnly
-from nestvmap.batching.signals import Rerun, Signal, Split
+from nestvmap.batching.signals import Rerun, Split
 from nestvmap.batching.state import THREAD
 from nestvmap.batching.streams import one_step
 from nestvmap.control.regions.dice import Dice
@@ -43,7 +43,7 @@ _CONFINED = frozenset(
 class Known:
     """What the calls of one function have found out."""
 
-    chosen: dict[CodeType, tuple[str, Line]] = field(default_factory=dict)  # why, and where
+    chosen: dict[CodeType, tuple[str, str, Line]] = field(default_factory=dict)  # for the warning
     unfit: set[CodeType] = field(default_factory=set)
 
 
@@ -81,7 +81,8 @@ class Regions:
                 break  # a region would draw anew, and give the examples a second chance
             if takes_numbers(scope) and code in found and swaps.can_divert(code):
                 why = f"{signal} differs between examples" if type(signal) is Split else str(signal)
-                known.chosen[code], self._tries = (why, signal.line), self._tries - 1
+                known.chosen[code] = why, signal.reason.remedy, signal.line
+                self._tries -= 1
                 self._new.append(code)
                 swaps.divert(self, functions, frozenset(known.chosen), _diverted)
                 return True
@@ -130,7 +131,7 @@ def _counts(code: CodeType, scope: dict[str, Any]) -> bool:
     return not passes_on and code.co_filename != swaps.FILE
 
 
-def _trouble(run: Run, count: int, groups: int) -> Signal | None:
+def _trouble(run: Run, count: int, groups: int) -> Any:
     """What has cost this pass its batch, if a region could confine it."""
     cause: Rerun | None = run.cause if run.cause and run.cause.stack else run.spoiled
     if cause is not None and cause.reason in _CONFINED:

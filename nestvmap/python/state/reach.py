@@ -31,6 +31,7 @@ from nestvmap.python.state.readers import INERT, LIBRARIES, Reader, layout_of, m
 
 LARGE = 256  # items. A container with more is passed over if the code only reads it.
 MOST_FUNCTIONS = 200  # of one package
+FEW_FUNCTIONS = 12
 MOST_OBJECTS = 100_000  # to watch more than this many, or these bytes of an array, costs too much
 MOST_BYTES = 1 << 28
 ANY_GENERATOR = "a global generator"
@@ -86,7 +87,9 @@ class Table:
 
 
 class Walk:
-    def __init__(self, roots: dict[str, Any], names: Iterable[str]) -> None:
+    def __init__(self, roots: dict[str, Any], names: Iterable[str], shallow: Iterable[str]) -> None:
+        """Of the `shallow` packages, only the nearest few functions are followed."""
+        self._most = dict.fromkeys(shallow, FEW_FUNCTIONS)
         self.found: list[Any] = list(roots.values())
         self.reads: list[Read] = []
         self.fixed: list[int] = []  # classes, globals and the like, which a route may keep alive
@@ -130,10 +133,13 @@ class Walk:
     @property
     def large_packages(self) -> set[str]:
         """Those whose code has not all been followed."""
-        return {name for name, count in self._functions.items() if count > MOST_FUNCTIONS}
+        return set(filter(self._is_cut, self._functions))
+
+    def _is_cut(self, package: str) -> bool:
+        return self._functions[package] > self._most.get(package, MOST_FUNCTIONS)
 
     def _whole(self, way: Way) -> bool:
-        return all(self._functions[name] <= MOST_FUNCTIONS for name in way.packages)
+        return not any(map(self._is_cut, way.packages))
 
     def _later(self, way: Way, action: Callable[..., None], *args: Any) -> None:
         heapq.heappush(self._queue, (way.calls, next(self._order), action, (*args, way)))
@@ -327,7 +333,7 @@ class Walk:
 
     def _conclude(self) -> None:
         """What can be decided only once all code is known. It may lead to more."""
-        cut = {name for name, count in self._functions.items() if count > MOST_FUNCTIONS}
+        cut = self.large_packages
         families = set(cut)
         for module, way in self._any_name.items():
             if self._whole(way):

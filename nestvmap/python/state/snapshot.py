@@ -42,16 +42,24 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, roots: dict[str, Any], names: frozenset[str] = frozenset()) -> None:
-        """`roots` has each under its name. `names` are mentioned by code that they do not reach."""
-        self._roots, self._names = roots, names
+    def __init__(
+        self,
+        roots: dict[str, Any],
+        names: frozenset[str] = frozenset(),
+        shallow: frozenset[str] = frozenset(),
+    ) -> None:
+        """`roots` has each under its name. `names` are mentioned by code that they do not reach.
+
+        It goes only a short way into the code of the `shallow` packages.
+        """
+        self._roots, self._names, self._shallow = roots, names, shallow
         self.added: list[Snapshot] = []  # by `watch`
         self.retake()
 
     def retake(self) -> None:
         self._overlooked: set[tuple[int, str]] = set()
         with _torch.no_torch_function():
-            self.route, self._found = _follow(self._roots, self._names)
+            self.route, self._found = _follow(self._roots, self._names, self._shallow)
             self._stamps = self._take_stamps()
             self._shown = gc.get_referents(*self.route.pick_shown(self._found))
 
@@ -232,15 +240,17 @@ def _routes(*key: Any) -> collections.deque[Route]:
     return collections.deque(maxlen=MOST_ROUTES)
 
 
-def _follow(roots: dict[str, Any], names: frozenset[str]) -> tuple[Route, list[Any]]:
+def _follow(
+    roots: dict[str, Any], names: frozenset[str], shallow: frozenset[str]
+) -> tuple[Route, list[Any]]:
     given = list(roots.values())
     first: Any = given[0].__func__ if type(given[0]) is types.MethodType else given[0]
     kind: Any = swaps.code_of(first) if type(first) is types.FunctionType else type(first)
-    routes = _routes(kind, names, *roots)
+    routes = _routes(kind, names, shallow, *roots)
     for route in list(routes):
         if (found := route.follow(given)) is not None:
             return route, found
-    walk = Walk(roots, names)
+    walk = Walk(roots, names, shallow)
     route = Route(walk, len(given))
     found = route.take_from(walk)
     routes.appendleft(route)
