@@ -140,12 +140,6 @@ class Number:
         return self.kind, (self.item(),)
 
 
-def held_by(cache: Any) -> list[Any]:
-    """The results in an `lru_cache`, among other things."""
-    held = gc.get_referents(cache)
-    return _parts([list(x.values()) if type(x) is dict else x for x in held])
-
-
 def _forget(cache: Any, run: Pass) -> None:
     """Free an `lru_cache`'s entries for a pass that has ended. Nothing can ask for them again."""
     held = gc.get_referents(cache)

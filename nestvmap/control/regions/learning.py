@@ -79,6 +79,8 @@ class Regions:
                 continue
             if THREAD.streams is not None and id(code) in THREAD.streams.deciders:
                 break  # a region would draw anew, and give the examples a second chance
+            if code.co_name == "__exit__":  # it has only seen what went wrong in its block
+                continue
             if takes_numbers(scope) and code in found and swaps.can_divert(code):
                 why = f"{signal} differs between examples" if type(signal) is Split else str(signal)
                 known.chosen[code] = why, signal.reason.remedy, signal.line
