@@ -22,7 +22,7 @@ from nestvmap.batching.number import Number
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Decline, Rerun, Shrink, Split
 from nestvmap.batching.size import Size, make_number, same
-from nestvmap.batching.state import Fact
+from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.streams import one_step
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched, to_batch
 from nestvmap.call import outputs, passes
@@ -94,7 +94,7 @@ class InnerMap:
         options: Options,
     ) -> None:
         self.run, self.call, self.roots, self.mapped = run, call, roots, mapped
-        self.options = options
+        self.options, self.drew = options, False
 
     @one_step
     def result(self) -> Any:
@@ -110,6 +110,8 @@ class InnerMap:
         if parts is None:
             run.leave_batch(Rerun(LoopOnly.CHANGE, "something within an inner vmap"))
             return NotImplemented
+        if self.drew and THREAD.streams is not None:  # which a call in the loop would not repeat
+            THREAD.streams.advance(run.device, None, pooled=True)
         return run.apply(self._deal_out, parts)
 
     def _flatten(self, run: Run) -> None:
@@ -182,6 +184,7 @@ class InnerMap:
         chosen, whole = {inner.randomness, self.options.randomness}, inner.count == len(self.owners)
         if Fact.DREW in inner.seen and "same" in chosen and not (whole and len(chosen) == 1):
             inner.abort(Rerun(LoopOnly.INNER_DRAW, may_fail=True))
+        self.drew |= Fact.DREW in inner.seen
         results = outputs.flatten(out, self.options.out_dims, inner.indices)
         for leaf in results.leaves:
             if leaf.dim is not None and isinstance(leaf.value, (Tensor, Number)):

@@ -111,7 +111,20 @@ def unpacked(m, q, doc):
     return m(attend)(doc)
 
 
+def measured(m, q, doc):
+    def length():
+        try:
+            return list.__len__(doc)
+        except TypeError:
+            return -1
+
+    return m(attend)(doc) * length()
+
+
 DIVIDED = {
+    "a swallowed error": measured,
+    "a region": lambda m, q, doc: nestvmap.each(m(attend))(doc),
+    "a region inside": lambda m, q, doc: m(lambda d: nestvmap.each(maxsim)(q, d))(doc),
     "match": unpacked,
     "comprehension": lambda m, q, doc: torch.stack([attend(d) for d in doc]) + m(attend)(doc),
     "index": lambda m, q, doc: m(attend)(doc) * doc[0].sum(),
@@ -286,6 +299,16 @@ def test_randomness():
     for options in (("error", "different"), ("different", "error")):
         with pytest.raises(nestvmap.NestvmapError, match="draws random"):
             draws(*options)
+
+
+def test_a_branch_on_inner_draws_is_fair():
+    def f(doc):
+        if vmap(lambda d: torch.rand(()), randomness="different")(doc)[0] < 0.5:
+            return 0.0
+        return float(doc[0].detach().numpy().size > 0)
+
+    docs = [rows(*range(1, 2 + i % 2)) for i in range(200)]
+    assert 0.38 < vmap(f, randomness="different", **LENIENT)(docs).mean() < 0.62
 
 
 def test_policies_and_explain_cover_both_levels():

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _autograd, _torch
+from nestvmap.batching import lists
 from nestvmap.batching.memory import policy
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.size import NUMBERS
@@ -110,7 +111,8 @@ class Places:
         self.originals: dict[int, tuple[Any, Any]] = {}  # by id: a value, and what it stands in for
         self._columns: dict[int, Sequence[Any]] = {}  # by id: what each example has instead
         self._run, self._snapshot = run, snapshot
-        found = snapshot.of_classes(lambda k: k in NUMBERS or issubclass(k, (Tensor, fields.Field)))
+        kinds = Tensor, fields.Field, lists.BatchedList
+        found = snapshot.of_classes(lambda k: k in NUMBERS or issubclass(k, kinds))
         for x in {id(x): x for x in found}.values():
             self._meet(x)
         holders: dict[int, tuple[Reader, Any]] = {}
@@ -132,6 +134,8 @@ class Places:
         run = self._run
         if type(x) in NUMBERS:
             self._columns[id(x)] = run.own(x).values.tolist()
+        elif type(x) is lists.BatchedList:
+            lists.refuse(x)
         elif type(x) is fields.Field:
             self._field(x)
         elif is_batched(x) or any(policy.is_new(token, x) for token in run.tokens()):
