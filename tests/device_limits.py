@@ -26,6 +26,12 @@ NO_DEVICE = {
         lstsq[*-None] lstsq[*-gelsd] lstsq_with_fewer_rows_than_unknowns
         the_rank_threshold_follows_each_examples_own_size
     """,
+    "torch's fused kernels draw for a whole pass there": """
+        passes_and_the_grad_mode_change_no_draw[lstm]
+        passes_and_the_grad_mode_change_no_draw[*attention*]
+        passes_and_the_grad_mode_change_no_draw[encoder] *_attention_drops_what*
+    """,
+    "TorchScript draws on the CPU": "meddling_with_a_generator*TorchScript]",
     "a GPU has no integer matrix product": "matmul.py::test_dtypes[dtype0]",
     "it turns on the CPU's autocast": "the_context_is_not_decided_beforehand",
     "compiling is tested on the CPU": "*compile*",
