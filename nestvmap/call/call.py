@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
-import functools
 import itertools
 import time
-import types
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,46 +15,28 @@ from nestvmap._compat import _thread, _torch
 from nestvmap.batching import budget
 from nestvmap.batching.batch import Batch
 from nestvmap.batching.memory import policy
-from nestvmap.batching.reasons import FOR_GRADIENTS, LoopOnly
+from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.signals import Exhausted, Rerun, Shrink, Split
 from nestvmap.batching.state import THREAD, Fact
 from nestvmap.batching.streams import Streams
-from nestvmap.call import loop, outputs, writeback
+from nestvmap.call import loop, writeback
+from nestvmap.call.answers import Answers
 from nestvmap.call.groups import Group, Unlike, make_group
+from nestvmap.call.habit import habit_of
 from nestvmap.call.inputs import Mapped, find_mapped
 from nestvmap.call.passes import Finished, run_pass
 from nestvmap.call.recompute import repeatably
 from nestvmap.call.sizing import Sizer
 from nestvmap.call.watch import Watch
-from nestvmap.control.regions.learning import Known
-from nestvmap.errors import NestvmapError
-from nestvmap.interpreter.guard import Earlier, Guard
-from nestvmap.interpreter.outcome import Again, Done, Loop, Seen, after_change, outcome
+from nestvmap.interpreter.guard import Guard
+from nestvmap.interpreter.outcome import Again, Done, Loop, Outcome, Seen, after_change, outcome
 from nestvmap.interpreter.run import Run, classes
 from nestvmap.interpreter.schedule import Schedule, Task
 from nestvmap.kernels.thresholds import TALLY
 from nestvmap.nested import heap
 from nestvmap.python.numbers.survey import survey_of
-from nestvmap.python.state import swaps, trees
+from nestvmap.python.state import trees
 from nestvmap.report import Recorder
-
-SAMPLE = 8  # examples, for the first pass of a function whose last call has needed the loop
-
-
-@dataclass
-class Habit:
-    """What a function's last call has shown. It decides only about speed."""
-
-    needs_loop: bool = False
-    regions: Known = field(default_factory=Known)
-
-
-def habit_of(f: Any) -> Habit:
-    f = getattr(f, "__func__", f) if type(f) is types.MethodType else f
-    return _habit(swaps.code_of(f) if type(f) is types.FunctionType else id(f))
-
-
-_habit: Callable[[Any], Habit] = functools.lru_cache(maxsize=256)(lambda key: Habit())
 
 
 @dataclass(frozen=True)
@@ -82,17 +61,13 @@ class Call:
         self._call, self._mapped, self._options, self._recorder = call, mapped, options, recorder
         self._f, self._count = next(iter(roots.values())), mapped[0].count
         self._watch = Watch(roots, mapped, same=options.randomness == "same")
-        # A checkpoint's two runs must go the same way, whatever was called between them.
-        self._habit = habit_of(self._f) if _torch.saved_tensor_hook() is None else Habit()
+        self._habit = habit_of(self._f)
         self._learned = False  # a pass has met something that later calls will be ready for
         self._schedule = Schedule(bounded=recorder.fallback != "error")
-        self._finished: list[Finished] = []
-        self._examples = outputs.Singles(options.out_dims)  # those that ended on plain tensors
+        self._answers = Answers(self._count, options.out_dims, options.progress)
         self._turn = 0  # the earliest example that has no result
-        self._furthest = -1  # no pass has given a result for an example after this one
         self._changed = False  # an example has changed something that later ones see
         self._writes_inputs = False  # as far as the passes have shown
-        self._bar: Any = None
         self._guard: Any = None
         self._streams: Streams | None = None
         self._is_inner = THREAD.call is not None
@@ -101,21 +76,19 @@ class Call:
         return repeatably(self._run, lambda: not (self._changed or self._learned))
 
     def _run(self) -> Any:
-        restore, pending = _thread.settings(), list[Any]()
+        restore, answers, pending = _thread.settings(), self._answers, list[Any]()
         outer = THREAD.call, THREAD.run, THREAD.watch, THREAD.streams, THREAD.guard
         try:
             try:
                 THREAD.call, THREAD.run, THREAD.watch = self._f, None, self._watch
-                self._bar = _open_bar(self._count) if self._options.progress else None
                 self._work()
-                out = self._results()
-                writes = [write for finished in self._finished for write in finished.writes()]
+                out = answers.result(self._mapped, self._guard.device, self._is_inner)
                 # From here on the writes count as made, even if an interrupt comes first.
-                pending, self._guard = writeback.steps(writes, self._edits()), None
+                pending, self._guard = answers.writes() + answers.edits(self._count), None
                 writeback.commit(pending)
             except Exception:
                 self._give_up()
-                writeback.commit(writeback.steps((), self._edits()))
+                writeback.commit(answers.edits(self._turn))
                 raise
             self._end(outer)
             return out
@@ -130,17 +103,13 @@ class Call:
     def _end(self, outer: tuple[Any, ...]) -> None:
         THREAD.call, THREAD.run, THREAD.watch, THREAD.streams, THREAD.guard = outer
         self._watch.close()
-        if self._bar is not None:
-            self._bar.close()
+        self._answers.close()
 
     def _give_up(self) -> None:
         if (guard := self._guard) is not None:
             if not self._recorder.has_failed:  # what the loop has written to shared tensors stands
                 guard.shared.clear()
             guard.take_back()
-
-    def _edits(self) -> list[Any]:
-        return [edit for done in self._finished for i, edit in done.edited if i < self._turn]
 
     def _work(self) -> None:
         recorder, schedule, options = self._recorder, self._schedule, self._options
@@ -211,12 +180,8 @@ class Call:
     def _restart(self, index: int, loop_because: Rerun | None) -> None:
         """All examples from this one on start afresh. Their very inputs may have changed."""
         self._schedule.clear()
-        counts = [bisect.bisect_left(done.results.indices, index) for done in self._finished]
-        self._finished = [
-            done if count == len(done.results.indices) else done.first(count)
-            for done, count in zip(self._finished, counts)
-        ]
-        self._furthest, later = min(self._furthest, index - 1), range(index, self._count)
+        self._answers.forget_from(index)
+        later = range(index, self._count)
         if loop_because is not None:
             self._schedule.add(Task(later, None, True, loop_because))
         elif later:
@@ -257,8 +222,8 @@ class Call:
         # On plain tensors an example would draw other numbers than in a pass.
         if plain and self._sizer and self._streams and self._streams.have_drawn:
             count, plain = self._sizer.fit(task.group, task.indices, singly=False)
-        if self._sizer is not None and not self._recorder.passes and self._habit.needs_loop:
-            count = min(count, max(len(task.indices) // 16, 2), SAMPLE)
+        if self._sizer is not None and not self._recorder.passes:
+            count = min(count, self._habit.first_pass(len(task.indices)))
         if count == len(task.indices) and not plain:
             return task
         self._schedule.add(task, count)
@@ -277,14 +242,14 @@ class Call:
     def _loop(self) -> None:
         """Run examples on plain tensors, up to the turn of the next pass."""
         tasks, watch = self._schedule.next_in_loop(), self._watch
-        if self._furthest > tasks[0].indices[0] or self._schedule.has_passes:
+        if self._answers.furthest > tasks[0].indices[0] or self._schedule.has_passes:
             watch.begin_loop(self._guard)
         else:
             watch.forget()
         change = None
         with contextlib.closing(self._run_examples(tasks)) as examples:
             for i in examples:
-                if i < self._furthest and (change := watch.after_loop(any_change=True)):
+                if i < self._answers.furthest and (change := watch.after_loop(any_change=True)):
                     break
         if change is None and self._schedule.has_passes:
             change = watch.after_loop(any_change=False)
@@ -292,43 +257,17 @@ class Call:
             self._after_change(self._turn, change)
 
     def _run_examples(self, tasks: list[Task], guarded: bool = False) -> Generator[int]:
-        """Gives the number of each example that has run and that is not followed by the next.
-
-        The guard costs a few microseconds an op, and the first example has been through a mode. So
-        it serves only to repeat draws, and to name the op in an error that is expected.
-        """
-        guard, recorder, mapped = self._guard, self._recorder, self._mapped
+        """Gives the number of each example that has run and that is not followed by the next."""
+        guard, recorder, start = self._guard, self._recorder, time.perf_counter()
         events = [recorder.looped(task.cause) for task in tasks if task.cause]
         recorder.raise_failure()
-        watched: set[int] = set()  # the examples that need the guard
-        for task in tasks:
-            reason = task.cause and task.cause.reason
-            always = guard.randomness == "same" or guard.together or reason is LoopOnly.BAD_CALL
-            first = guarded or reason is LoopOnly.EXCEPTION or not recorder.passes
-            watched.update(task.indices if always else task.indices[:first])
-            if self._streams is not None and self._streams.have_drawn:
-                if reason in FOR_GRADIENTS:
-                    self._streams.keep_for(task.indices)
-                watched.update(filter(self._streams.reach, task.indices))
+        watched = {i for task in tasks for i in loop.needing_guard(task, guard, guarded)}
         order = sorted(itertools.chain.from_iterable(task.indices for task in tasks))
-        call, keep = self._call, self._examples.add
-        columns, start = [argument.examples for argument in mapped], time.perf_counter()
+        run = loop.runner(self._call, self._mapped, guard, watched, self._writes_inputs)
+        keep = self._answers.add_example
         for i, following in itertools.zip_longest(order, order[1:]):
-            self._turn, own = i, [column[i] for column in columns]
-            if i in watched:
-                out = loop.run_guarded(call, own, mapped, i, guard)
-                recorder.raise_failure()
-            else:
-                if self._writes_inputs:
-                    guard.inputs += map(Earlier.of, trees.tensors(own))
-                try:
-                    out = call(own)
-                except Exception as error:
-                    loop.explain(error, mapped, i)
-                    raise
-            keep(i, out)
-            if self._bar is not None:
-                self._show_progress()
+            self._turn = i
+            keep(i, run(i))
             if following != i + 1:
                 yield i
         for event in events:
@@ -342,7 +281,7 @@ class Call:
         watch, guard, self._turn = self._watch, self._guard, task.indices[0]
         self._recorder.passes += 1
         guard.rewind()
-        watch.begin(guard, in_turn=self._furthest < task.indices[0])
+        watch.begin(guard, in_turn=self._answers.furthest < task.indices[0])
         written, streams = len(guard.inputs), self._streams
         if streams is not None:
             streams.begin(task.indices[0], *watch.generators())
@@ -357,44 +296,48 @@ class Call:
             return watch.take_back()
         if guard.normalised and not self._is_whole(run, task, change):
             return guard.take_back(written)
-        meddled = streams is not None and streams.meddled
-        if not meddled and watch.regions.learn(
+        meddled, regions = streams is not None and streams.meddled, watch.regions
+        learnt = not meddled and regions.learn(
             run, len(task.indices), self._schedule.groups, watch.objects
-        ):
-            self._habit.needs_loop = False
-            if run.doomed or watch.can_take_back():
-                watch.take_back(run)
-                return self._schedule.add(task)
-        match outcome(Seen(run.spoiled, Fact.TAINTED in run.seen, change, self._changed, meddled)):
+        )
+        self._habit.needs_loop &= not learnt
+        if learnt and (run.doomed or watch.can_take_back()):
+            watch.take_back(run)
+            return self._schedule.add(task)
+        seen = Seen(run.spoiled, Fact.TAINTED in run.seen, change, self._changed, meddled)
+        self._act(outcome(seen), task, run, finished, change)
+
+    def _act(
+        self, result: Outcome, task: Task, run: Run, finished: Finished | None, change: str | None
+    ) -> None:
+        if type(result) is not Done:
+            self._watch.take_back(run)
+        match result:
             case Done(first_only):
                 assert finished is not None
-                self._keep(run, finished)
+                if run.cause is not None and run.cause.reason is not LoopOnly.CHANGE:
+                    self._recorder.looped(run.cause)
+                self._answers.add_pass(run, finished)
                 if first_only:
                     assert change is not None
                     return self._after_change(task.indices[0], change)
             case Again(first_alone=False):
-                watch.take_back(run)
                 self._schedule.add(Task(run.indices, task.group, reached=run.ops))
             case Again(first_alone=True):
                 assert change is not None
-                watch.take_back(run)
                 self._run_first(Task(task.indices), guarded=finished is None)
                 return self._after_change(task.indices[0], change)
             case Loop(Exhausted(), to_the_end=False):
-                watch.take_back(run)
                 assert self._sizer is not None
                 self._sizer.halve(task.group, run.indices)
                 self._recorder.postponed("they ran out of memory together", run.spoiled.line)  # type: ignore[union-attr]
                 return self._schedule.add(replace(task, plain=len(task.indices) == 1))
-            case Loop(Rerun(reason=LoopOnly.OWN_LIST), False) if group.lists:
-                watch.take_back(run)
+            case Loop(Rerun(reason=LoopOnly.OWN_LIST), False) if task.group.lists:
                 self._add_groups(list(run.indices), lists=False)
                 return self._schedule.review(task, run)
             case Loop(reason, to_the_end=False):
-                watch.take_back(run)
                 self._schedule.add(Task(run.indices, task.group, True, reason))
             case Loop(reason, to_the_end=True):
-                watch.take_back(run)
                 return self._restart(task.indices[0], reason)
         self._schedule.review(task, run)
         if self._recorder.passes == 1:
@@ -430,17 +373,6 @@ class Call:
                 if isinstance(dropped.signal, Shrink):
                     sizer.learn(task.group, [*dropped.kept, *dropped.parts[0]], dropped.signal)
 
-    def _keep(self, run: Run, finished: Finished) -> None:
-        if run.cause is not None and run.cause.reason is not LoopOnly.CHANGE:
-            self._recorder.looped(run.cause)
-            self._examples.add(run.indices[0], finished.results)
-            writeback.commit(writeback.steps((), [edit for _, edit in finished.edited]))
-        else:
-            self._finished.append(finished)
-            self._furthest = max(self._furthest, finished.results.indices[-1])
-        if self._bar is not None:
-            self._show_progress()
-
     def _is_whole(self, run: Run, task: Task, change: str | None) -> bool:
         """Whether a pass with a BatchNorm over the batch stands. If not, it fails or repeats."""
         signals = run.spoiled, run.cause, *[dropped.signal for dropped in run.dropped]
@@ -458,27 +390,6 @@ class Call:
         else:
             return True
         return False
-
-    def _show_progress(self) -> None:
-        done = sum(len(finished.results.indices) for finished in self._finished)
-        self._bar.update(done + len(self._examples.indices) - self._bar.n)
-
-    def _results(self) -> Any:
-        parts = [finished.results for finished in self._finished]
-        if self._examples.indices:
-            parts.append(self._examples.stack(self._guard.device, packed=not parts))
-        merged = outputs.merge(parts)
-        if self._examples.indices:
-            outputs.infer_ragged_results(merged, self._mapped)
-        return outputs.finish(merged, self._mapped, self._is_inner)
-
-
-def _open_bar(total: int) -> Any:
-    try:
-        from tqdm.auto import tqdm  # type: ignore[import-untyped]
-    except ImportError as error:
-        raise NestvmapError("vmap: progress=True needs tqdm: pip install tqdm") from error
-    return tqdm(total=total, unit="example")
 
 
 def call_within(f: Callable[..., Any], *batches: Any) -> Any:

@@ -15,11 +15,13 @@ from typing import Any
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching.reasons import FOR_GRADIENTS, LoopOnly
 from nestvmap.batching.registry import name_of
 from nestvmap.batching.state import THREAD
 from nestvmap.call.inputs import Mapped, advice
 from nestvmap.errors import RaggedIndexError, RaggedShapeError, RaggedValueError
-from nestvmap.interpreter.guard import Guard
+from nestvmap.interpreter.guard import Earlier, Guard
+from nestvmap.interpreter.schedule import Task
 from nestvmap.python.state import trees
 
 _ABOUT_SHAPES = re.compile(r"size|shape|dimension|broadcast|numel|length", re.IGNORECASE)
@@ -30,25 +32,49 @@ _SHAPE_ERRORS = {
 }
 
 
-def run_guarded(
+def needing_guard(task: Task, guard: Guard, first: bool) -> Iterator[int]:
+    """The guard costs a few microseconds an op, and the first example has been through a mode. So
+    it serves only to repeat draws, and to name the op in an error that is expected.
+    """
+    reason, streams = task.cause and task.cause.reason, THREAD.streams
+    always = guard.randomness == "same" or guard.together or reason is LoopOnly.BAD_CALL
+    first = first or reason is LoopOnly.EXCEPTION or not guard.recorder.passes
+    yield from task.indices if always else task.indices[:first]
+    if streams is not None and streams.have_drawn:
+        if reason in FOR_GRADIENTS:
+            streams.keep_for(task.indices)
+        yield from filter(streams.reach, task.indices)
+
+
+def runner(
     call: Callable[[list[Any]], Any],
-    own: list[Any],
     mapped: Sequence[Mapped],
-    i: int,
     guard: Guard,
-) -> Any:
-    """`call` on example `i`, under the guard."""
-    guard.begin(i, trees.tensors(own))
-    guard.rewind()
-    if THREAD.streams is not None:
-        THREAD.streams.position = 0
-    try:
-        with guard:
-            return call(own)
-    except Exception as error:
-        guard.recorder.raise_failure()
-        explain(error, mapped, i, guard)
-        raise
+    watched: set[int],
+    keeps_inputs: bool,
+) -> Callable[[int], Any]:
+    """What runs one example. With `keeps_inputs`, its writes to those can be taken back."""
+    columns = [argument.examples for argument in mapped]
+
+    def run(i: int) -> Any:
+        own = [column[i] for column in columns]
+        try:
+            if i not in watched:
+                if keeps_inputs:
+                    guard.inputs += map(Earlier.of, trees.tensors(own))
+                return call(own)
+            guard.begin(i, trees.tensors(own))
+            guard.rewind()
+            if THREAD.streams is not None:
+                THREAD.streams.position = 0
+            with guard:
+                return call(own)
+        except Exception as error:
+            guard.recorder.raise_failure()
+            explain(error, mapped, i, guard if i in watched else None)
+            raise
+
+    return run
 
 
 def _seen_by(guard: Guard, error: Exception) -> str | None:

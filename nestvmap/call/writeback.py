@@ -20,7 +20,6 @@ from nestvmap.call.groups import Column
 from nestvmap.call.inputs import Mapped
 from nestvmap.nested import Jagged
 from nestvmap.python.state import objects, trees
-from nestvmap.python.state.edits import Edit
 
 
 @dataclass
@@ -33,10 +32,10 @@ class Write:
         return any(policy.autograd_may_refuse(t, len(self.targets) > 1) for t in self.targets)
 
 
-def steps(writes: Sequence[Write], edits: Sequence[Edit]) -> list[Callable[[], None]]:
+def steps(writes: Sequence[Write]) -> list[Callable[[], None]]:
     """Each may be made twice."""
     pairs = [(t, write.rows, x) for write in writes for t, x in zip(write.targets, write.values)]
-    return [*(partial(operator.setitem, *pair) for pair in pairs), *(edit.make for edit in edits)]
+    return [partial(operator.setitem, *pair) for pair in pairs]
 
 
 def commit(pending: list[Callable[[], None]]) -> None:

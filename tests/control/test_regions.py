@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nestvmap
 from nestvmap import each, explain, vmap
-from nestvmap.call import call
+from nestvmap.call import habit
 from nestvmap.control.regions import learning
 from nestvmap.python.state import swaps
 
@@ -27,7 +27,7 @@ QUIET = {"fallback": "allow", "split": "allow"}
 
 @pytest.fixture(autouse=True)
 def _no_habits():
-    call._habit.cache_clear()
+    habit._habit.cache_clear()
 
 
 def rows(*lengths):
