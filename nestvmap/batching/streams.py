@@ -194,6 +194,18 @@ def lent(generator: torch.Generator) -> Iterator[None]:
             generator.set_state(state)
 
 
+@contextlib.contextmanager
+def rejoining() -> Iterator[None]:
+    """Draws in the block are as without it. However many it makes, those after it are the same."""
+    streams = THREAD.streams
+    draws, steps = divmod(streams.position, _STEPS) if streams is not None else (0, 0)
+    try:
+        yield
+    finally:
+        if streams is not None:
+            streams.position = scramble(scramble(draws) - steps - 1) * _STEPS
+
+
 def one_step(control: Function) -> Function:
     """For control flow. Draws in it have positions of their own, and shift none after it."""
 

@@ -131,7 +131,7 @@ class Call:
         # A checkpoint would recompute in other passes, with other draws.
         self._guard.retries = not unlimited and not _torch.may_be_recomputed()
         if self._guard.retries and recorder.fallback != "error":
-            self._watch.regions.begin(self._habit.regions, self._watch.objects)
+            self._watch.regions.begin(self._habit.regions, self._watch.snapshot)
         if not _torch.ORDINARY.issuperset(map(type, samples)):
             self._restart(0, Rerun(LoopOnly.SUBCLASS, "vmap"))
         elif too_large := self._watch.snapshot.route.too_large:

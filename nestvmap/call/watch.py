@@ -59,6 +59,7 @@ class Watch:
             self.snapshot.added.clear()
             self.snapshot.retake()
         self._guard, self._in_turn, self._stale = guard, in_turn, True
+        self._overlooks = False
         self._inputs, self._name = len(guard.inputs), ""
         self.outside = Outside(self.snapshot)
         # Another thread's draws from torch's generator are common, and would look the same.
@@ -160,6 +161,14 @@ class Watch:
             changes, self._name = [c for c in changes if self._overlaps.is_input(c.holder)], ""
         return self._first_name(changes)
 
+    def libraries(self) -> frozenset[str]:
+        """The large packages, which a region need not watch. If the pass then turns out to have
+        changed something, the region may have done so for each example.
+        """
+        found = frozenset(self.snapshot.route.large_packages)
+        self._overlooks |= bool(found)
+        return found
+
     def has_only_drawn(self) -> bool:
         """Whether the last look has found only draws from Python's and NumPy's generators."""
         changes = leftovers.visible(self._changes)
@@ -176,6 +185,8 @@ class Watch:
             self._name = self._name or "torch's generator, out of vmap's sight"
         if not (changes or self._name):
             return None
+        if changes and self._overlooks:
+            run.spoil(Rerun(LoopOnly.CHANGE, changes[0].label))
         in_turn = self._in_turn and indices[-1] - indices[0] < len(indices)
         records = not (run.plain or self._name) and leftovers.are_records(
             changes, run.ledger.shared

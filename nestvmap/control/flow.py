@@ -151,6 +151,29 @@ def scan(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool = Fa
     return carry, stacked
 
 
+def in_groups(
+    run: Run, fn: Any, args: Any, kwargs: dict[str, Any], shallow: frozenset[str]
+) -> tuple[Any, int] | None:
+    """Call `fn` in inner passes, so that its splits repeat nothing that came before it.
+
+    Returns its result and the number of passes, or None if it has to be called as it is.
+    """
+    if _torch.saved_tensor_hook() is not run.context.hook or not run.apply(Run.may_branch):
+        return None
+    before = carried.snapshot(given := (args, kwargs))
+
+    def body(inner: Inner, parts: list[Part]) -> None:
+        carried.restore(before)
+        _finish(inner, parts, (fn(*args, **kwargs), given), None)
+
+    holders = [node.holder for node in carried.nodes(before, set())]
+    around = Around({"the function": fn, "its arguments": given}, holders, shallow)
+    if (parts := run_inside(run, as_tensor(range(run.count)), body, around)) is None:
+        carried.restore(before)
+        return None
+    return _merged(run, parts)[0], len(parts)
+
+
 class _Scan:
     """The examples are sorted from long to short, so those that are left are always the first."""
 

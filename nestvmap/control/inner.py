@@ -43,8 +43,13 @@ Part = TypeVar("Part")
 class Around:
     """What a body can reach. It runs once for many examples, so it may change only its carry."""
 
-    def __init__(self, functions: dict[str, Any], carried: Sequence[Any] = ()) -> None:
-        self.snapshot = Snapshot(functions)
+    def __init__(
+        self,
+        functions: dict[str, Any],
+        carried: Sequence[Any] = (),
+        shallow: frozenset[str] = frozenset(),
+    ) -> None:
+        self.snapshot = Snapshot(functions, shallow=shallow)
         tables = [vars(x) for x in carried if type(x).__dictoffset__]
         self._carried = {id(x): x for x in (*carried, *tables)}
 

@@ -28,6 +28,7 @@ QUIET = {"fallback": "allow", "split": "allow"}
 @pytest.fixture(autouse=True)
 def _no_habits():
     habit._habit.cache_clear()
+    torch.manual_seed(0)
 
 
 def rows(*lengths):
@@ -334,8 +335,26 @@ class TestFound:
                     x = layer(x)
             return x
 
-        xs = rows(*range(1, 17))
+        xs = rows(*range(1, 33))
         assert regions_of(lambda x: encoder(stem(x)), xs, randomness="different") == ["encoder"]
+
+    def test_a_random_branch_stays_batched_and_repeats_nothing(self):
+        stem, layer = nn.Sequential(*[nn.Linear(3, 3) for _ in range(16)]), nn.Linear(3, 3)
+
+        def block(x):
+            skip = torch.rand(()) < 0.5
+            return (x, skip) if skip else (layer(x), skip)
+
+        xs, f = rows(*range(20)), lambda x: block(stem(x))
+        explain(f, randomness="different")(xs)
+        report = explain(f, randomness="different")(xs)
+        assert (report.passes, report.fallbacks) == (1, [])
+        ys, skips = report.result
+        want = [stem(x) if skip else layer(stem(x)) for x, skip in zip(xs, skips)]
+        assert_close(list(ys), want)
+        weights = [stem[0].weight, layer.weight]
+        got, want = (torch.autograd.grad(torch.cat(list(y)).sum(), weights) for y in (ys, want))
+        assert_close(got, want)
 
     def test_a_few_large_groups_stay_batched(self):
         report = explain(lambda x: discounted(x))(batch((2, 3) * 20, 3))

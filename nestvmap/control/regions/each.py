@@ -132,8 +132,7 @@ class Region:
         run.check_context(True)
         with _torch.no_torch_function():
             roots = {"the function": self._fn, "its arguments": self._call}
-            libraries = frozenset(run.guard.watch.snapshot.route.large_packages)
-            snapshot = Snapshot(roots, shallow=libraries)
+            snapshot = Snapshot(roots, shallow=run.guard.watch.libraries())
             places = Places(run, snapshot)
             if large := next((s.route.too_large for s in (snapshot, *snapshot.added)), None):
                 raise Unfit(large, LoopOnly.TOO_LARGE)
@@ -142,7 +141,6 @@ class Region:
             lookout = Lookout(run, snapshot, places)
         try:
             rows = self._examples(snapshot, places, lookout)
-            lookout.check_libraries()
             with _torch.no_torch_function():
                 written = [copies for copies in places.copies if copies.written()]
                 lookout.check_tensors(written)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from operator import eq
 from types import FunctionType
 from typing import Any
 
@@ -14,7 +13,6 @@ from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, name_of
-from nestvmap.batching.signals import Rerun
 from nestvmap.batching.tensor import is_batched, operands
 from nestvmap.batching.traits import AUTOGRAD_STATE, READS_STRIDES, TRAITS, traits_of
 from nestvmap.control.regions import dice
@@ -22,7 +20,7 @@ from nestvmap.control.regions.places import Copies, Places, Unfit
 from nestvmap.interpreter.guard import Earlier
 from nestvmap.interpreter.run import ACCUMULATES
 from nestvmap.python.state import leftovers, mentions, readers
-from nestvmap.python.state.snapshot import Change, Snapshot
+from nestvmap.python.state.snapshot import Snapshot
 
 # Copying this many bytes of shared tensors costs less than watching the ops of one example.
 CHEAP_COPY = 1 << 17
@@ -68,25 +66,10 @@ class Lookout(TorchFunctionMode):
         fixed = [] if run.randomness == "different" else dice.in_torch(snapshot, run.device)
         self._states = [(generator, generator.get_state()) for generator in fixed]
         self._unfit: Unfit | None = None
-        # The region's snapshot is compared after each example, and leaves these to the call's.
-        self._far = self._far_changes() if snapshot.route.large_packages else None
         given = [*shared, *(each.own[0] for each in places.copies)]
         idle = not (self.always or any(t.requires_grad for t in given)) and _is_plain(snapshot)
         # Small ops are a quarter faster without it. Writes are told by their values.
         self.autograd = _autograd.bypassed if idle else contextlib.nullcontext
-
-    def _far_changes(self) -> list[Change]:
-        return leftovers.visible(self._run.guard.watch.snapshot.changes(), history=False)
-
-    def check_libraries(self) -> None:
-        """Only the call can take these changes back."""
-        before = {(id(c.holder), c.name): c for c in self._far or ()}
-        for change in self._far_changes() if self._far is not None else ():
-            old = before.get((id(change.holder), change.name))
-            same = eq if change.stamp else leftovers.equal
-            if old is None or not same(old.new, change.new):
-                self._run.spoil(Rerun(LoopOnly.REGION, f"a step changes {change.label}"))
-                raise Unfit(f"changes {change.label}")
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = args, kwargs or {}

@@ -138,6 +138,11 @@ class One(Reader):
         return []
 
 
+class _Code(One):
+    def __call__(self, holders: Sequence[Any], names: Sequence[str]) -> tuple[list[int], list[Any]]:
+        return [], swaps.codes_of(holders)
+
+
 def refill(x: Any, items: Iterable[Any]) -> None:
     """Give a built-in container these items, which for a dict are each key and then its value."""
     base: Any = next(base for base in _CONTAINERS if issubclass(type(x), base))
@@ -246,7 +251,7 @@ def _gradient(t: Tensor) -> Sequence[Any]:
 
 
 LOOK_UP, TABLE = One(dict.get), One(object.__getattribute__, "__dict__")
-CODE, GLOBALS = One(swaps.code_of, "__code__"), One(getattr, "__globals__")
+CODE, GLOBALS = _Code(lambda f, _: swaps.code_of(f), "__code__"), One(getattr, "__globals__")
 CLOSURE = Reader(_closure)
 REFERENTS = Reader(gc.get_referents)
 ORDER = Reader(_order, _set_order)

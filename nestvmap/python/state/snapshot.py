@@ -61,7 +61,11 @@ class Snapshot:
         with _torch.no_torch_function():
             self.route, self._found = _follow(self._roots, self._names, self._shallow)
             self._stamps = self._take_stamps()
-            self._shown = gc.get_referents(*self.route.pick_shown(self._found))
+        self.note_swaps()
+
+    def note_swaps(self) -> None:
+        """Call if only some functions' code has been swapped, or each comparison is slow."""
+        self._shown = gc.get_referents(*self.route.pick_shown(self._found))
 
     def _take_stamps(self) -> list[list[Any]]:
         found = self._found

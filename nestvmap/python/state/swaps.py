@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
+import operator
 import threading
 import types
 from collections.abc import Callable, Iterable
@@ -28,10 +30,18 @@ def original(code: CodeType) -> CodeType:
     return _ORIGINALS[id(code)][1] if id(code) in _ORIGINALS else code
 
 
-def code_of(f: Any, name: str = "") -> CodeType:
+def code_of(f: Any) -> CodeType:
     """The function's own code, even while some call has swapped it."""
     code = f.__code__
     return _ORIGINALS[id(code)][1] if id(code) in _ORIGINALS else code
+
+
+def codes_of(functions: Iterable[Any]) -> list[CodeType]:
+    codes = list(map(operator.attrgetter("__code__"), functions))
+    found = map(_ORIGINALS.__contains__, map(id, codes)) if _ORIGINALS else ()
+    for place in list(itertools.compress(itertools.count(), found)):
+        codes[place] = original(codes[place])
+    return codes
 
 
 def can_divert(code: CodeType) -> bool:
