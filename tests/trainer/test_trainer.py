@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
-from nestvmap import NestvmapError
+from nestvmap import NestvmapError, explain
 from nestvmap.trainer import Trainer
 
 SIZES = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8}
@@ -187,6 +187,12 @@ OWN_LOSSES = {
 @pytest.mark.parametrize(("build", "make", "more"), OWN_LOSSES.values(), ids=OWN_LOSSES)
 def test_the_models_own_loss_is_that_of_the_padded_batch(tmp_path, build, make, more):
     same_as_padded(tmp_path, build(), make(), **more)
+
+
+def test_a_peft_model_takes_one_pass():
+    model, ids = LORA(), [torch.randint(9, (n,)) for n in LENGTHS]
+    report = explain(lambda x: model(x[None], use_cache=False).logits, randomness="different")(ids)
+    assert report.passes == 1 and {event.kind for event in report.events} <= {"rule", "torch"}
 
 
 def test_a_loss_function_for_a_decoder(tmp_path):
