@@ -336,7 +336,7 @@ def checkpoint_around() -> tuple[Any, Any, Any] | None:
     hooks: Any = _top_hooks(False)
     pack, unpack = hooks or (None, None)
     if is_checkpoint_hook(pack):
-        return pack, unpack, inspect.getclosurevars(pack).nonlocals["frame"]
+        return pack, unpack, inspect.getclosurevars(hooks[0]).nonlocals["frame"]
     recomputing = getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
     return (pack, unpack, None) if recomputing else None
 
