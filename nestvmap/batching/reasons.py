@@ -231,6 +231,10 @@ class LoopOnly(Reason):
         "an inner vmap changes its items, or a tensor of the outer function",
         "Return the new value instead.",
     )
+    INNER_CHANGE = (
+        "it changes something within {}, or may do what cannot be taken back",
+        "Return the new value instead. Fill a cache before the call.",
+    )
     INNER_DRAW = (
         'an inner vmap draws random numbers, with randomness="same" at one level',
         'Pass randomness="different" to both, or draw outside the inner vmap.',

@@ -206,7 +206,7 @@ def _as_tensor(value: Any, device: torch.device) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value, device=device)
 
 
-def _are_batches(x: Any) -> bool:
+def are_batches(x: Any) -> bool:
     return type(x) is Objects and any(type(item) in _BATCHES for item in x.items)
 
 
@@ -287,9 +287,9 @@ def _stack(examples: Sequence[Results], device: torch.device, packed: bool) -> R
         if kinds == {Objects}:
             whole = Objects([x.items[0] for x in values], values[0].static)
         elif kinds != {Tensor} and (
-            any(map(_is_subclass, values)) or any(map(_are_batches, values))
+            any(map(_is_subclass, values)) or any(map(are_batches, values))
         ):
-            items = [x.items[0] if _are_batches(x) else _as_tensor(x, device) for x in values]
+            items = [x.items[0] if are_batches(x) else _as_tensor(x, device) for x in values]
             whole = Objects(items, False)
         else:
             if kinds != {Tensor}:
@@ -461,7 +461,7 @@ def placed(leaf: Leaf, nested: Sequence[Mapped], inner: bool) -> Any:
         equal = type(first) in (*trees.ATOMS, torch.device)
         if value.static and all(x is first or (equal and x == first) for x in items):
             return first
-        if not torch.compiler.is_dynamo_compiling() and _are_batches(value):
+        if not torch.compiler.is_dynamo_compiling() and are_batches(value):
             return (Batches if inner else _as_lists)(_of_one_kind(items))
         if not isinstance(first, _NUMERIC):
             return items

@@ -53,7 +53,7 @@ class DenseVmap:
             owners = self.n.partition.owners(run.host)
         parts = run_inside(run, owners, self._body, around, budget, maps=True)
         if parts is None:
-            run.leave_batch(Rerun(LoopOnly.CHANGE, "something within a dense vmap"))
+            run.leave_batch(Rerun(LoopOnly.INNER_CHANGE, "a dense vmap"))
         leaves = None if parts is None else run.apply(self._stack, parts)
         if leaves is None:
             return NotImplemented

@@ -108,7 +108,7 @@ class InnerMap:
         options = run.budget, True, self.schedule, Level
         parts = run_inside(run, self.owners, self._body, self.around, *options)
         if parts is None:
-            run.leave_batch(Rerun(LoopOnly.CHANGE, "something within an inner vmap"))
+            run.leave_batch(Rerun(LoopOnly.INNER_CHANGE, "an inner vmap"))
             return NotImplemented
         if self.drew and THREAD.streams is not None:  # which a call in the loop would not repeat
             THREAD.streams.advance(run.device, None, pooled=True)

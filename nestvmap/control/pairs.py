@@ -54,6 +54,10 @@ class Level(Inner):
         super().__init__(*args)
         self._pending: list[weakref.ref[BatchedNested]] = []
 
+    def close(self) -> None:
+        super().close()
+        self.lifted = {}  # each refers to this pass
+
     def pick(self, source: Tensor | Jagged, index: Any) -> BatchedNested:
         """A tensor for which example `i` has `source[index[i]]`."""
         x = picks.picked(source, index if is_batched(index) else make_size(self, index))

@@ -64,6 +64,8 @@ def assert_same_as_loop(
 
     constants: set[str] = set()  # results that are no tensors, which are not compared
 
+    inner: set[str] = set()  # the results that are an inner vmap's ragged batch
+
     def run_loop() -> tuple[Columns, list[Any]]:
         # Views of one buffer would share a version, so that a write spoils another's backward.
         batches, rows = [_indexable(value) for value in leaves], []
@@ -72,6 +74,10 @@ def assert_same_as_loop(
             example = build([copy[i] for copy in copies])
             with _noting(f"The plain loop raised this, for example {i}.", gradients):
                 rows.append(outputs.flatten(f(*example), 0, (i,)))
+        found = [x for row in rows for x in row.leaves]
+        inner.update(x.name for x in found if outputs.are_batches(x.value))
+        for x in (x for x in found if x.name in inner):
+            x.value = _flat(x.value.items[0] if outputs.are_batches(x.value) else x.value)
         constants.update(x.name for x in rows[0].leaves if type(x.value) is outputs.Objects)
         return {
             name: [torch.as_tensor(x.value) for row in rows for x in row.leaves if x.name == name]
@@ -82,7 +88,7 @@ def assert_same_as_loop(
         copies = [_map(torch.clone, value) for value in leaves]
         given = [copy.movedim(0, m.dim) if m.dim else copy for copy, m in zip(copies, mapped)]
         with _noting("vmap raised this, and the plain loop did not.", gradients):
-            found = _batches(batched(*build(given)), "result", ())
+            found = _batches(batched(*build(given)), "result", (), inner)
         return {name: _examples(batch) for name, batch in found.items()}, copies
 
     (expected, for_loop), (actual, for_vmap) = run_loop(), run_batched()
@@ -129,8 +135,14 @@ def _examples(batch: Any) -> Sequence[Any]:
     return Mapped(from_nested(batch) if jagged else batch, "").examples
 
 
-def _batches(x: Any, name: str, around: tuple[int, ...]) -> dict[str, Any]:
+def _flat(batch: Tensor | Jagged) -> Tensor:
+    return torch.cat([x.flatten() for x in batch])
+
+
+def _batches(x: Any, name: str, around: tuple[int, ...], inner: set[str]) -> dict[str, Any]:
     """The batches in a result, by the names that `outputs.flatten` gives them."""
+    if name in inner:
+        return {name: list(map(_flat, x))}
     if isinstance(x, (Tensor, Jagged)):
         return {name: x}
     node = trees.open_node(x)
@@ -139,7 +151,7 @@ def _batches(x: Any, name: str, around: tuple[int, ...]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if node is not None:
         for key, child in zip(node.keys, node.children):
-            found |= _batches(child, node.name(name, key), (*around, id(x)))
+            found |= _batches(child, node.name(name, key), (*around, id(x)), inner)
     return found
 
 

@@ -213,6 +213,13 @@ def test_ragged_results_are_a_list_of_batches_that_can_be_mapped(chunk_size):
     assert_close(list(got), [looped(attend)(map(centre, doc)) for doc in docs])
 
 
+def test_assert_matches_loop_compares_ragged_inner_results():
+    nestvmap.testing.assert_matches_loop(vmap(centre), documents(), **STRICT)
+    f = lambda doc: vmap(lambda x: x + torch.rand(()), randomness="different")(doc)
+    with pytest.raises(AssertionError, match="differs from the loop"):
+        nestvmap.testing.assert_matches_loop(f, documents()[::2], randomness="different")
+
+
 def test_results_of_any_kind():
     inner = vmap(lambda d: {"n": len(d), "y": d.sum(0), "none": None, "w": W}, 0, DIMS)
     out = vmap(lambda doc: {**inner(doc), "w": None}, **STRICT)(docs := documents())
@@ -263,6 +270,20 @@ def test_writes_and_changes_happen_once(plain):
     assert_close((list(got), docs), (list(map(f, queries, want)), want))
     vmap(vmap(lambda item: seen.append(len(item["x"]))), **LENIENT)(docs)
     assert seen == [item["n"] for doc in want for item in doc]
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_an_inner_function_that_fills_a_cache(dense):
+    cache, batch = {}, rows(2, 3, 1) if dense else documents()
+
+    def scaled(x):
+        if "scale" not in cache:
+            cache["scale"] = torch.tensor(2.0)
+        return (x * cache["scale"]).sum()
+
+    for options in (LENIENT, STRICT):
+        got = vmap(lambda doc: vmap(scaled)(doc), **options)(batch)
+        assert_close(list(got), list(map(looped(scaled), batch)))
 
 
 def test_a_write_to_an_outer_tensor():
