@@ -31,4 +31,4 @@ jobs:
           cache: pip
       - run: scripts/run -m pytest -n 2 --device=sim tests/batching/rules
       - run: scripts/run -m pytest -n 2 --device=sim-mps --every=8 tests/batching/rules
-      - run: scripts/run benchmarks/gpu.py --tiny
+      - run: scripts/run benchmarks/gpu.py --tiny checks bert llama
