@@ -163,6 +163,20 @@ class TestEach:
 
         same_as_loop(program)
 
+    def test_a_write_to_a_cached_result(self):
+        def program():
+            table = functools.cache(lambda n: torch.arange(float(n)))
+            return lambda x: each(table)(len(x)).add_(1).sum(), ()
+
+        same_as_loop(program)
+
+    def test_autograd_of_its_own(self):
+        def slope(y):
+            z = y.detach().requires_grad_()
+            return torch.autograd.grad(z.sin().sum(), z)[0]
+
+        check(lambda x: each(slope)(x) * x, rows())
+
     def test_the_same_memory_twice(self):
         def step(a, b):
             a += 1
@@ -355,6 +369,14 @@ class TestFound:
         weights = [stem[0].weight, layer.weight]
         got, want = (torch.autograd.grad(torch.cat(list(y)).sum(), weights) for y in (ys, want))
         assert_close(got, want)
+
+    def test_a_helper_that_is_called_often_makes_its_caller_the_region(self):
+        value = lambda y: float(y.detach().numpy().sum())
+
+        def total(x):
+            return sum([value(x + i) for i in range(12)])
+
+        assert regions_of(lambda x: x * total(x), rows()) == ["total"]
 
     def test_a_few_large_groups_stay_batched(self):
         report = explain(lambda x: discounted(x))(batch((2, 3) * 20, 3))

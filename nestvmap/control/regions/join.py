@@ -113,7 +113,7 @@ class Joiner:
     def entangle(self) -> None:
         """Record what each new tensor may share its memory with. Call after the writes."""
         run, shared = self._run, Storages()
-        for t in self._places.shared:
+        for t in (*self._places.shared, *self._places.cached()):
             shared.add(t)
         given = [(each.held, list(map(_span, each.own))) for each in self._places.copies]
         for joined, column in self._made:

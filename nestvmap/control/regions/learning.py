@@ -35,6 +35,8 @@ from nestvmap.report import Line
 
 MOST_TRIES = 4  # how many passes a call may spend on finding regions
 MANY_BRANCHES = 3  # a line that splits a pass so often will split its groups again
+FREE_CALLS = 8  # of one region in a pass. More must be paid for by the batched ops between them.
+CALL_COST = 16  # ops: about what it takes to run a region for one example
 MUCH_WORK = 16  # ops, which cost more to repeat than an inner pass does
 # What a function on plain tensors can do, and a batch cannot.
 _CONFINED = frozenset(
@@ -123,6 +125,10 @@ class Regions:
     def on_each(self, code: CodeType, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         known = self._known
         if (run := running()) is None or not self._on or (cause := known.chosen.get(code)) is None:
+            return alone(fn, args, kwargs)
+        calls = run.cache["calls", code] = run.cache.get(("calls", code), 0) + 1
+        if calls > FREE_CALLS and run.ops < calls * CALL_COST:  # its caller is the better region
+            self._give_up(code)
             return alone(fn, args, kwargs)
         region, start = Region(run, fn, args, kwargs, asked=False), time.perf_counter()
         try:

@@ -46,7 +46,11 @@ class Lookout(TorchFunctionMode):
         self._aliases = Storages()  # and of those that may therefore have other views
         for t in (t for each in places.copies if not each.has_strides for t in each.own):
             self._strides.add(t)
-        shared = [*places.shared, *(t for each in snapshot.added for t in _tensors(each))]
+        shared = [
+            *places.shared,
+            *places.cached(),
+            *(t for each in snapshot.added for t in _tensors(each)),
+        ]
         self._shared, self._trained = Storages(), any(t.requires_grad for t in shared)
         for t in shared:
             self._shared.add(t)
@@ -99,7 +103,7 @@ class Lookout(TorchFunctionMode):
         if traits.higher_order:
             return Unfit(f"calls {name_of(op)}")
         asks = traits.autograd or op in AUTOGRAD_STATE
-        if asks and _autograd.nodes_behind(found, 0, self._first_node):
+        if asks and _autograd.nodes_behind([t.grad_fn for t in found], 0, self._first_node):
             return Unfit(name_of(op), LoopOnly.AUTOGRAD_GRAPH)
         if op in ACCUMULATES and self._trained:
             return Unfit(name_of(op), LoopOnly.AUTOGRAD_GRAPH)

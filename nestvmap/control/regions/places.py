@@ -7,6 +7,7 @@ holds afterwards is a result like any other.
 from __future__ import annotations
 
 import functools
+import gc
 import types
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
@@ -20,7 +21,7 @@ from nestvmap.batching import lists
 from nestvmap.batching.memory import policy
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.size import NUMBERS
-from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
+from nestvmap.batching.tensor import BatchedNested, is_batched, operands, to_batch
 from nestvmap.python.numbers import items
 from nestvmap.python.state import fields, readers
 from nestvmap.python.state.readers import Reader
@@ -50,6 +51,7 @@ def _set_partial(f: Any, held: Sequence[Any]) -> None:
 
 
 _DEFAULTS = Reader(lambda f: (f.__defaults__,), _set_defaults)
+_CACHE = type(functools.cache(id))
 _BOUND = Reader(lambda f: (f.args,), _set_partial)
 
 
@@ -156,6 +158,11 @@ class Places:
         column = self._columns[id(field)] = [field.values[run.indices[i]] for i in places]
         if not readers.ATOMS.issuperset(map(type, column)):
             self._snapshot.watch(field.name, column)
+
+    def cached(self) -> list[Tensor]:
+        """The tensors in the `lru_cache`s that the region can reach, which no snapshot lists."""
+        caches = self._snapshot.of_classes(lambda kind: kind is _CACHE)
+        return [x for x in operands(gc.get_referents(*caches), []) if type(x) is Tensor]
 
     def contents(self) -> list[list[Any]]:
         return [list(reader.read(holder)) for reader, holder in self._holders]
