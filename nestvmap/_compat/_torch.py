@@ -70,8 +70,6 @@ if why_lost(Feature.TORCH_RULES):  # never open a level that cannot be closed
         raise NotImplementedError(why_lost(Feature.TORCH_RULES))
 
 
-# A result that shares memory with its operand, but is no view to autograd.
-unsafe_view = torch.ops.aten._unsafe_view.default
 assert_async = private("torch._assert_async", Feature.COMPILE)
 check = private("torch._check", Feature.COMPILE, _nothing)
 FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", Feature.COMPILE)

@@ -196,7 +196,9 @@ class _Uses:
             packed = packed.detach().requires_grad_()
             self.leaves.append(packed)
         # A write to a view would take its node out of the graph.
-        own = x.like(_torch.unsafe_view(packed, packed.shape) if x is out else packed.clone())
+        own = x.like(
+            _torch.alias_without_base(packed, packed.shape) if x is out else packed.clone()
+        )
         own.row_major = x.row_major
         self.made.append(_Use(get_gradient_edge(own.packed), x.dims, x.axes, *use))
         return own

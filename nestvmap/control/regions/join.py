@@ -84,7 +84,7 @@ class Joiner:
         return id(x) in self._old and not issubclass(type(x), tuple)
 
     def _form(self, x: Any) -> Hashable:
-        kind = type(x)
+        kind: Any = type(x)
         if kind in _torch.ORDINARY and x.layout == torch.strided and not x.is_nested:
             return x.ndim, x.dtype, x.device
         if kind in _DTYPES and (kind is float or abs(x) < LIMIT) and self._lends(kind):

@@ -210,7 +210,7 @@ def _for_tuples(kind: Any) -> dict[str, Any]:
 
 
 def lazily(name: str, values: Any, is_link: bool) -> trees.Build:
-    return lambda given: Field(name, values, given.run, is_link)
+    return lambda given: Field(name, values, given.run, is_link)  # type: ignore[attr-defined]
 
 
 def watch(node: trees.Node, kind: type) -> trees.Node:

@@ -7,7 +7,7 @@ route holds classes, modules and their functions, and none of the user's data.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
@@ -54,8 +54,8 @@ class Route:
         ]
         self.passes_over = bool(walk.large)  # some container that the code only reads
         self.tables = {at[table.place]: table for table in walk.tables.values()}
-        self.pick_tables = _picker(list(self.tables))
-        self.table_lengths = [len(table.keys) for table in self.tables.values()]
+        self._pick_tables = _picker(list(self.tables))
+        self._table_lengths = [len(table.keys) for table in self.tables.values()]
         own = {
             place: t.keys for place, t in self.tables.items() if place >= roots + len(walk.fixed)
         }
@@ -113,11 +113,23 @@ class Route:
         same = (
             all(map(is_, self._known[0](found), self._known[1]))
             and all(map(is_, self._twice[0](found), self._twice[1](found)))
-            and list(map(dict.__len__, self.pick_tables(found))) == self.table_lengths
+            and not any(self.new_entries(found))
             and list(chain.from_iterable(map(dict.keys, self._keys[0](found)))) == self._keys[1]
             and all((id(found[i]), readers.length(found[i])) == (x, n) for i, x, n in self._large)
         )
         return found if same else None
+
+    def new_entries(self, found: list[Any]) -> Iterator[tuple[int, str]]:
+        """The place of a table and a name, for each that a walk would follow and has not."""
+        tables = self._pick_tables(found)
+        if list(map(dict.__len__, tables)) != self._table_lengths:
+            for (place, table), own in zip(self.tables.items(), tables):
+                whole = table.family in self.families
+                for key in (
+                    dict.keys(own) - table.keys if len(table.keys) != dict.__len__(own) else ()
+                ):
+                    if key in self.names or (whole and str(key)[:2] != "__"):
+                        yield place, key
 
 
 def _is_shown(walk: Walk, read: Read) -> bool:

@@ -141,14 +141,8 @@ class Snapshot:
             if type(x := found[place]) is not kind:
                 put: Any = functools.partial(object.__setattr__, x, "__class__")
                 yield Change(f"the class of {route.labels[place]}", x, kind, type(x), put, key="")
-        tables = () if same else route.pick_tables(found)
-        if tables and list(map(dict.__len__, tables)) != route.table_lengths:
-            for table, own in zip(route.tables.values(), tables):
-                for key in (
-                    dict.keys(own) - table.keys if len(table.keys) != dict.__len__(own) else ()
-                ):
-                    if key in route.names or (table.family in route.families and key[:2] != "__"):
-                        yield _attribute(table, own, key, MISSING)
+        for place, key in () if same else route.new_entries(found):
+            yield _attribute(route.tables[place], found[place], key, MISSING)
         for stamp, olds, news in zip(route.picks, self._stamps, self._take_stamps()):
             for place, old, new in zip(route.stamped[stamp], olds, news) if olds != news else ():
                 name = (
