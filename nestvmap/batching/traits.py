@@ -34,6 +34,7 @@ AUTOGRAD = frozenset(
     """)
 )
 AUTOGRAD_STATE = frozenset(resolve("Tensor.grad Tensor.is_leaf Tensor._version"))
+FINDS = frozenset(resolve("Tensor.grad"))  # the result is old memory, and no view of the operand
 READS_STRIDES = frozenset(
     resolve("""
     stride storage_offset data_ptr untyped_storage Tensor.storage as_strided as_strided_
@@ -145,9 +146,10 @@ class Traits:
             (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
             or (name.startswith("__i") and augmented)
             or name == "__setitem__"
-            or (name == "__set__" and op.__self__ is Tensor.data)  # type: ignore[attr-defined]
+            or (name == "__set__" and op.__self__ in (Tensor.data, Tensor.grad))  # type: ignore[attr-defined]
         )
         self.metadata = op in METADATA
+        self.finds = op in FINDS
         self.needs_real = op in NEEDS_REAL or name in ("__set__", "__delete__")
         self.autograd, self.exposes = op in AUTOGRAD, op in EXPOSES
         seeded = any(torch.Tag.nondeterministic_seeded in o.tags for o in _torch.overloads(op))

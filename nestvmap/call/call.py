@@ -144,6 +144,8 @@ class Call:
         while schedule:
             if schedule.loop_is_next:
                 self._loop()
+            elif schedule.follows_a_split and not (self._watch.reversible or together):
+                self._try_first()
             elif task := self._sized(schedule.next(options.chunk_size)):
                 self._pass(task)
             recorder.raise_failure()

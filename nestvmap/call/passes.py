@@ -87,6 +87,7 @@ def run_pass(
             out = call_on(given, group, call, watch.snapshot)
     except (Exception, Signal) as error:
         _torch.end_checkpoints(error)
+        shown = run.recorder.fallback == "error" or not watch.reversible
         if run.guard.retries and _torch.is_out_of_memory(error):
             run.spoil(Exhausted())
         elif _torch.is_control_flow(error) or isinstance(error, MultiLevelError):
@@ -95,11 +96,11 @@ def run_pass(
             signal = Rerun(LoopOnly.EXCEPTION, describe(error), may_fail=True)
             signal.line = user_line(error.__traceback__)
             signal.stack = user_stack(error.__traceback__)
-            signal.__cause__ = error if run.recorder.fallback == "error" else None
+            signal.__cause__ = error if shown else None
             run.spoil(signal)
         elif run.spoiled is None:
             raise
-        error.__traceback__ = error.__traceback__ if run.recorder.fallback == "error" else None
+        error.__traceback__ = error.__traceback__ if shown else None
     if THREAD.streams is not None:
         THREAD.streams.end()
         if THREAD.streams.meddled:

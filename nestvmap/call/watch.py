@@ -131,7 +131,9 @@ class Watch:
             *([run.ledger.shared] if run and not run.plain else []),
         )
         seen = any(t in storages for storages in known for t in tensors)
-        return seen or not self._overlaps.twice.isdisjoint(map(id, items))
+        unseen = set(map(id, self.snapshot.beneath())) if self.snapshot.route.large else ()
+        shared = self._overlaps.twice.union(unseen) if unseen else self._overlaps.twice
+        return seen or not shared.isdisjoint(map(id, (*items, *tensors)))
 
     def note_shared_write(self) -> None:
         self._name = "an input that other examples share"
@@ -189,7 +191,7 @@ class Watch:
             run.spoil(Rerun(LoopOnly.CHANGE, changes[0].label))
         in_turn = self._in_turn and indices[-1] - indices[0] < len(indices)
         records = not (run.plain or self._name) and leftovers.are_records(
-            changes, run.ledger.shared
+            changes, self._changes, run.ledger.shared
         )
         if records and (in_turn or not leftovers.visible(changes, history=False)):
             if not run.doomed:
@@ -222,8 +224,10 @@ class Watch:
                 c for c in lasting if not (c.stamp is readers.VERSION and c.holder in logged)
             ]
         if run is not None and lasting:
+            if run.spoiled is not None and run.spoiled.__cause__ is not None:
+                raise run.spoiled.__cause__  # as the loop does, having made the same change
             raise NestvmapError(
                 f"vmap: the function changes {lasting[0].label}, which cannot be taken back, in a "
                 f"pass that has to be repeated, as {run.spoiled or 'it taints gradients'}. "
                 "Make that change outside the function, or use a loop."
-            ) from (run.spoiled and run.spoiled.__cause__)
+            )

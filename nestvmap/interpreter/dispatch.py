@@ -27,7 +27,7 @@ from nestvmap.batching.tensor import (
     map_operands,
     operands,
 )
-from nestvmap.batching.traits import TRAITS, Traits, traits_of
+from nestvmap.batching.traits import FINDS, TRAITS, Traits, traits_of
 from nestvmap.interpreter import aten, ladder, plans
 from nestvmap.interpreter.context import Context
 from nestvmap.interpreter.inplace import write_op
@@ -144,7 +144,8 @@ class Dispatcher(Pass):
     ) -> Any:
         if not varies:
             out = op(*call[0], **call[1])
-            policy.mark_new(self.ledger.token, out, found)
+            if op not in FINDS:
+                policy.mark_new(self.ledger.token, out, found)
             return out
         out, rule = self.climb(op, call[0], call[1], draws)
         return give_aliasing(self, op, rule, call, found, out)

@@ -31,11 +31,18 @@ class Earlier(NamedTuple):
     memory: Tensor  # which stays, even if the target is given other `data`
     values: Tensor
     version: int
+    grad: Tensor | None
 
     @staticmethod
     def of(target: Tensor) -> Earlier:
         with _torch.no_torch_function(), _autograd.where_made(target):
-            return Earlier(target, target.detach(), target.clone(), _torch.version_of(target))
+            return Earlier(
+                target,
+                target.detach(),
+                target.clone(),
+                _torch.version_of(target),
+                target.grad if target.is_leaf else None,
+            )
 
     def differs(self) -> bool:
         """NumPy's writes leave the version as it was."""
@@ -45,13 +52,15 @@ class Earlier(NamedTuple):
             )
 
     def restore(self) -> None:
-        target, memory, values, _ = self
+        target, memory, values, _, grad = self
         with _torch.no_torch_function():
             if (
                 _torch.storage_of(target) is not _torch.storage_of(memory)
                 or target.shape != memory.shape
             ):
                 target.data = memory
+            if target.is_leaf and target.grad is not grad:
+                target.grad = grad
             recorded = target.grad_fn is not None and torch.is_grad_enabled()
             if recorded or target.layout != torch.strided or not target.equal(values):
                 with torch.set_grad_enabled(recorded):  # this takes back the history too
@@ -111,7 +120,7 @@ class Guard(TorchFunctionMode):
             tensors = [t for t in operands((args, kwargs), []) if not torch.nn.parameter.is_lazy(t)]
             self.failure = id(error), op, [tuple(t.shape) for t in tensors if not t.is_nested]
             raise
-        if isinstance(out, (Tensor, tuple, list)):
+        if isinstance(out, (Tensor, tuple, list)) and not traits.finds:
             policy.mark_new(self._tokens[0], out, operands((args, kwargs) if kwargs else args, []))
         return out
 

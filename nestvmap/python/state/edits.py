@@ -154,7 +154,7 @@ class _Unbinder:
         if issubclass(kind, Number):
             return x.values.tolist()
         if issubclass(kind, Tensor):
-            return self._views(x, name) or self._tensors(alias.latest(run, x))
+            return self._views(x, name) or self._tensors(alias.latest(run, x), name)
         if self._is_shared(x):
             return [x] * run.count
         if kind is torch.Size:
@@ -174,13 +174,16 @@ class _Unbinder:
         own = lambda place: lambda operand: self._column(operand, name)[place]
         return [link.take_plain(own(place)) for place in range(self.run.count)]
 
-    def _tensors(self, x: Any) -> Sequence[Tensor]:
+    def _tensors(self, x: Any, name: str) -> Sequence[Tensor]:
         run = self.run
+        buffer = x.packed if type(x) is BatchedNested else x
+        made_here = run.count > 1 and (buffer is not x or policy.is_new(run.ledger.token, x))
+        if made_here and (type(buffer) is not Tensor or (buffer.requires_grad and buffer.is_leaf)):
+            raise Unbatchable(name)  # each example has a leaf of its own
         if type(x) is BatchedNested:
             with _autograd.where_made(x.packed):
                 own = x.memory is None and 0 not in x.packed.stride()
                 examples = to_batch(x if own else x.like(x.packed.clone())).unbind()
                 return _autograd.writable(examples)
-        made_here = run.count > 1 and policy.is_new(run.ledger.token, x)
         run.ledger.shared.add(x)
         return [x.clone() if made_here else x for _ in range(run.count)]

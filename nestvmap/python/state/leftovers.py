@@ -18,7 +18,7 @@ from nestvmap.batching.memory import alias
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.number import Exact, Number
 from nestvmap.batching.signals import Signal
-from nestvmap.batching.state import Pass
+from nestvmap.batching.state import THREAD, Pass
 from nestvmap.batching.tensor import BatchedNested, is_batched, to_batch
 from nestvmap.python.state import readers
 from nestvmap.python.state.snapshot import Change
@@ -41,6 +41,9 @@ def equal(old: Any, new: Any, history: bool = True) -> bool:
         return old.__self__ is new.__self__ and old.__func__ is new.__func__
     if kind in _torch.ORDINARY:
         with _torch.no_torch_function():
+            run = THREAD.run
+            if run is not None and run.ledger.has_twins and alias.has_twin(run, new):
+                return False
             old, new = _torch.unwrapped(old), _torch.unwrapped(new)
             alike = (old.dtype, old.device, old.layout) == (new.dtype, new.device, torch.strided)
             tracked = history and (old.requires_grad or new.requires_grad)
@@ -61,12 +64,15 @@ def _leaves(x: Any) -> list[Any]:
     return [x]
 
 
-def are_records(changes: Sequence[Change], read: Storages) -> bool:
-    """Whether these only replace tensors that no example has used, as `self.last = y` does."""
+def are_records(changes: Sequence[Change], every: Sequence[Change], read: Storages) -> bool:
+    """Whether these only replace tensors that no example has used, as `self.last = y` does.
+
+    `every` has the changes to equal values too.
+    """
     if not all(c.put and not c.stamp for c in changes):
         return False
     pairs = [(_leaves(c.old), _leaves(c.new)) for c in changes]
-    kept = {id(x) for _, new in pairs for x in new}
+    kept = {id(x) for change in every for x in _leaves(change.new)}
     with _torch.no_torch_function():
         return all(
             len(old) == len(new)

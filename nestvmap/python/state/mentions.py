@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -94,7 +94,16 @@ def imported(code: CodeType) -> frozenset[str]:
     return frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME")
 
 
-def loads(code: CodeType, name: str) -> Iterator[tuple[Flow, int]]:
+def uses(codes: Iterable[CodeType], name: str) -> list[tuple[Flow, int]]:
+    """Where these load the name. Nowhere, if it also comes as a text, as for `getattr`."""
+    if any(
+        name in _texts(c) for code in codes for c in codes_in(code) if name in mentions(code).names
+    ):
+        return []
+    return [use for code in codes for use in _loads(code, name)]
+
+
+def _loads(code: CodeType, name: str) -> Iterator[tuple[Flow, int]]:
     """Each step that loads a variable or an attribute of this name."""
     for c in codes_in(code):
         if name in (*c.co_names, *c.co_freevars, *c.co_varnames):

@@ -104,6 +104,7 @@ class Walk:
         self.families: set[str] = set()  # those that are followed whole
         self.large: dict[int, set[tuple[str, bool]]] = {}  # passed over; its names, and if deeper
         self.opaque: list[int] = []
+        self.within: set[int] = set()  # what has only the name of a container around it
         self.lasting = False  # it reaches something that cannot be put back
         self.too_large: str | None = None  # the name of what it has given up at
         self._idle: set[int] = set()  # the ids of generators that will never run
@@ -137,6 +138,10 @@ class Walk:
 
     def _is_cut(self, package: str) -> bool:
         return self._functions[package] > self._most.get(package, MOST_FUNCTIONS)
+
+    @property
+    def works_out_names(self) -> bool:
+        return any(map(self._whole, self._any_name.values()))
 
     def _whole(self, way: Way) -> bool:
         return not any(map(self._is_cut, way.packages))
@@ -173,6 +178,7 @@ class Walk:
         else:
             self.labels[place] = label
             self._later(way, self._function if kind is types.FunctionType else self._open, place)
+        self.within.update([first] * within)
         self.large.get(first, set()).add((label, within))
         if len(self._places) > MOST_OBJECTS:
             self.too_large = label
@@ -220,7 +226,7 @@ class Walk:
         # What is defined at the top of a module lives as long as that, so a route may hold it.
         if code is _DECORATED:  # it makes a new generator for each call
             self._idle |= {id(vars(f.__closure__[-1].cell_contents).get("gen"))}
-        is_fixed = "<locals>" not in f.__qualname__ and f.__name__ != "<lambda>"
+        is_fixed = "<" not in code.co_qualname
         held: Iterable[int]
         if is_fixed:
             self.known.append(place)
@@ -349,10 +355,6 @@ class Walk:
             if readers.nbytes(self.found[place]) > MOST_BYTES:
                 self.too_large = self.labels[place]
             self._later(Way(), self._open, place)
-        sets = (c for c, way in self.codes.items() if way and "grad" in c.co_names)
-        if not self._queue and any("grad" in mentions.assigned(code) for code in sets):
-            for place in self.stamped.get(readers.VERSION, ()):
-                self._read(readers.GRADIENT, place)
 
     def _is_only_read(self, place: int) -> bool:
         x = self.found[place]
@@ -360,7 +362,7 @@ class Walk:
         if not (is_array or readers.is_native(type(x))) or type(x) is defaultdict:
             return False  # its own methods may write
         for name, within in self.large[place]:
-            uses = [use for code in self.codes for use in mentions.loads(code, name)]
+            uses = [] if self.works_out_names else mentions.uses(self.codes, name)
             if not uses or not all(mentions.only_reads(*use, deep=False) for use in uses):
                 return False
             if not all(mentions.only_reads(*use, deep=True) for use in uses):  # noqa: SIM102

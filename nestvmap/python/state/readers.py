@@ -246,10 +246,6 @@ def _value(variable: Any) -> Sequence[Any]:
         return ()
 
 
-def _gradient(t: Tensor) -> Sequence[Any]:
-    return (t.grad if t.is_leaf else None,)
-
-
 LOOK_UP, TABLE = One(dict.get), One(object.__getattribute__, "__dict__")
 CODE, GLOBALS = _Code(lambda f, _: swaps.code_of(f), "__code__"), One(getattr, "__globals__")
 CLOSURE = Reader(_closure)
@@ -258,7 +254,6 @@ ORDER = Reader(_order, _set_order)
 CELL = Reader(gc.get_referents, _set_cell)
 SLOTS = Reader(_slots, _set_slots)
 CACHE = Reader(_cached, lambda x, held: x.cache_clear())
-GRADIENT = Reader(_gradient, lambda t, held: setattr(t, "grad", held[0]))
 _OBJECTS = Reader(_objects_in, _set_objects)
 _TARGET = Reader(_target, lambda ref, held: None)
 _VALUE = Reader(_value, lambda variable, held: held and variable.set(held[0]))
@@ -424,7 +419,7 @@ def _native_layout(kind: Any, native: Any) -> Layout:
         module_of(native).startswith("numpy.random")
         and (hasattr(native, "get_state") or hasattr(native, "random_raw"))
     ):
-        return Layout((), (DRAWS,))
+        return Layout((REFERENTS,) * hasattr(native, "spawn"), (DRAWS,))
     if numpy is not None and issubclass(native, numpy.ndarray):
         return Layout((_OBJECTS,), (BYTES,))
     if native in (bytearray, memoryview) or name in ("array", "mmap") or home == "_ctypes":
@@ -432,7 +427,7 @@ def _native_layout(kind: Any, native: Any) -> Layout:
             (), (BYTES, MEMORY) if name == "mmap" else (BYTES,), size=native.__basicsize__
         )
     if module_of(native).startswith("numpy.random"):
-        return Layout((REFERENTS,))
+        return Layout((REFERENTS,), (MEMORY,) * (name == "SeedSequence"), size=native.__basicsize__)
     moves = hasattr(native, "__next__") or name == "SimpleQueue"
     plain = native in (object, types.SimpleNamespace) or issubclass(native, tuple(ATOMS))
     callable_in_c = home == "builtins" and name.endswith(

@@ -12,7 +12,7 @@ from itertools import chain
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
-from nestvmap.python.state import readers
+from nestvmap.python.state import mentions, readers
 from nestvmap.python.state.reach import USED, Read, Walk
 from nestvmap.python.state.readers import Reader
 
@@ -70,6 +70,12 @@ class Route:
         self.places: dict[type, list[int]] = {}  # by the class of what is there, which never varies
         for place, i in enumerate(self._order):
             self.places.setdefault(type(walk.found[i]), []).append(place)
+        self.large = [at[place] for place in walk.large]
+        again = {first for first, _ in walk.twice} | walk.within
+        self.named_once = [
+            at[p] for p in walk.labels.keys() - again if type(walk.found[p]) in (list, dict)
+        ]
+        self.works_out_names = walk.works_out_names
         self.opaque = [at[place] for place in walk.opaque]
         self.codes = list(walk.codes)
         self.own_codes = [code for code, way in walk.codes.items() if way]  # with their globals
@@ -118,6 +124,13 @@ class Route:
             and all((id(found[i]), readers.length(found[i])) == (x, n) for i, x, n in self._large)
         )
         return found if same else None
+
+    def may_write(self, name: str) -> bool:
+        """Whether any code may write to the container of this name, or to what it holds."""
+        uses = mentions.uses(self.codes, name)
+        return self.works_out_names or not (
+            uses and all(mentions.only_reads(*use, deep=True) for use in uses)
+        )
 
     def new_entries(self, found: list[Any]) -> Iterator[tuple[int, str]]:
         """The place of a table and a name, for each that a walk would follow and has not."""

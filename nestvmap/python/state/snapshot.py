@@ -35,6 +35,7 @@ class Change(NamedTuple):
     put: Callable[[Any], Any] | None  # gives the place a value; None if nothing can
     stamp: Stamp | None = None  # of a change to state that no reference shows
     key: Any = None  # of an entry in a dict
+    is_attribute: bool = False
 
     @property
     def label(self) -> str:
@@ -88,6 +89,14 @@ class Snapshot:
         groups = ((each, each.route.places.items()) for each in (self, *self.added))
         return [x for each, kinds in groups for k, at in kinds if wanted(k) for x in each.at(at)]
 
+    def beneath(self) -> list[Any]:
+        """What the large containers hold that were not looked into, a few levels deep."""
+        level, found = self.at(self.route.large), []
+        for _ in range(3):
+            found += (level := gc.get_referents(*level))
+            level = [x for x in level if type(x) in (list, dict, tuple)]
+        return found
+
     def at(self, places: Sequence[int]) -> list[Any]:
         return [self._found[place] for place in places]
 
@@ -125,7 +134,15 @@ class Snapshot:
         """Every place that has another object or state, even an equal one."""
         with _torch.no_torch_function():
             found = [change for each in (self, *self.added) for change in each._changes()]
-        return [c for c in found if (id(c.holder), c.name) not in self._overlooked]
+        found = [c for c in found if (id(c.holder), c.name) not in self._overlooked]
+        if found and threading.active_count() > 1:  # then another thread has made those
+            found = [c for c in found if c.is_attribute or not self._is_only_read(c)]
+        return found
+
+    def _is_only_read(self, change: Change) -> bool:
+        route = self.route
+        alone = any(self._found[place] is change.holder for place in route.named_once)
+        return alone and type(change.holder) in (list, dict) and not route.may_write(change.name)
 
     def _changes(self) -> Iterator[Change]:
         route, found = self.route, self._found
@@ -193,8 +210,8 @@ class Snapshot:
     def _may_be_ours(self, change: Change) -> bool:
         """Another thread's update is told by an attribute to which no reachable code assigns."""
         if change.stamp is not None:
-            return change.stamp is not readers.VERSION and change.name != "random"
-        is_attribute = change.name.endswith(str(change.key)) or change.name in _torch.MODULE_TABLES
+            return change.stamp is not readers.VERSION
+        is_attribute = change.is_attribute or change.name in _torch.MODULE_TABLES
         if not is_attribute or change.old is MISSING or issubclass(type(change.new), Tensor):
             return True
         routes = [each.route for each in (self, *self.added)]
@@ -219,7 +236,7 @@ def _attribute(table: Table, own: dict[str, Any], key: str, old: Any) -> Change:
             type.__delattr__(table.kind, key)
 
     name = f"{table.owner}.{key}" if table.owner else key
-    return Change(name, own, old, dict.get(own, key, MISSING), put, key=key)
+    return Change(name, own, old, dict.get(own, key, MISSING), put, None, key, True)
 
 
 def _entries(name: str, table: Any, before: list[Any], now: list[Any]) -> Iterator[Change]:
