@@ -141,12 +141,14 @@ DIVIDED = {
         m(centre)(doc)
     ),
     "inner fallback": lambda m, q, doc: m(lambda d: attend(unruled(d)))(doc),
-    "inner loop": lambda m, q, doc: m(lambda d: d.sum() * float(d.detach().numpy().max()))(doc),
-    "plain before": lambda m, q, doc: float(q.detach().numpy().max()) * m(attend)(doc),
+    "inner loop": lambda m, q, doc: m(lambda d: d.sum() * float(d.detach().cpu().numpy().max()))(
+        doc
+    ),
+    "plain before": lambda m, q, doc: float(q.detach().cpu().numpy().max()) * m(attend)(doc),
     "plain with a size": lambda m, q, doc: (
-        lambda n: float(q.detach().numpy().max()) * m(lambda d: attend(d) * n)(doc)
+        lambda n: float(q.detach().cpu().numpy().max()) * m(lambda d: attend(d) * n)(doc)
     )(q.shape[0]),
-    "plain after": lambda m, q, doc: (m(centre)(doc), q.detach().numpy())[0],
+    "plain after": lambda m, q, doc: (m(centre)(doc), q.detach().cpu().numpy())[0],
     "ragged results used": lambda m, q, doc: sum(y.abs().sum() for y in m(centre)(doc)),
     "checkpoint": lambda m, q, doc: checkpoint(lambda: m(attend)(doc), use_reentrant=False),
     "tree_map": lambda m, q, doc: m(attend)(tree_map_only(torch.Tensor, torch.sin, doc)),
@@ -261,7 +263,7 @@ def test_writes_and_changes_happen_once(plain):
 
     def f(q, doc):
         if plain:
-            q.numpy()
+            q.cpu().numpy()
         doc.append({"x": q.clone()}) if len(q) == 1 else None
         return vmap(step)(doc).sum()
 
@@ -326,7 +328,7 @@ def test_a_branch_on_inner_draws_is_fair():
     def f(doc):
         if vmap(lambda d: torch.rand(()), randomness="different")(doc)[0] < 0.5:
             return 0.0
-        return float(doc[0].detach().numpy().size > 0)
+        return float(doc[0].detach().cpu().numpy().size > 0)
 
     docs = [rows(*range(1, 2 + i % 2)) for i in range(200)]
     assert 0.38 < vmap(f, randomness="different", **LENIENT)(docs).mean() < 0.62
