@@ -388,7 +388,7 @@ def test_all_pairs_do_not_copy_the_sides(name, autocast, monkeypatch):
         PAIRS[name](q, d) if name != "normalised" else maxsim(q.exp(), d / d.norm())
     )
     monkeypatch.setattr(picks.Pick, "gather", lambda pick: pytest.fail("a side is copied"))
-    with torch.autocast(queries[0].device.type, torch.bfloat16, autocast):
+    with torch.autocast("cpu", torch.bfloat16, autocast):
         got = vmap(lambda q: vmap(partial(score, q))(docs), **STRICT)(queries)
         assert_close(flat(got), flat(looped(partial(score, q))(docs) for q in queries))
 
