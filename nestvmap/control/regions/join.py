@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -83,7 +83,7 @@ class Joiner:
             return True
         return id(x) in self._old and not issubclass(type(x), tuple)
 
-    def _form(self, x: Any) -> Hashable:
+    def _form(self, x: Any) -> Any:
         kind: Any = type(x)
         if kind in _torch.ORDINARY and x.layout == torch.strided and not x.is_nested:
             return x.ndim, x.dtype, x.device
