@@ -37,6 +37,9 @@ class Answers:
         if self._bar is not None:
             self._show_progress()
 
+    def forget_last_example(self) -> None:
+        self._singles.pop()
+
     def forget_from(self, index: int) -> None:
         counts = [bisect.bisect_left(done.results.indices, index) for done in self._finished]
         self._finished = [

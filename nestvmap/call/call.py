@@ -36,6 +36,7 @@ from nestvmap.kernels.thresholds import TALLY
 from nestvmap.nested import heap
 from nestvmap.python.numbers.survey import survey_of
 from nestvmap.python.state import trees
+from nestvmap.python.state.snapshot import Snapshot
 from nestvmap.report import Recorder
 
 
@@ -138,15 +139,13 @@ class Call:
             self._restart(0, Rerun(LoopOnly.TOO_LARGE, too_large))
         elif self._streams is not None and self._watch.reads_generators():
             self._restart(0, Rerun(LoopOnly.GENERATOR))
-        elif self._watch.snapshot.route.lasting and not together:
-            self._try_first()
         recorder.raise_failure()
         while schedule:
             if schedule.loop_is_next:
                 self._loop()
-            elif schedule.follows_a_split and not (self._watch.reversible or together):
-                self._try_first()
-            elif task := self._sized(schedule.next(options.chunk_size)):
+            elif (task := self._sized(schedule.next(options.chunk_size))) and (
+                together or self._watch.reversible or self._is_safe(task)
+            ):
                 self._pass(task)
             recorder.raise_failure()
         recorder.raise_failure(last=True)
@@ -197,20 +196,25 @@ class Call:
         self._changed = True
         self._restart(index + 1, then)
 
-    def _try_first(self) -> None:
-        """A pass may have to be taken back, and a file or an iterator cannot be. So examples run
-        alone until one has left everything as it was.
+    def _is_safe(self, task: Task) -> bool:
+        """A pass may have to be taken back, and a file or an iterator cannot be. But it goes the
+        way of its first example, so that one tries the way alone. If it has an effect, it stands.
         """
-        while self._schedule.has_passes:
-            self._watch.begin_loop(self._guard)
-            task = self._schedule.next(1)
-            with self._watch.outside:
-                self._run_first(task, guarded=True)
-            if (change := self._watch.after_loop(any_change=True)) is None:
-                return
-            if self._streams is not None and self._watch.has_only_drawn():  # as a region may
-                return
-            self._after_change(task.indices[0], change)
+        watch, first = self._watch, task.indices[0]
+        watch.begin_loop(self._guard)
+        own = Snapshot({"its item": [argument.examples[first] for argument in self._mapped]})
+        with watch.outside:
+            self._run_first(task, guarded=True)
+        change = watch.after_loop(any_change=True)
+        if not (change or own.changes() or self._guard.differentiated):
+            self._answers.forget_last_example()
+            return True
+        rest = replace(task, indices=task.indices[1:])
+        if change and not (self._streams is not None and watch.has_only_drawn()):  # as a region may
+            self._after_change(first, change)
+        elif rest.indices:
+            self._pass(rest)
+        return False
 
     def _sized(self, task: Task) -> Task | None:
         """The part of a task that gets the next pass, if any does. The rest waits."""

@@ -247,6 +247,9 @@ class Singles:
         self.indices.append(index)
         self._outs.append(out if type(out) in self._bare else flatten(out, self._dims, (index,)))
 
+    def pop(self) -> None:
+        del self.indices[-1], self._outs[-1]
+
     def stack(self, device: torch.device, packed: bool) -> Results:
         """As one group's. Unless `packed`, large ones stay apart, for `merge` to copy only once."""
         leaves = (x.leaves if type(x) is Results else [Leaf(x, None, "")] for x in self._outs)

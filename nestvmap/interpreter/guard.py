@@ -105,7 +105,7 @@ class Guard(TorchFunctionMode):
         self.index, self._inputs = index, inputs
         self._tokens = object(), *tokens
         self._saved: dict[int, Any] = {}
-        self.failure = None
+        self.failure, self.differentiated = None, False  # the latter by `backward` or a hook
 
     def __torch_function__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.paused:
@@ -125,6 +125,7 @@ class Guard(TorchFunctionMode):
         return out
 
     def _with_effects(self, op: Op, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.differentiated |= traits.autograd
         if traits.higher_order:
             return _as_outside_vmap(op, args, kwargs)
         draws, targets = traits.draws(args, kwargs), traits.targets(args, kwargs)

@@ -70,11 +70,6 @@ class Schedule:
     def clear(self) -> None:
         self._waiting, self._batched = [], 0
 
-    @property
-    def follows_a_split(self) -> bool:
-        """Whether the next examples go a way that no example has yet gone to its end."""
-        return self._waiting[0][2].reached > 0 and not self._waiting[0][1]
-
     def next(self, most: int | None = None) -> Task:
         """The examples whose turn it is."""
         _, start, task = heapq.heappop(self._waiting)

@@ -15,6 +15,7 @@ import enum
 import functools
 import gc
 import io
+import operator
 import os
 import pickle
 import random
@@ -316,6 +317,12 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.state = pickle.loads(state)
 
 
+def _set_spawned(seed: Any, count: int) -> None:
+    seed.__init__(
+        seed.entropy, spawn_key=seed.spawn_key, pool_size=seed.pool_size, n_children_spawned=count
+    )
+
+
 def _settings(_: Any) -> Any:
     return torch.is_grad_enabled(), torch.get_default_dtype()
 
@@ -327,6 +334,7 @@ def _set_settings(_: Any, settings: Any) -> None:
 
 MEMORY, POSITION = Stamp(_memory), Stamp(_position)
 BYTES, DRAWS = Stamp(_bytes, _set_bytes), Stamp(_state, _set_state)
+_SPAWNED = Stamp(operator.attrgetter("n_children_spawned"), _set_spawned)
 VERSION = Stamp(_torch.version_of)
 TRAINED = Stamp(Tensor.requires_grad.__get__, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 SETTINGS = Stamp(_settings, _set_settings)
@@ -427,7 +435,7 @@ def _native_layout(kind: Any, native: Any) -> Layout:
             (), (BYTES, MEMORY) if name == "mmap" else (BYTES,), size=native.__basicsize__
         )
     if module_of(native).startswith("numpy.random"):
-        return Layout((REFERENTS,), (MEMORY,) * (name == "SeedSequence"), size=native.__basicsize__)
+        return Layout((REFERENTS,), (_SPAWNED,) * (name == "SeedSequence"))
     moves = hasattr(native, "__next__") or name == "SimpleQueue"
     plain = native in (object, types.SimpleNamespace) or issubclass(native, tuple(ATOMS))
     callable_in_c = home == "builtins" and name.endswith(

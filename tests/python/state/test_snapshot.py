@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import contextvars
 import csv
 import functools
@@ -233,6 +234,9 @@ STATE = {
     "random": lambda: lambda: random.randrange(99),
     "numpy.random": lambda: lambda: np.random.randint(99),
     "Random": lambda: functools.partial(random.Random(0).randrange, 99),
+    "spawned": holder(
+        lambda: np.random.SeedSequence(0), lambda x: x.spawn(1), lambda x: x.n_children_spawned
+    ),
     "Generator": holder(lambda: np.random.default_rng(0), id, lambda x: int(x.integers(99))),
 }
 
@@ -526,3 +530,55 @@ def test_an_interrupt_at_any_call_leaves_nothing_behind():
         assert nestvmap.batching.state.THREAD.call is None and sys.getprofile() is None, at
         at += 23
     assert at > 500
+
+
+@pytest.mark.parametrize("then", [lambda x: x.stride(), lambda x: x.numpy(), lambda x: x[9]])
+def test_a_file_that_only_a_later_example_writes_before_the_pass_fails(then):
+    def program(run):
+        file = io.StringIO()
+        f = lambda x: (file.write("."), then(x), None)[2] if len(x) > 3 else None
+        with contextlib.suppress(IndexError):
+            run(f, batch(SIZES))
+        return file.tell()
+
+    same_as_loop(program)
+
+
+def test_the_gradient_of_a_shared_tensor():
+    def program(run):
+        w = torch.ones(2, requires_grad=True)
+        w.grad = torch.ones(2)
+        return run(lambda x: x.sum() * w.grad.mul_(2)[0], batch(SIZES))
+
+    same_as_loop(program)
+
+
+def test_a_tensor_that_is_reset_and_then_written():
+    def program(run):
+        state = types.SimpleNamespace(loss=torch.zeros(()), last=torch.zeros(()))
+
+        def f(x):
+            state.loss = torch.zeros(())
+            state.loss += x.sum()
+
+        return run(f, batch(SIZES)), state.loss
+
+    same_as_loop(program)
+
+
+def test_a_value_that_moves_on_to_an_equal_ones_place():
+    def program(run):
+        state = {"before": torch.zeros(()), "now": torch.zeros(())}
+        run(lambda x: state.update(before=state["now"], now=x.sum()), batch(SIZES))
+        return state
+
+    same_as_loop(program)
+
+
+def test_items_in_a_large_list_that_is_only_read():
+    def program(run):
+        items = [{"x": torch.ones(1 + i % 2), "n": 0} for i in range(300)]
+        run(lambda d: d.update(n=items[0]["n"] + 1), items)
+        return [d["n"] for d in items]
+
+    same_as_loop(program)
