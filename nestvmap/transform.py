@@ -16,8 +16,8 @@ from nestvmap.batching.state import THREAD
 from nestvmap.call import methods, parallel, within
 from nestvmap.call.call import Call, Options
 from nestvmap.call.inputs import batch_size, find_mapped, is_method_of, parameter_names
+from nestvmap.call.levels import InnerMap
 from nestvmap.control import hooks
-from nestvmap.control.levels import InnerMap
 from nestvmap.errors import MultiLevelError
 from nestvmap.interpreter.run import running
 from nestvmap.python.state import trees

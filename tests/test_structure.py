@@ -83,3 +83,11 @@ def test_private_names_are_only_in_the_leaves():
     for parts, tree in SOURCES.items():
         if parts[0] not in LEAVES:
             assert not set(filter(is_private, torch_names(tree))), parts
+
+
+def test_only_a_pass_assigns_to_its_fields():
+    for parts, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                owner = ast.unparse(node.value).rpartition(".")[2]
+                assert owner not in ("run", "inner", "outer"), (parts, node.lineno)

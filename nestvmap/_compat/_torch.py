@@ -184,6 +184,10 @@ def open_transforms() -> list[tuple[str, int]]:
     return [(i.key().name, i.level()) for i in _interpreters() or ()]
 
 
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
 def schemas(op: Any) -> list[Any]:
     """The schemas of an op from `torch.ops`; none for any other callable."""
     if isinstance(op, OpOverloadPacket):

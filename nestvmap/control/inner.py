@@ -96,6 +96,9 @@ class Inner(Run):
         self.outer.watch(name, x)
         self._around.snapshot.watch(name, x)
 
+    def draw_as(self, randomness: str) -> None:
+        self.randomness = randomness
+
     def look(self) -> None:
         """Call whenever some examples are done, as a later trip may put a change right."""
         self.change = self.change or next((change.label for change in self._around.changes()), None)

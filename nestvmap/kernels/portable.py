@@ -28,7 +28,7 @@ def exportable(library: Any, op: Any, eager: Any, decomposed: Callable[..., Any]
     torch decomposes a composite op wherever it traces one, so `op` itself cannot be one:
     `torch.compile` would lose its kernel.
     """
-    name, bracket, rest = str(_torch.schemas(op)[0]).partition("::")[2].partition("(")
+    name, bracket, rest = str(_torch.schema_of(op)).partition("::")[2].partition("(")
     library.define(f"{name}.exported{bracket}{rest}")
 
     def choose(first: Tensor, *rest: Any) -> Any:

@@ -166,7 +166,7 @@ class InnerMap:
 
     def _body(self, inner: Any, parts: list[outputs.Results]) -> None:
         group = self.schedule.group
-        inner.randomness = "error" if self.options.randomness == "error" else self.run.randomness
+        inner.draw_as("error" if self.options.randomness == "error" else self.run.randomness)
         leaves = inner.apply(lambda run: [_enter(run, group, c) for c in group.columns])
         given = edits.Given(leaves, inner)
         passes.note_originals(given, group)
