@@ -354,7 +354,11 @@ class Run(Dispatcher):
         if self.context.hook is not None:
             return True
         nodes = narrowing.recorded(self.batch.live_tensors(), self.context.first_level)
-        return narrowing.taints_gradients(nodes, self._tried)
+        before = self.shift(OP)  # it may compile a kernel, which is none of the user's code
+        try:
+            return narrowing.taints_gradients(nodes, self._tried)
+        finally:
+            self.shift(before)
 
     def may_branch(self) -> bool:
         """Whether some examples may leave a value unused. Backward then gives their rows zeros."""

@@ -226,7 +226,7 @@ class Walk:
         # What is defined at the top of a module lives as long as that, so a route may hold it.
         if code is _DECORATED:  # it makes a new generator for each call
             self._idle |= {id(vars(f.__closure__[-1].cell_contents).get("gen"))}
-        is_fixed = "<" not in code.co_qualname
+        is_fixed = "<" not in code.co_qualname and f.__qualname__[:1] != "<"  # as `swaps` has it
         held: Iterable[int]
         if is_fixed:
             self.known.append(place)
