@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from nestvmap._compat import _torch
+from nestvmap.batching import autocast
 from nestvmap.batching.grid import grid_of
 from nestvmap.batching.randomness import Rewind
 from nestvmap.batching.size import Size
@@ -81,7 +82,9 @@ def clipped_grad(
                 rewind()
                 chunk = build([_rows(x, start, step) for x in mapped])
                 try:
-                    tally.add(start, *call.run(tuple(chunk), kwargs))
+                    results = call.run(tuple(chunk), kwargs)
+                    with autocast.off(tally.norms.device.type):  # or the sum would be rounded
+                        tally.add(start, *results)
                 except Exception as error:
                     if start:
                         error.add_note(f"clipped_grad: examples are counted from example {start}.")

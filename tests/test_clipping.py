@@ -118,6 +118,14 @@ def test_the_bound_holds_where_large_terms_cancel():
     assert grads.norm() == pytest.approx(1, rel=1e-3)
 
 
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_autocast_does_not_round_the_sum(chunk_size):
+    clipped = clipped_grad(lambda w, x: F.linear(x, w).float().sum(), 1.0, chunk_size=chunk_size)
+    with torch.autocast("cpu", torch.bfloat16):
+        grads = clipped(torch.randn(24, 24), [torch.ones(n, 24) for n in (1, 2, 3, 2, 1)]).grads
+    assert_close(grads, torch.full((24, 24), 5 / 24))
+
+
 def test_an_empty_batch_gives_zeros():
     grads, norms, losses = clipped_grad(simple, 1.0)(w := weights(3), [])
     assert_close(grads, {k: torch.zeros_like(x) for k, x in w.items()})
