@@ -61,7 +61,7 @@ def call(run: Run, function: Any, callback: Any, args: Any, kwargs: dict[str, An
         if run.recorder.timed:
             event = run.recorder.record("compiled", _name(target), user_line())
             event.seconds += time.perf_counter() - start
-        return _swap(hollow, _filler(values), [])
+        return _swap(hollow, _filler(values), [], [])
     return function(*args, **kwargs)
 
 
@@ -77,23 +77,39 @@ def _name(target: Any) -> str:
     return getattr(target, "__name__", type(target).__name__)
 
 
-def _swap(x: Any, replace: Callable[[Any, list[Any]], Any], log: list[Any]) -> Any:
-    """A tree with other leaves. `replace` logs those that it changes, and the rest is shared."""
+def _swap(x: Any, replace: Callable[[Any, list[Any]], Any], log: list[Any], met: list[Any]) -> Any:
+    """A tree with other leaves. `replace` logs those that it changes, and the rest is shared.
+
+    `met` gets the mutable containers that are copied, and their copies.
+    """
     kind, known = type(x), len(log)
     if kind is tuple:  # the usual containers, in few steps
-        items = tuple([part if part is None else _swap(part, replace, log) for part in x])
+        items = tuple([part if part is None else _swap(part, replace, log, met) for part in x])
         return items if len(log) > known else x
     if kind is dict:
-        table = {k: part if part is None else _swap(part, replace, log) for k, part in x.items()}
-        return table if len(log) > known else x
+        table = {k: y if y is None else _swap(y, replace, log, met) for k, y in x.items()}
+        return _noted(x, table, met) if len(log) > known else x
     if kind is BatchedList or isinstance(x, (Tensor, str, torch.Size)):
         return replace(x, log)
     if (node := trees.open_node(x)) is None and dataclasses.is_dataclass(kind):
         node = trees.open_object(x) if _has_only_fields(x) else None
     if node is None:
         return replace(x, log)
-    parts = [_swap(child, replace, log) for child in node.children]
-    return node.make(parts) if len(log) > known else x
+    parts = [_swap(child, replace, log, met) for child in node.children]
+    return _noted(x, node.make(parts), met) if len(log) > known else x
+
+
+def _noted(x: Any, copy: Any, met: list[Any]) -> Any:
+    if not isinstance(x, tuple):
+        met.extend((x, copy))
+    return copy
+
+
+def _repeats(met: list[Any]) -> bool:
+    """Whether one container would become two, so that a later change reaches only one."""
+    if not torch.compiler.is_dynamo_compiling():
+        return len(set(map(id, met))) < len(met)
+    return any(type(x) is type(y) and x is y for i, x in enumerate(met) for y in met[:i])
 
 
 def _has_only_fields(x: Any) -> bool:
@@ -132,8 +148,10 @@ def _run(run: Run, function: Any, target: Any, callback: Any, given: Any) -> Any
     if run.plain:
         raise _Eager("the function runs on plain tensors")
     run.check_context(True)
-    table, found = crossing.Arguments(), list[Any]()
-    given = _swap(given, _hollow, found)
+    table, found, met = crossing.Arguments(), list[Any](), list[Any]()
+    given = _swap(given, _hollow, found, met)
+    if _repeats(met):
+        raise _Eager("it takes one container twice")
     places = [table.place(_own(run, x)) for x in found]
     form = repr(table.entries)
     # A checkpoint must save the same tensors when it repeats the call.
@@ -256,7 +274,8 @@ def _entry(function: Any, given: Any, texts: Any, examples: Tensor, tensors: lis
     form, places, randomness = texts
     tracer = Tracer(examples, examples.shape[0], randomness)
     table = tracer.apply(crossing.enter, form, tensors)
-    args, kwargs = _swap(given, _filler([table[i] for i in _read(places)]), [])
+    met: list[Any] = []
+    args, kwargs = _swap(given, _filler([table[i] for i in _read(places)]), [], met)
     plain: list[Tensor] = []
 
     def hollow(x: Any, log: list[Any]) -> Any:
@@ -273,7 +292,9 @@ def _entry(function: Any, given: Any, texts: Any, examples: Tensor, tensors: lis
         return x
 
     results: list[Any] = []
-    out = _swap(tracer.follow(function, args, kwargs), hollow, results)
+    out = _swap(tracer.follow(function, args, kwargs), hollow, results, met)
+    if _repeats(met):
+        _dynamo.graph_break("it returns a container that it was given, or one container twice")
     form, tensors = tracer.apply(crossing.leave, table, results)
     tracer.apply(steps.end)
     return out, plain, form, tensors

@@ -138,11 +138,25 @@ def with_a_buffer(x):
     return part(lambda y: y + total)(x)
 
 
+def with_a_returned_list(x):
+    part(lambda given: (given, given[0] + 1))(items := [x])[0].append(x * 2)
+    return items[-1]
+
+
+def with_a_dict_returned_twice(x):
+    first, second = part(lambda y: ({"y": y + 1},) * 2)(x)
+    first["y"] = x
+    return second["y"]
+
+
 @pytest.mark.parametrize(
     ("f", "reason"),
     [
         (lambda x: part(lambda y: y - x.mean(0))(x), "not an argument"),
         (with_a_buffer, "not an argument"),
+        (with_a_returned_list, "returns a container"),
+        (with_a_dict_returned_twice, "returns a container"),
+        (lambda x: part(lambda a, b: a[0] + (a is b))(items := [x], items), "container twice"),
         (lambda x: part(lambda y: y.mul_(2))(y := x * 1) + y, "writes to an argument"),
         (lambda x: part(lambda y: y if y.sum() > -99 else -y)(x), "branching"),
         (torch.func.grad(lambda x: part(torch.sum)(x)), "torch.func"),
