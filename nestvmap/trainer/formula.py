@@ -68,6 +68,7 @@ class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         self.known: dict[int, tuple[Tensor, Term | Step]] = {}  # the tensor keeps its id alive
         self.grad_mode = torch.is_grad_enabled()
+        self.spread: list[Term | Step] = []  # floats that went back into a tensor with dims
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -86,6 +87,9 @@ class Watch(TorchFunctionMode):
                 node = Step(
                     resolve_name(op), *pytree.tree_map_only(Tensor, self.node, (args, kwargs))
                 )
+            else:
+                floats = [x for x in tensors if x.ndim == 0 and x.is_floating_point()]
+                self.spread += [self.node(x) for x in floats if id(x) in self.known]
             out = op(*args, **kwargs)
         elif op in LOSSES:
             out, node = _loss(op, LOSSES[op].bind(*args, **kwargs).arguments)
@@ -127,6 +131,15 @@ class Watch(TorchFunctionMode):
         return json.dumps(plain(self.node(loss))), terms
 
 
+def elements_in(x: Any) -> int:
+    """How many went into all the sums of some steps."""
+    if type(x) is Term:
+        return x.elements
+    if type(x) is Step:
+        return elements_in([*x.args, *x.kwargs.values()])
+    return sum(map(elements_in, x)) if type(x) in (tuple, list) else 0
+
+
 def _reduced(x: Tensor, mean: bool) -> Term | Step:
     wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else None
     total = Term(x.sum(dtype=wide), x.numel())
@@ -149,11 +162,15 @@ def _loss(op: Any, given: dict[str, Any]) -> tuple[Tensor, Term | Step | None]:
             each = op(**given | {"reduction": "none"})
             total = Term(each.sum(), first.numel())
             return each.mean(), _ratio(total, each.numel())
+        if how == "batchmean":  # an example with no rows has no mean
+            total = Term(op(**given | {"reduction": "sum"}), first.numel())
+            rows = first.shape[0] if first.ndim else 1
+            return total.value / rows, _ratio(total, rows)
         out = op(**given)
         total = Term(out.clone(), first.numel())
         if how == "sum":
             return out, total
-        rows = first.shape[op is F.ctc_loss] if first.ndim > 2 or op is not F.ctc_loss else 1
+        rows = first.shape[1] if first.ndim > 2 else 1  # of `ctc_loss`
         return out, _ratio(Term(out * rows, total.elements), rows)
     total = Term(op(**given | {"reduction": "sum"}), first.numel())
     if how == "sum":

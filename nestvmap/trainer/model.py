@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 import sys
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from nestvmap._compat._torch import pytree
+from nestvmap.errors import RaggedShapeError
 from nestvmap.nested import Jagged
-from nestvmap.trainer.formula import Term, Watch, cannot_weight, evaluate
+from nestvmap.trainer.formula import Term, Watch, cannot_weight, elements_in, evaluate
 from nestvmap.transform import vmap
 
 TOLERANCE = 0.02  # between two batch sizes, in half precision too
+UNEQUAL = "it is not the same formula for all examples"
 
 
 class Unpadded(nn.Module):
@@ -55,12 +58,17 @@ class Unpadded(nn.Module):
 
         def one(example: dict[str, Any]) -> Any:
             given = as_batch(example)
-            out, *loss = _watched(module, given, balance) if own_loss else [module(**given)]
+            out, *loss = _watched(module, given, balance)[:3] if own_loss else [module(**given)]
             flat = set(map(id, _routed(out)))  # they have no batch dim
             squeeze = lambda x: x if id(x) in flat else x.squeeze(0)
             return pytree.tree_map_only(Tensor, squeeze, out), loss
 
-        out, loss = vmap(one, **self.options)(batch)
+        try:
+            out, loss = vmap(one, **self.options)(batch)
+        except RaggedShapeError as error:
+            if "`result[1]" in str(error):  # the terms
+                raise cannot_weight(UNEQUAL) from None
+            raise
         named = {}
         if balance and _routed(out):
             named["aux_loss"] = out["aux_loss"] = balance(out, inputs.get("attention_mask"))
@@ -68,12 +76,12 @@ class Unpadded(nn.Module):
             return out
         (formula, *others), terms = loss
         if set(others) - {formula}:
-            raise cannot_weight("it is not the same formula for all examples")
+            raise cannot_weight(UNEQUAL)
         key = tuple(re.findall('".*?"', formula))
         if others and key not in self._checked:
             i = _telling_example(terms)
-            example = as_batch({k: x[i] for k, x in batch.items()})
-            self._checked[key] = _check(model, example, list(batch), formula, balance)
+            pair = [as_batch({k: x[j] for k, x in batch.items()}) for j in (i, i - 1)]
+            self._checked[key] = _check(model, pair, list(batch), formula, balance)
         adds = self._checked[key] if others else [True] * len(terms)
         total = evaluate(formula, list(map(_pooled, terms, adds)), named)
         if not isinstance(out, Mapping):
@@ -91,15 +99,19 @@ def _has_rows(x: Any) -> bool:
     return isinstance(x, (list, Jagged)) or (isinstance(x, Tensor) and x.ndim > 0)
 
 
-def _watched(module: Any, inputs: dict[str, Any], balance: Any) -> tuple[Any, Any, list[Term]]:
-    """The model's outputs, and the formula and terms of its loss if it has one."""
+def _watched(module: Any, inputs: dict[str, Any], balance: Any) -> tuple[Any, ...]:
+    """The model's outputs, the formula and terms of its loss if it has one, and the watch."""
     with Watch() as watch:
         out = module(**inputs)
-    loss = out.get("loss") if isinstance(out, Mapping) else out[0]
+    loss = _loss_in(out)
     if isinstance(out, Tensor) or not isinstance(loss, Tensor) or loss.ndim:
-        return out, None, []
+        return out, None, [], watch
     named = {"aux_loss": out["aux_loss"]} if balance and _routed(out) else {}
-    return out, *watch.write(loss, named)
+    return out, *watch.write(loss, named), watch
+
+
+def _loss_in(out: Any) -> Any:
+    return out.get("loss") if isinstance(out, Mapping) else out[0]
 
 
 def _pooled(term: Term, adds: bool) -> Tensor:
@@ -118,36 +130,58 @@ def _telling_example(terms: list[Term]) -> int:
 
 
 def _check(
-    model: Any, first: dict[str, Any], mapped: list[str], formula: str, balance: Any
+    model: Any, pair: list[dict[str, Any]], mapped: list[str], formula: str, balance: Any
 ) -> list[bool]:
     """Which terms add up over the examples. The others must be the same for all.
 
-    The model itself says so, on two examples alone and together. The second is the first with its
-    input turned by one place, so that the pair needs no padding.
+    The model itself says so, on two examples alone and together. The second is the first with
+    another input of the same size, so that the pair needs no padding.
     """
+    first, other = pair
     arrays = [k for k in mapped if isinstance(first[k], Tensor) and first[k].ndim > 1]
     main = getattr(model, "main_input_name", None)
-    second = first | {k: first[k].roll(1, 1) for k in ([main] if main in arrays else arrays[:1])}
+    changed = [main] if main in arrays else arrays[:1]
     join = lambda a, b: a + b if isinstance(a, list) else torch.cat([a, b])
-    both = first | {k: join(first[k], second[k]) for k in mapped}
+
+    def runs_with(source: dict[str, Any]) -> list[tuple[Any, ...]]:
+        second = first | {k: _ending_in(first[k], source[k]).roll(1, 1) for k in changed}
+        both = first | {k: join(first[k], second[k]) for k in mapped}
+        return [_watched(model, inputs, balance) for inputs in (first, second, both, both)]
+
     modes = {module: module.training for module in model.modules()}
     device = next(first[k].device for k in mapped if isinstance(first[k], Tensor))
     devices = [] if device.type == "cpu" else [device]
     try:
         model.eval()
         with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
-            runs = [_watched(model, inputs, balance) for inputs in (first, second, both, both)]
+            runs = []
+            with contextlib.suppress(Exception):  # a model may count its special tokens
+                runs = runs_with(other)
+            runs = runs or runs_with(first)
     finally:
         for module, training in modes.items():
             module.training = training
-    if any(text != formula for _, text, _ in runs):
+    if any(text != formula for _, text, _, _ in runs):
         raise cannot_weight("its formula changes with the batch size, or in evaluation mode")
-    out = runs[2][0]
-    if balance and _routed(out):
-        ours = balance(out, both.get("attention_mask"))
+    out, _, terms, watch = runs[2]
+    named = {"aux_loss": out["aux_loss"]} if balance and _routed(out) else {}
+    # The router loss does this, and is taken again from the whole batch.
+    if not named and elements_in(watch.spread) != elements_in(runs[0][3].spread):
+        raise cannot_weight("it uses a sum or mean over the batch within each example")
+    loss = _loss_in(out).float()
+    ours = evaluate(formula, [torch.as_tensor(term.value) for term in terms], named)
+    if not ours.to(loss).isclose(loss, TOLERANCE, TOLERANCE, equal_nan=True):
+        raise cannot_weight("it is more than arithmetic on sums")
+    if named:
+        mask = first.get("attention_mask")
+        ours = balance(out, None if mask is None else join(mask, mask))
         if not torch.allclose(ours.float(), out["aux_loss"].float(), TOLERANCE):
             raise cannot_weight("its router loss is not transformers' usual one")
-    return [_adds_up(*values) for values in zip(*(terms for _, _, terms in runs))]
+    return [_adds_up(*values) for values in zip(*(terms for _, _, terms, _ in runs))]
+
+
+def _ending_in(x: Tensor, other: Tensor) -> Tensor:
+    return torch.cat([x, other], 1)[:, other.shape[1] :]
 
 
 def _adds_up(a: Term, b: Term, both: Term, again: Term) -> bool:

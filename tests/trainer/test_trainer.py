@@ -236,12 +236,27 @@ def by_hand(model, logits, labels):
     return each.sum() / (labels >= 0).sum().clamp(min=1) + model.table.weight.square().mean()
 
 
-@pytest.mark.parametrize("loss", [two_terms, by_hand])
+def distilled(model, logits, labels):
+    scores = (logits / model.table.weight.abs().mean())[labels >= 0].log_softmax(-1)
+    return F.kl_div(scores, torch.full_like(scores, 1 / 9), reduction="batchmean")
+
+
+@pytest.mark.parametrize("loss", [two_terms, by_hand, distilled])
 def test_any_arithmetic_on_sums_is_weighted(tmp_path, loss):
     same_as_padded(tmp_path, Custom(loss), masked())
 
 
+def through_an_alias(model, logits, labels):
+    loss = logits.sum()
+    alias = loss.detach()
+    return loss.mul_(2) + alias
+
+
 UNWEIGHABLE = {
+    "centred tokens": lambda _, x, y: (x[y >= 0] - x[y >= 0].mean()).square().mean(),
+    "centred texts": lambda _, x, y: (x.sum(1) - x.sum(1).mean(0)).square().mean(),
+    "branch": lambda _, x, y: x.mean() if x.shape[1] > 2 else x.sum(),
+    "alias": through_an_alias,
     "in-batch": lambda _, x, y: F.cross_entropy(x.sum(1) @ x.sum(1).T, torch.arange(len(x))),
     "largest": lambda _, x, y: x.amax(),
     "batch size": lambda _, x, y: x.square().sum() / len(x),
