@@ -25,6 +25,7 @@ class _Shared(Tensor):
     dtype: Any = None
     device: Any = None
     shape: Any = None
+    layout = torch.strided
     ndim = 0
 
     @classmethod

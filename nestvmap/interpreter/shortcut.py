@@ -170,6 +170,7 @@ class _Writer:
         elif isinstance(x, Tensor):
             where = f"{v}.is_cpu" if x.is_cpu else f"{v}.device == {c(x.device)}"
             self.require(typed, f"{v}.shape == {c(x.shape)}", f"{v}.dtype is {c(x.dtype)}", where)
+            self.require(f"{v}.layout is {c(torch.strided)}")
             self.name_tensor(v, x)
         elif kind is Size:
             self.require(typed, f"{v}.run is run", f"{v}.canonical is None")

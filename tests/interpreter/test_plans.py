@@ -149,6 +149,16 @@ def test_a_shared_vector_of_one_element_promotes_as_a_vector():
     )
 
 
+@pytest.mark.filterwarnings("ignore::nestvmap.PerformanceWarning")
+def test_a_sparse_tensor_is_not_taken_for_a_dense_one():
+    f, xs, mask = lambda x, y: (x[0] * y).to_dense(), batch(A, 3), torch.tensor([2.0, 0.0, 1.0])
+    for y in (*[mask] * 5, mask.to_sparse()):
+        got = nestvmap.vmap(f, (0, None), fallback="allow", split="allow")(xs, y)
+        assert torch.equal(got, torch.stack([f(x, y) for x in xs]))
+    got = nestvmap.vmap(lambda x: x[0] * y, fallback="allow", split="allow")(xs)
+    assert torch.equal(got[1].to_dense(), xs[1][0] * mask)
+
+
 def test_another_rule_takes_over(monkeypatch):
     check(torch.sin, batch(A))
     monkeypatch.setitem(RULES, torch.sin, dataclasses.replace(RULES[torch.cos]))

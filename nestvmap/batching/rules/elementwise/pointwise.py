@@ -12,9 +12,11 @@ from nestvmap.batching.grid import grid_of
 from nestvmap.batching.layout import Frame, batched, spread
 from nestvmap.batching.number import Number
 from nestvmap.batching.plan import Plan, like, planned, view
-from nestvmap.batching.registry import Alias, Op, family, resolve, rule
-from nestvmap.batching.signals import Decline
+from nestvmap.batching.reasons import LoopOnly
+from nestvmap.batching.registry import Alias, Op, family, name_of, resolve, rule
+from nestvmap.batching.signals import Decline, Rerun
 from nestvmap.batching.size import NUMBERS, Size
+from nestvmap.batching.state import current
 from nestvmap.batching.tensor import BatchedNested, map_operands, packed_of
 from nestvmap.batching.toolkit.checks import decline_if_read_as_number, not_one_number
 from nestvmap.batching.toolkit.dims import is_one, shape_of
@@ -53,9 +55,15 @@ MASKS = {
 def pointwise(op: Op) -> planned[...]:
     @planned
     def apply(*args: Any, **kwargs: Any) -> Any:
+        if op in SCALING and any(map(_is_sparse, (*args, *kwargs.values()))):
+            current().abort(Rerun(LoopOnly.SPARSE, name_of(op)))
         return _on_buffers(op, args, kwargs) or _broadcast(op, args, kwargs)
 
     return apply
+
+
+def _is_sparse(x: Any) -> bool:
+    return type(x) is not BatchedNested and isinstance(x, Tensor) and x.layout is not torch.strided
 
 
 def _on_buffers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
