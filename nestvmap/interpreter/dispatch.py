@@ -45,7 +45,11 @@ class Mode(TorchFunctionMode):
             key = op, len(args), x.form or form_of(x) if type(x) is BatchedNested else None
             for shortcut in plans.RECENT.get(key, ()):
                 if (out := shortcut(run, args, kwargs, True)) is not None:
-                    return run.checked(op, args, kwargs or {}, out) if plans.CHECKING else out
+                    return (
+                        run.checked(op, args, kwargs or {}, out)
+                        if plans.CHECKING and plans.may_repeat()
+                        else out
+                    )
         if type(op) in aten.KINDS and run.phase is USER:
             with self:
                 if (out := aten.call(op, args, kwargs or {})) is not NotImplemented:
@@ -261,7 +265,7 @@ class Dispatcher(Pass):
         return out, job.rule
 
     def _learn(self, key: Any, rule: Rule, call: fallback.Call, out: Any) -> None:
-        if not plans.CHECKING:
+        if not (plans.CHECKING and plans.may_repeat()):
             return plans.learn(key, rule, call, out)
         weights = self.weights
         if (reused := plans.reuse(self, key, *call)) is None:

@@ -102,6 +102,11 @@ def _put(table: dict[Any, Any], key: Any, value: Any) -> Any:
     return value
 
 
+def may_repeat() -> bool:
+    """Whether an op may run twice to be checked. A checkpoint counts what autograd saves."""
+    return _torch.saved_tensor_hook() is None
+
+
 def differences(got: Any, want: Any, found: list[Any] | None) -> list[str]:
     """How a shortcut's result is unlike the rule's. With the operands, how they relate counts."""
     ours, theirs = operands((got,), []), operands((want,), [])
@@ -112,6 +117,7 @@ def differences(got: Any, want: Any, found: list[Any] | None) -> list[str]:
         facts = _facts(y, found)
         names += [name for name, fact in _facts(x, found).items() if fact != facts[name]]
         a, b = (_torch.unwrapped(t.packed).detach() for t in (x, y))
+        a, b = (t.to(torch.cfloat) if t.dtype == torch.chalf else t for t in (a, b))
         if not (names or a.equal(b) or torch.allclose(a, b, equal_nan=True)):
             names.append("values")
     return names

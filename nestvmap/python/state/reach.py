@@ -253,7 +253,8 @@ class Walk:
         if not is_fixed:
             self.known.append(self._read(readers.GLOBALS, place)[0])
         table = self._fixed_table(scope, "", way)
-        keys = found.variables.intersection(scope)
+        # A name that no source can spell is a tool's, as for pytest's rewritten assertions.
+        keys = {name for name in found.variables if name in scope and name.isidentifier()}
         if not found.variables.isdisjoint(("globals", "eval", "exec")):  # then any of its data
             code_kinds = type, types.ModuleType, types.FunctionType
             keys |= {k for k, x in list(scope.items()) if not issubclass(type(x), code_kinds)}

@@ -47,7 +47,7 @@ FALL_BACK = """
     native_dropout_backward nn.functional.adaptive_avg_pool2d nn.functional.conv1d
     nn.functional.conv2d nn.functional.conv_transpose2d nn.functional.conv_transpose3d
     nn.functional.grid_sample nn.functional.linear_cross_entropy.chunked
-    nn.functional.linear_cross_entropy.chunked_none ormqr scatter slice svd
+    nn.functional.linear_cross_entropy.chunked_none ormqr scatter svd
 """.split()  # noqa: SIM905
 if torch.__version__ < "2.14":
     FALL_BACK.append("qr")  # since removed from torch
