@@ -200,6 +200,8 @@ class InnerMap:
             merged = outputs.merge(parts)
         except (RuntimeError, ValueError) as error:  # those of one example may well fit together
             _refuse(run, f"cannot join the results of all examples: {error}")
+        if len({tuple(map(_requires_grad, part.leaves)) for part in parts}) > 1:
+            run.note(Fact.UNEVEN)
         return merged.build([self._dealt(run, leaf) for leaf in merged.leaves])
 
     def _dealt(self, run: Run, leaf: outputs.Leaf) -> Any:
@@ -230,6 +232,10 @@ def _refuse(run: Run, why: str) -> NoReturn:
 
 def _buffer(batch: Tensor | Jagged) -> Tensor:
     return batch.values() if isinstance(batch, Jagged) else batch
+
+
+def _requires_grad(leaf: outputs.Leaf) -> bool:
+    return isinstance(leaf.value, (Tensor, Jagged)) and _buffer(leaf.value).requires_grad
 
 
 def _listed(batches: Sequence[Any]) -> Iterator[Sequence[Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -107,8 +106,12 @@ def run_pass(
             run.spoil(Rerun(LoopOnly.GENERATOR))
     if run.spoiled is None:
         # If the function has turned gradients on, its results keep their history.
-        with torch.set_grad_enabled(run.context.may_record), contextlib.suppress(Exhausted):
-            finished = run.apply(_leave, group, given, out, out_dims, watch)
+        try:
+            with torch.set_grad_enabled(run.context.may_record):
+                finished = run.apply(_leave, group, given, out, out_dims, watch)
+        except Rerun:  # it has run out of memory, or a result cannot leave a batch
+            if run.spoiled is None:
+                raise
     plain, change = run.plain, watch.after_pass(run, given)
     if finished is not None and run.plain and not plain:  # which has made the first one's writes
         finished = Finished(finished.results, [], finished.edited).first(1)

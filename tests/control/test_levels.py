@@ -427,3 +427,22 @@ def test_autograd_grad_by_one_side():
 def test_a_ragged_vmap_inside_torchs_dense_one_says_what_to_do():
     with pytest.raises(nestvmap.MultiLevelError, match=r"dense.*list\(batch\)"):
         torch.func.vmap(lambda w: vmap(lambda x: (x * w).sum())([W, W[1:]]))(W)
+
+
+def test_a_list_that_is_no_batch_is_returned():
+    docs = [["a", "bc"], ["d"], ["ef", "g"]]
+    with pytest.raises(nestvmap.RaggedShapeError, match="differ in structure"):
+        vmap(vmap(lambda word: word * 2), **LENIENT)(docs)
+    assert vmap(vmap(lambda word: word * 2), **LENIENT)(docs[::2]) == [
+        ["aa", "efef"],
+        ["bcbc", "gg"],
+    ]
+    with pytest.raises(nestvmap.RaggedShapeError, match="differ in structure"):
+        vmap(lambda doc: (vmap(torch.sum)(doc), doc), **LENIENT)(documents())
+
+
+def test_inner_results_of_which_only_some_require_grad():
+    def f(doc):
+        return vmap(lambda x: x.sum().detach() if len(doc) > 1 else x.sum())(doc).requires_grad
+
+    assert vmap(f, **LENIENT)(documents()).tolist() == [False, True, False, False]
