@@ -79,7 +79,7 @@ class Overlaps:
                 self._objects[id(argument.value)] = argument.value
                 self._visit([buffer_of(argument.value)] if whole else list(argument.examples))
             for tensors in self._by_storage.values():
-                if (len(tensors) > 1 or not tensors[0].is_contiguous()) and _overlap(tensors):
+                if (len(tensors) > 1 or not tensors[0].is_contiguous()) and overlap(tensors):
                     self.memory.add(tensors[0])
                     self.shared += tensors
 
@@ -111,7 +111,7 @@ class Overlaps:
         }
 
 
-def _overlap(tensors: Sequence[Tensor]) -> bool:
+def overlap(tensors: Sequence[Tensor]) -> bool:
     spans = []
     for t in map(_torch.unwrapped, tensors):
         if t.numel():

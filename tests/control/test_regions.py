@@ -411,3 +411,65 @@ class TestFound:
             assert "example 2 of 5" in raised.value.__notes__[0]
             assert helper.__code__ is code
             f(rows(2, 3))
+
+
+def tagged(t):
+    t = t * 2
+    t.tag = len(t)
+    return t
+
+
+def replace_data(t):
+    t.data = t.data * 2
+
+
+def add_to_flat(t):
+    t.numpy().reshape(-1)[:] += 1
+
+
+def step_and_sine(t):
+    t = t * 2
+    return t, t.sin()
+
+
+def grow(t):
+    return t.mul_(2).sin()
+
+
+def some_detached(t):
+    return t.detach() if len(t) > 2 else t * 2
+
+
+def gradient(y, x):
+    return torch.autograd.grad(y.sum(), x, materialize_grads=True)[0]
+
+
+def trained(x):
+    return x.clone().requires_grad_() * 1
+
+
+def square(x):
+    return x.T @ x + x[0]
+
+
+LIKE_THE_LOOP = {
+    "sign of zero": lambda x: (each(torch.abs_)(y := x * 0), y.signbit())[1],
+    "other data": lambda x: ((y := x * 1)[:1], each(replace_data)(y))[0],
+    "other strides": lambda x: ((y := square(x))[0], each(torch.Tensor.t_)(y))[0],
+    "numpy's reshape": lambda x: (y := x * 1, each(add_to_flat)(y.T))[0],
+    "attribute": lambda x: x * getattr(each(tagged)(x), "tag", 0),
+    "parameter": lambda x: isinstance(each(nn.Parameter)(x * 2), nn.Parameter),
+    "identity": lambda x: each(lambda t: t if len(t) > 2 else t * 2)(y := x * 1) is y,
+    "overlap": lambda x: (y := each(lambda t: t.sum(0).expand(4, 3))(x), y[0].add_(1))[0],
+    "requires_grad": lambda x: each(some_detached)(trained(x)).requires_grad,
+    "requires_grad within": lambda x: each(lambda t: t.requires_grad)(
+        each(some_detached)(trained(x))
+    ),
+    "one result by another": lambda x: gradient(*each(step_and_sine)(trained(x))[::-1]),
+    "a result by a write": lambda x: gradient(each(grow)(y := trained(x)), y),
+}
+
+
+@pytest.mark.parametrize("name", LIKE_THE_LOOP)
+def test_what_a_copy_or_a_packed_result_would_lose(name):
+    same_as_loop(lambda: (LIKE_THE_LOOP[name], []))

@@ -118,6 +118,8 @@ class Region:
         for copies, value in writes:
             with torch.set_grad_enabled(copies.recorded()):
                 copies.held.copy_(value)
+            if copies.recorded() and not run.plain:
+                run.apply(_note_merged, copies.held)
         if not run.plain:
             run.apply(lambda run: run.plain or joiner.entangle())
         if run.plain:  # a write has needed the loop, and the results have lost their aliases
@@ -204,6 +206,11 @@ class Region:
             raise Unfit("may leave a value unused whose derivative is not finite")
         places.put(contents)
         return out, writes, joiner
+
+
+def _note_merged(run: Any, x: Any) -> None:
+    """The region's own uses of what it has written do not pass through `x`."""
+    alias.memory_of(run, run.own(x)).is_merged = True
 
 
 def _may_alias(run: Any, a: Copies, b: Copies) -> bool:

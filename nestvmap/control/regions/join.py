@@ -15,7 +15,9 @@ from nestvmap.batching.memory import alias
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.number import PYTHON
 from nestvmap.batching.size import make_number
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched
+from nestvmap.call.writeback import overlap
 from nestvmap.control.regions.places import Places, Unfit, Unlike, rebuilder
 from nestvmap.fallback import restore_ragged_dims
 from nestvmap.nested import pack
@@ -86,13 +88,18 @@ class Joiner:
     def _form(self, x: Any) -> Any:
         kind: Any = type(x)
         if kind in _torch.ORDINARY and x.layout == torch.strided and not x.is_nested:
-            return x.ndim, x.dtype, x.device
+            original = self._places.originals.get(id(x), (x, x))[1]
+            is_old = original is not x or id(x) in self._old
+            if is_old and PYTHON.lender is not None and PYTHON.lender.survey.compares_objects:
+                return (id(original),)
+            if kind is not torch.nn.Parameter and not (kind is Tensor and vars(x)):
+                return x.ndim, x.dtype, x.device
         if kind in _DTYPES and (kind is float or abs(x) < LIMIT) and self._lends(kind):
             return kind
         if (id(x) in self._old and kind not in readers.ATOMS) or kind is fields.Field:
             return (id(x),)
         if isinstance(x, Tensor) or readers.layout_of(kind) is not readers.INERT:
-            raise Unfit(f"returns a {kind.__name__}")
+            raise Unfit(f"returns a {kind.__name__}{' with attributes' * (kind is Tensor)}")
         return trees.likeness(x)
 
     def _lends(self, kind: type) -> bool:
@@ -107,6 +114,10 @@ class Joiner:
             if joined.axes:
                 self._run.note_read()
             joined = restore_ragged_dims(joined, [each.value for each in self._places.copies])
+        if joined.packed.requires_grad:  # the region's own uses of them do not pass through it
+            alias.memory_of(self._run, joined).is_merged = True
+            if not all(t.requires_grad for t in column):
+                self._run.note(Fact.UNEVEN)
         joined.row_major = all(map(Tensor.is_contiguous, column))
         return joined
 
@@ -121,6 +132,7 @@ class Joiner:
             others = [x for x, theirs in given if any(map(_overlap, spans, theirs))]
             others = list(map(run.own, others))
             repeats = any(itertools.starmap(_overlap, itertools.pairwise(sorted(spans))))
+            repeats = repeats or any(overlap([t]) for t in column if not t.is_contiguous())
             others += [t for t in column if repeats or t in shared or self._is_array(t)][:1]
             for other in others:
                 alias.memory_of(run, joined).entangle(alias.memory_of(run, other))

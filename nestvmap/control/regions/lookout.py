@@ -13,6 +13,7 @@ from nestvmap._compat import _autograd, _torch
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.reasons import LoopOnly
 from nestvmap.batching.registry import Op, name_of
+from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import is_batched, operands
 from nestvmap.batching.traits import AUTOGRAD_STATE, READS_STRIDES, TRAITS, traits_of
 from nestvmap.control.regions import dice
@@ -33,6 +34,7 @@ _TRACELESS = frozenset(
 _DIFFERENTIATES = frozenset(
     "autograd func functorch requires_grad nn optim jit compile _base _version".split()  # noqa: SIM905
 )
+_REQUIRES_GRAD = torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 # Whether these give a view depends on strides.
 _RESHAPES = frozenset(("reshape", "reshape_as", "flatten", "ravel", "contiguous"))
 
@@ -57,10 +59,12 @@ class Lookout(TorchFunctionMode):
             run.ledger.shared.add(t)
         codes = snapshot.route.own_codes
         names = frozenset[str]().union(*(mentions.mentions(code).variables for code in codes))
+        self._reshapes = not _RESHAPES.isdisjoint(names)
         self.always = (
             run.guard.together
+            or (Fact.UNEVEN in run.seen and "requires_grad" in names)
             or not _TRACELESS.isdisjoint(names)
-            or (not all(each.has_strides for each in places.copies) and bool(_RESHAPES & names))
+            or (not all(each.has_strides for each in places.copies) and self._reshapes)
             or not all(map(_is_ordinary, shared))
             or sum(t.nbytes for t in shared) > CHEAP_COPY * run.count
         )
@@ -100,6 +104,10 @@ class Lookout(TorchFunctionMode):
             run.start_recording()
         if op in READS_STRIDES and any(t in self._strides for t in found):
             return Unfit(name_of(op), LoopOnly.STRIDES)
+        if traits.exposes and self._reshapes and found[0] in self._strides:  # NumPy has them too
+            self._aliases.add(found[0])
+        if op == _REQUIRES_GRAD and Fact.UNEVEN in run.seen and found[0].requires_grad:
+            return Unfit("requires_grad", LoopOnly.UNEVEN)
         if traits.higher_order:
             return Unfit(f"calls {name_of(op)}")
         asks = traits.autograd or op in AUTOGRAD_STATE

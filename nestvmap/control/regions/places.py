@@ -51,6 +51,7 @@ def _set_partial(f: Any, held: Sequence[Any]) -> None:
 
 
 _DEFAULTS = Reader(lambda f: (f.__defaults__,), _set_defaults)
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CACHE = type(functools.cache(id))
 _BOUND = Reader(lambda f: (f.args,), _set_partial)
 
@@ -89,7 +90,7 @@ class Copies:
     def written(self) -> bool:
         """NumPy's writes leave no other trace than the values."""
         if list(map(_form, self.own)) != self._forms:
-            raise Unfit("changes the shape or the autograd state of a tensor that it is given")
+            raise Unfit("changes the shape, memory or attributes of a tensor that it is given")
         return self.recorded() or not all(map(_equal, self.own, self.before))
 
     def recorded(self) -> bool:
@@ -99,11 +100,16 @@ class Copies:
 
 
 def _form(t: Tensor) -> Any:
-    return t.shape, t.dtype, len(t.__dict__)
+    return t.shape, t.stride(), t.dtype, len(t.__dict__), _torch.storage_of(t)
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    return a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    """Floats are compared by their bits, as NaN is not itself and -0.0 equals 0.0."""
+    if a.is_complex():
+        return _equal(a.real, b.real) and _equal(a.imag, b.imag)
+    if a.is_floating_point():
+        a, b = (t.resolve_neg().view(_BITS[t.itemsize]) for t in (a, b))
+    return a.equal(b)
 
 
 class Places:
