@@ -38,7 +38,7 @@ def test_a_sample_of_the_rule_tests_on_the_simulated_device():
 
 
 def test_the_tests_that_a_device_leaves_out_exist():
-    source = "".join(path.read_text() for path in ROOT.glob("tests/batching/rules/**/*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     for name in " ".join((NO_DEVICE | NOT_SIMULATED).values()).split():
         start = re.match(r"\w*", name.rpartition("::test_")[2])[0]
         assert f"def test_{start}" in source, name

@@ -235,7 +235,7 @@ def test_each_line_warns_once():
         (nestvmap.PerformanceWarning, __file__, 2),
         (nestvmap.PerformanceWarning, __file__, 3),
     ]
-    assert "unruled" in str(caught[0].message) and "side effects" in str(caught[1].message)
+    assert "unruled" in str(caught[0].message) and "each group" in str(caught[1].message)
 
 
 class Owner(torch.nn.Module):

@@ -11,7 +11,6 @@ from nestvmap._compat import _torch
 from nestvmap._compat._registry import Feature, private
 
 _modes = private("torch._C._len_torch_function_stack", Feature.NONE, int)
-_pop_mode = private("torch._C._pop_torch_function_stack", Feature.NONE)
 _pop_level = private("torch._C._functorch.pop_dynamic_layer_stack", Feature.NONE)
 _pop_hooks = private("torch._C._autograd._pop_saved_tensors_default_hooks", Feature.NONE)
 
@@ -31,7 +30,7 @@ def settings() -> Callable[[BaseException], None]:
                 except RuntimeError:  # it is running
                     continue
         while _modes() > modes:
-            _pop_mode()
+            _torch.pop_mode()
         while (_torch.functorch_level() or 0) > level:
             _pop_level()
         while _torch.saved_tensor_hook() not in (hook, None):

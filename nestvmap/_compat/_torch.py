@@ -378,7 +378,7 @@ def is_torchs_own_mapping(func: Any) -> bool:
     return ours and func.__name__ in ("wrapper", "push_jvp")
 
 
-_pop_mode = private("torch._C._pop_torch_function_stack", Feature.COMPILE)
+pop_mode = private("torch._C._pop_torch_function_stack", Feature.COMPILE)
 _push_mode = private("torch._C._push_on_torch_function_stack", Feature.COMPILE)
 
 
@@ -388,7 +388,7 @@ def without_mode(mode: Any) -> Iterator[bool]:
     if not (torch.overrides.has_torch_function((None,)) and function_modes()[-1:] == [mode]):
         yield False
         return
-    _pop_mode()
+    pop_mode()
     try:
         yield True
     finally:
@@ -408,7 +408,7 @@ def leaving_out(mode: Any) -> Iterator[None]:
 
 def _set_modes(modes: list[Any]) -> None:
     for _ in function_modes():
-        _pop_mode()
+        pop_mode()
     for mode in modes:
         _push_mode(mode)
 

@@ -372,7 +372,7 @@ def test_giving_up_on_one_function_leaves_the_others_compiled():
 @pytest.mark.parametrize(
     "make", [torch.sin, lambda x: x.shape[0], lambda x: torch.zeros(8).add_(x.sum(0))]
 )
-def test_a_stored_value_is_never_read(make):
+def test_a_stored_value_is_the_last_examples(make):
     module, j = types.SimpleNamespace(), nestvmap.jagged(batch(NON_EMPTY, 8))
 
     def f(x):
@@ -380,10 +380,9 @@ def test_a_stored_value_is_never_read(make):
         return x.sum(0)
 
     compiled(nestvmap.vmap(f), fullgraph=False)[0](j)
-    with pytest.raises(nestvmap.NestvmapError, match="had returned"):
-        torch.ones(8) * module.kept
-    with pytest.raises(RuntimeError, match="had returned"):
-        compiled(nestvmap.vmap(lambda x: x * module.kept), fullgraph=False)[0](j)
+    last = make(j.unbind()[-1])
+    assert type(module.kept) is type(last)
+    torch.testing.assert_close(module.kept, last)
 
 
 def test_write_to_a_shared_tensor_takes_the_loop():

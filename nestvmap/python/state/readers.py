@@ -41,9 +41,21 @@ MISSING: Any = Missing()
 ATOMS: frozenset[type] = frozenset((int, float, complex, bool, str, bytes, type(None), Missing))
 # Their own globals hold nothing of the user's.
 LIBRARIES = (sys.stdlib_module_names - {"unittest"}) | {"torch", "numpy", "nestvmap"}
-# What their objects keep is shown to a person, or never changes.
+# What their objects keep is shown to a person, or never changes. A test runner's import and thread
+# hooks would lead to every test that it has collected.
 INERT_PACKAGES = frozenset(
-    ("enum", "logging", "typing", "re", "_abc", "inspect", "datetime", "decimal")
+    (
+        "enum",
+        "logging",
+        "typing",
+        "re",
+        "_abc",
+        "inspect",
+        "datetime",
+        "decimal",
+        "_pytest",
+        "pluggy",
+    )
 )
 # Their objects keep state behind a pointer, so only a call of a method tells of a change.
 _OPAQUE = frozenset(
