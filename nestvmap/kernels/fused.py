@@ -54,6 +54,7 @@ def attention(
             added = _padded(bias, pairs.own_rows()).masked_fill(pairs.padding[..., None], 0)
             mask = added.permute(0, 3, 1, 2).to(q.dtype).where(mask, -torch.inf).contiguous()
         a, b, c = (_padded(*x).transpose(1, 2) for x in ((q, rows), (k, columns), (v, columns)))
+        c = c.masked_fill(keys.padding[:, None, :, None], 0)  # 0 * inf is NaN
         is_causal = causal and mask is None
         out = F.scaled_dot_product_attention(a, b, c, mask, dropout_p, is_causal, scale=scale)
         results.append(out.transpose(1, 2).flatten(0, 1))
