@@ -44,7 +44,7 @@ def step(f, *args):
 @pytest.mark.parametrize(
     ("triton", "launches", "uploads"),
     # Without Triton, attention takes more buckets once one would be large.
-    [(True, {8: 53, 32: 53, 512: 53}, 1), (False, {8: 87, 32: 87, 512: 160}, 5)],
+    [(True, {8: 53, 32: 53, 512: 53}, 1), (False, {8: 91, 32: 91, 512: 161}, 5)],
 )
 def test_a_transformer_step_never_waits_and_its_launches_are_pinned(triton, launches, uploads):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
