@@ -277,3 +277,30 @@ def test_sizes_compute_as_python_does(expression):
             vmap(f, split="allow")(xs, ys)
     else:
         assert_close(vmap(f, split="allow", fallback="error")(xs, ys), want, rtol=1e-12, atol=0)
+
+
+def test_a_trial_that_changes_its_own_item_stands_and_the_rest_go_on(tmp_path):
+    def f(item):
+        item["steps"] += 1
+        if item["x"].shape[0] > 100:
+            log.write("long")
+        return item["x"].sum(0)
+
+    items = [{"x": x, "steps": 0} for x in batch(NON_EMPTY)]
+    with (tmp_path / "log").open("w") as log:
+        found = vmap(f, fallback="allow")(items)
+    assert_close(list(found), [item["x"].sum(0) for item in items])
+    assert [item["steps"] for item in items] == [1] * len(items)
+
+
+def test_a_change_made_in_the_loop_is_seen_by_the_passes_after_it():
+    def f(x):
+        if x.shape[0] == 2:
+            state["scale"] += float(x.numpy().sum())
+        return x.sum(0) * state["scale"]
+
+    xs, state = batch((3, 2, 4, 3, 2, 5, 4)), {"scale": 1.0}
+    expected, left = [f(x) for x in xs], state["scale"]
+    state["scale"] = 1.0
+    assert_close(list(vmap(f, fallback="allow", split="allow")(xs)), expected)
+    assert state["scale"] == left

@@ -29,3 +29,9 @@ def test_table(seen, expected):
 def test_a_second_change_in_a_doomed_pass(doom):
     found = outcome(Seen(change="`log`", changed_before=True, **doom))
     assert type(found) is Loop and found.to_the_end and "`log`" in str(found.reason)
+
+
+@pytest.mark.parametrize("change", [None, "`log`"])
+def test_meddling_with_a_generator_sends_all_to_the_loop(change):
+    found = outcome(Seen(change=change, meddled=True))
+    assert type(found) is Loop and found.to_the_end and "generator" in str(found.reason)
