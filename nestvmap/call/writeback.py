@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from nestvmap._compat import _torch
 from nestvmap.batching.memory import policy
+from nestvmap.batching.memory.overlap import overlap
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.call.groups import Column
 from nestvmap.call.inputs import Mapped
@@ -109,17 +109,3 @@ class Overlaps:
         return {
             id(object.__getattribute__(x, "__dict__")) for x in records if objects.can_open(type(x))
         }
-
-
-def overlap(tensors: Sequence[Tensor]) -> bool:
-    spans = []
-    for t in map(_torch.unwrapped, tensors):
-        if t.numel():
-            reach = 1
-            for stride, size in sorted(zip(t.stride(), t.shape)):
-                if size > 1 and stride < reach:
-                    return True
-                reach += (size - 1) * stride
-            spans.append((t.data_ptr(), t.data_ptr() + reach * t.element_size()))
-    spans.sort()
-    return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))

@@ -51,8 +51,9 @@ def test_no_python_runs_per_example():
             sys.setprofile(None)
         return len(events)
 
-    calls(20_000)  # imports and compiles the kernels
-    assert calls(20_000) < 2_000
+    # The first call compiles the kernels, and a garbage collection may run others' callbacks.
+    fewer, more = (min(calls(count) for _ in range(3)) for count in (20_000, 40_000))
+    assert more - fewer < 200
 
 
 class Model(nn.Module):

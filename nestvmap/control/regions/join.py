@@ -12,12 +12,12 @@ from torch import Tensor
 from nestvmap._compat import _torch
 from nestvmap.batching.arithmetic import LIMIT
 from nestvmap.batching.memory import alias
+from nestvmap.batching.memory.overlap import overlap
 from nestvmap.batching.memory.storages import Storages
 from nestvmap.batching.number import PYTHON
 from nestvmap.batching.size import make_number
 from nestvmap.batching.state import Fact
 from nestvmap.batching.tensor import BatchedNested, from_batch, is_batched
-from nestvmap.call.writeback import overlap
 from nestvmap.control.regions.places import Places, Unfit, Unlike, rebuilder
 from nestvmap.fallback import restore_ragged_dims
 from nestvmap.nested import pack
